@@ -1,0 +1,34 @@
+"""One clustering from data that may not be pooled."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `dmc --help` and Dask workers load only what they need.
+_HOMES = {
+    "CategoricalHMM": "families.hmm",
+    "Consensus": "estimators.consensus",
+    "DistributedMixture": "estimators.distributed",
+    "DmcError": "errors",
+    "Gaussian": "families.gaussian",
+    "GaussianHMM": "families.hmm",
+    "Mixed": "families.mixed",
+    "Mixture": "estimators.mixture",
+    "Privacy": "privacy.policy",
+    "Reading": "io.reading",
+    "Site": "dataflow.sites",
+    "VonMisesFisher": "families.vmf",
+    "load": "estimators.mixture",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Labelings in, consensus out."""

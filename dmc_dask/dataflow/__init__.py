@@ -1,0 +1,1 @@
+"""Sites and task graphs: the only code that knows Dask."""

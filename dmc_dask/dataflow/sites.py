@@ -1,0 +1,138 @@
+"""Sites, and the one wrapper through which every task that touches records runs.
+
+Records are never a task's argument, result or exception: a task gets a name or a path, loads
+the records itself, and returns only what may leave.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dmc_dask.errors import DmcError, SiteError
+from dmc_dask.io.reading import Reading
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.release import check_site_name
+
+T = TypeVar("T")
+PLUGIN = "dmc-site"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One holder of records.
+
+    data: a path, array, frame or list of sequences; None if only its worker knows the path.
+    weight: its importance in the mean model; by default its record count.
+    model: a scikit-learn mixture or hmmlearn models, already fitted, to use as its local model.
+    """
+
+    name: str
+    data: Any = field(default=None, repr=False)
+    weight: float | None = None
+    _: KW_ONLY
+    model: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_site_name(self.name)
+        if self.weight is not None and not 0 < self.weight < math.inf:
+            raise DmcError(f"Site {self.name!r} needs a positive weight, not {self.weight}.")
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A site as its own tasks see it.
+
+    floor: the owner's policy, which a coordinator cannot lower.
+    home: where a remote site keeps its labels and logs.
+    """
+
+    name: str
+    data: Any = field(repr=False)
+    reading: Reading = field(default_factory=Reading)
+    floor: Privacy | None = None
+    home: Path | None = None
+    threads: int = 1
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def site_name(path: str | os.PathLike) -> str:
+    """A file's stem; for a glob, its folder's name."""
+    path = Path(path)
+    while re.search(r"[*?]", path.name):
+        path = path.parent
+    stem = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+    return stem or path.resolve().name
+
+
+def as_sites(sites: Any) -> list[Site]:
+    """Sites from a list of Site, paths or in-memory data, or from a Dask collection."""
+    if hasattr(sites, "to_delayed"):
+        if hasattr(sites, "chunks"):
+            sites = sites.rechunk({axis: -1 for axis in range(1, sites.ndim)}).to_delayed().ravel()
+        else:
+            sites = sites.to_delayed()
+    elif is_path(sites) or hasattr(sites, "shape") or not isinstance(sites, Iterable):
+        raise DmcError("Pass a list with one entry per site, or a Dask array or frame.")
+    found = [
+        entry
+        if isinstance(entry, Site)
+        else Site(site_name(entry) if is_path(entry) else f"site{i}", entry)
+        for i, entry in enumerate(sites)
+    ]
+    if not found:
+        raise DmcError("There are no sites: name at least one.")
+    seen: set[str] = set()
+    for site in found:
+        if site.name.casefold() in seen:
+            raise DmcError(f"Two sites are named {site.name!r}. Rename one of them or its file.")
+        seen.add(site.name.casefold())
+    return found
+
+
+def run_at_site(
+    name: str, data: Any, reading: Reading, threads: int, task: Callable[..., T], *args: Any
+) -> T:
+    """Call task(holding, *args), and let only a safe message out if it fails."""
+    holding = _held(name, reading, threads) if data is None else Holding(name, data, reading)
+    try:
+        return task(replace(holding, threads=threads), *args)
+    except DmcError as error:
+        kind, message = type(error), str(error)
+    except Exception as error:
+        if not is_path(holding.data):
+            raise  # the records are the caller's own
+        kind, message = SiteError, _describe(error, holding)
+    # Raised out here, since even `from None` sends the original along as its context.
+    raise kind(f"Site {name!r}: {message}")
+
+
+def _held(name: str, reading: Reading, threads: int) -> Holding:
+    from distributed import get_worker
+
+    plugin = get_worker().plugins.get(PLUGIN)
+    holding: Holding | None = getattr(plugin, "holding", None)
+    if holding is None or holding.name != name:
+        raise SiteError(f"The worker that claims site {name!r} was not started by `dmc worker`.")
+    return replace(holding, reading=holding.reading.over(reading))
+
+
+def _describe(error: Exception, holding: Holding) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return f"{os.strerror(error.errno)}."
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"{type(error).__name__} in {Path(where.filename).name}, line {where.lineno}."
+    if holding.home is None:
+        return message + " Its message is withheld, as it may quote a record."
+    with (holding.home / "errors.log").open("a") as log:
+        traceback.print_exception(error, file=log)
+    return message + " The site's owner has the details in errors.log."

@@ -1,0 +1,21 @@
+"""Errors that a user can mend. Their messages may leave a site, so they never quote a cell."""
+
+
+class DmcError(ValueError):
+    """A mistake in the settings or the input; the message names the cause and the cure."""
+
+
+class DataError(DmcError):
+    """Records that cannot be read or modelled. Names the column and row, never the value."""
+
+
+class TooFewRecords(DataError):
+    """A site has too few records to release anything."""
+
+
+class SiteError(DmcError):
+    """A site failed or cannot be reached."""
+
+
+class DmcWarning(UserWarning):
+    """Something that changed the result and that the user should know of."""

@@ -1,0 +1,213 @@
+"""What a family of components supplies. To add one, subclass `Family`; see docs/families.md."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.arrays import Components, Statistics
+from dmc_dask.families.blocks import Block
+from dmc_dask.families.posterior import posterior
+from dmc_dask.families.schema import Schema
+
+B = TypeVar("B", bound=Block)
+C = TypeVar("C", bound=Components)
+S = TypeVar("S", bound=Statistics)
+
+# (records, each one's group, its log density under that group) -> the records as they may count.
+Screen = Callable[[B, np.ndarray, np.ndarray], B]
+
+_BUILT_IN = {
+    "gaussian": "gaussian",
+    "mixed": "mixed",
+    "vmf": "vmf",
+    "categorical-hmm": "hmm",
+    "gaussian-hmm": "hmm",
+}
+_REGISTERED: dict[str, type[Family]] = {}
+
+
+class Support(NamedTuple):
+    """How many records must stand behind what a site releases."""
+
+    records: int  # behind a component, and behind a column in it
+    site: int  # holding a term, symbol or level at the site
+    component: int  # holding it in a component
+
+
+@dataclass(frozen=True)
+class Family(ABC, Generic[B, C, S]):
+    """A kind of component. Instances hold JSON-able settings only, never anything fitted.
+
+    Below, k counts components and n records. A block may carry weights, which `start` and
+    `statistics` honour. Subclassing with a `name` registers the family for model files.
+    """
+
+    name: ClassVar[str]
+    components_type: ClassVar[type[Components]]
+    statistics_type: ClassVar[type[Statistics]]
+    sequential: ClassVar[bool] = False  # a record is a sequence of rows, not one row
+    closed_form: ClassVar[bool] = False  # `representatives` is exact
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            _REGISTERED[cls.name] = cls
+
+    # Records
+
+    def is_categorical(self, column: str) -> bool:
+        """Whether a column is to be read as levels instead of numbers."""
+        return False
+
+    def prepare(self, components: C, block: B) -> B:
+        """Real records in the form that the methods below take, which `sample` also gives.
+
+        Raises DataError for records that the family cannot model. A record that carries no
+        information gets weight 0, and so the label -1.
+        """
+        return block
+
+    # Fitting
+
+    @abstractmethod
+    def survey(self, sample: B, min_support: int) -> C:
+        """The *base*: one component for a sample of unprepared records.
+
+        Its shared arrays (floors, term weights, lengths) pass to all components fitted from it.
+        A term that fewer than `min_support` records hold is to play no part in them.
+        """
+
+    def inherit(self, released: C, weights: np.ndarray, virtual: B) -> C:
+        """The base of a global model, from the mean model and some of its virtual records."""
+        return self.survey(virtual, 0)
+
+    @abstractmethod
+    def start(self, base: C, sample: B, k: int, rng: np.random.Generator) -> tuple[np.ndarray, C]:
+        """Counts and components from which EM does well; fewer than k if need be."""
+
+    @abstractmethod
+    def log_density(self, components: C, block: B) -> np.ndarray:
+        """A new C-ordered array of shape (k, n)."""
+
+    @abstractmethod
+    def statistics(self, components: C, block: B, shares: np.ndarray) -> S:
+        """Sums in which record i counts shares[j, i] times for component j.
+
+        The shares already include the block's weights, and are often mostly zero.
+        """
+
+    def expect(
+        self, components: C, log_weights: np.ndarray, block: B
+    ) -> tuple[np.ndarray, float, S]:
+        """The E-step: counts, summed log-likelihood and statistics. Override it to fuse them."""
+        shares = self.log_density(components, block)
+        log_likelihood = posterior(shares, log_weights)
+        if block.weights is not None:
+            shares *= block.weights
+            log_likelihood *= block.weights
+        statistics = self.statistics(components, block, shares)
+        return shares.sum(axis=1), float(log_likelihood.sum()), statistics
+
+    @abstractmethod
+    def maximise(self, components: C, counts: np.ndarray, statistics: S) -> C:
+        """The M-step, from statistics taken under `components`. All counts are positive."""
+
+    @abstractmethod
+    def sample(
+        self, components: C, schema: Schema, labels: np.ndarray, rng: np.random.Generator
+    ) -> B:
+        """One record from component labels[i] for each i."""
+
+    @abstractmethod
+    def n_parameters(self, components: C) -> int:
+        """The number of free parameters, without the mixing weights."""
+
+    def validate(self, components: C, schema: Schema) -> None:
+        """Raise DmcError for well-shaped parameters from a file that are no valid model."""
+        for name, array in components.items():
+            if not np.isfinite(array).all():
+                raise DmcError(f"{name} holds a value that is not a finite number")
+
+    # Merging
+
+    def representatives(
+        self, components: C, schema: Schema, rng: np.random.Generator
+    ) -> tuple[B, int]:
+        """m records for each component in turn, and m.
+
+        Merging treats them as the component. With `closed_form`, their mean statistics are the
+        component's expected statistics exactly.
+        """
+        m = 32
+        return self.sample(components, schema, np.arange(len(components)).repeat(m), rng), m
+
+    def virtual_size(self, components: C) -> int:
+        """How many virtual records a global model like this needs; 0 to merge in closed form."""
+        # Fitting p parameters to m draws costs about p / 2m nats per record.
+        return int(np.clip(150 * self.n_parameters(components), 20_000, 400_000))
+
+    # The gate
+
+    def records_per_component(self, base: C) -> int:
+        """How many records a local component should have, on average, to hide its members."""
+        return 40
+
+    def screen(self, components: C, sample: B, groups: np.ndarray, support: Support) -> Screen[B]:
+        """A function that clips records far from their group, or gives them weight 0.
+
+        Record i of the sample belongs to component groups[i]; every component has members.
+        """
+        own = self.log_density(components, sample)[groups, np.arange(len(sample))]
+        lowest = [fences(own[groups == j], support)[0] for j in range(len(components))]
+        return lambda block, groups, own: block.reweighted(own >= np.array(lowest)[groups])
+
+    def reset(self, components: C, sample: B, groups: np.ndarray) -> C:
+        """Components that owe nothing to screened-out records, if `statistics` would echo them."""
+        return components
+
+    @abstractmethod
+    def protect(
+        self, components: C, counts: np.ndarray, statistics: S, rng: np.random.Generator
+    ) -> S:
+        """Statistics of groups of records, with about one standard error of noise on each."""
+
+    def disclose(self, components: C, statistics: S, rng: np.random.Generator) -> C:
+        """The last step for components maximised from protected statistics.
+
+        Whatever in them has not come from those statistics, shared arrays above all, is to be
+        blurred or withheld here.
+        """
+        return components
+
+    # Other libraries
+
+    def from_external(self, fitted: Any, base: C, schema: Schema) -> tuple[np.ndarray, C]:
+        """Weights and components for a model that another library fitted to a site's records."""
+        raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
+
+
+def fences(values: np.ndarray, support: Support, least_width: Any = 0.0) -> np.ndarray:
+    """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
+    ordered = np.sort(values, axis=0)  # NaN sorts last
+    count = np.maximum((~np.isnan(values)).sum(axis=0, keepdims=True), 1)
+    rank = np.minimum(support.records - 1, count // 4)
+    low, high = (np.take_along_axis(ordered, at, axis=0)[0] for at in (rank, count - 1 - rank))
+    reach = 2 * np.maximum(high - low, least_width)
+    return np.array([low - reach, high + reach])
+
+
+def family_named(name: str) -> type[Family]:
+    """Files name a registered family, never an import path."""
+    if name in _BUILT_IN:
+        import_module(f"dmc_dask.families.{_BUILT_IN[name]}")
+    if name not in _REGISTERED:
+        known = ", ".join(sorted({*_BUILT_IN, *_REGISTERED}))
+        raise DmcError(f"Unknown family {name[:40]!r}. Choose from {known}, or import its module.")
+    return _REGISTERED[name]

@@ -1,0 +1,1 @@
+"""Records in; models, releases and labels out."""

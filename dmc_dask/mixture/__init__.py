@@ -1,0 +1,1 @@
+"""The model, the one EM loop, starts, merging and divergences."""

@@ -1,0 +1,104 @@
+"""The one EM loop. Whatever can add up statistics under a model can drive it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from dmc_dask.errors import DataError
+from dmc_dask.families.arrays import Statistics
+from dmc_dask.families.blocks import Block
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.source import Source
+
+_EMPTY = 1e-10  # a component with less than this share of the records is dropped
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """What an E-step learns from some records."""
+
+    counts: np.ndarray
+    log_likelihood: float
+    statistics: Statistics
+
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(
+            self.counts + other.counts,
+            self.log_likelihood + other.log_likelihood,
+            self.statistics + other.statistics,
+        )
+
+    def scaled(self, factor: float) -> Totals:
+        statistics = self.statistics.scaled(np.full(len(self.counts), factor))
+        return Totals(self.counts * factor, self.log_likelihood * factor, statistics)
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """history: the mean log-likelihood before each M-step."""
+
+    model: Model
+    history: tuple[float, ...]
+    converged: bool
+
+    @property
+    def score(self) -> float:
+        return self.history[-1]
+
+
+EStep = Callable[[Model], Totals]
+
+
+def run_em(model: Model, e_step: EStep, max_iter: int, tol: float) -> Fit:
+    """Iterate until the mean log-likelihood gains less than `tol`; with 0, `max_iter` times."""
+    history: list[float] = []
+    for _ in range(max_iter):
+        totals = e_step(model)
+        model = m_step(model, totals)
+        history.append(totals.log_likelihood / totals.counts.sum())
+        if len(history) > 1 and abs(history[-1] - history[-2]) < tol:
+            return Fit(model, tuple(history), converged=True)
+    return Fit(model, tuple(history), converged=False)
+
+
+def m_step(model: Model, totals: Totals) -> Model:
+    counts, components, statistics = totals.counts, model.components, totals.statistics
+    alive = counts > _EMPTY * counts.sum()
+    if not alive.any():
+        raise DataError("No record carries any information to fit.")
+    if not alive.all():
+        counts, components, statistics = counts[alive], components[alive], statistics[alive]
+    components = model.family.maximise(components, counts, statistics)
+    return Model.of_counts(model.family, model.schema, counts, components)
+
+
+def expect(model: Model, block: Block) -> Totals:
+    return Totals(*model.family.expect(model.components, model.log_weights, block))
+
+
+def tally(model: Model, block: Block, shares: np.ndarray, log_likelihood: float = 0.0) -> Totals:
+    """Totals for given (components, records) shares, which exclude the block's weights."""
+    if block.weights is not None:
+        shares = shares * block.weights
+    statistics = model.family.statistics(model.components, block, shares)
+    return Totals(shares.sum(axis=1), log_likelihood, statistics)
+
+
+def one_hot(groups: np.ndarray, k: int) -> np.ndarray:
+    shares = np.zeros((k, len(groups)))
+    shares[groups, np.arange(len(groups))] = 1
+    return shares
+
+
+def total(parts: Iterable[Totals]) -> Totals:
+    return reduce(add, parts)
+
+
+def over(source: Source) -> EStep:
+    """The E-step over a source of prepared blocks."""
+    return lambda model: total(source.map(lambda block: expect(model, block)))

@@ -1,0 +1,60 @@
+"""Fitting from scratch: survey a sample, try several starts on it, and keep the best."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from dmc_dask.errors import DataError
+from dmc_dask.families.base import Family
+from dmc_dask.families.blocks import Block
+from dmc_dask.mixture.em import Fit, over, run_em
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.source import Source
+
+TRIAL_ITERATIONS = 20
+TRIAL_TOLERANCE = 1e-3
+
+
+def stream(seed: int, *path: str | int) -> np.random.Generator:
+    """An independent generator for each path, whatever the order in which they are asked for."""
+    digest = hashlib.sha256(repr((int(seed), *map(str, path))).encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest))
+
+
+def sample_size(k: int) -> int:
+    """How many records are enough to find k components."""
+    return max(10_000, 400 * k)
+
+
+def survey(family: Family, sample: Block, min_support: int = 0) -> tuple[Model, Block]:
+    """The base model of a sample of real records, and its usable records, prepared."""
+    base = Model(family, sample.schema, np.ones(1), family.survey(sample, min_support))
+    sample = base.prepare(sample)
+    usable = sample.record_weights() > 0
+    if not usable.any():
+        raise DataError("No record carries any information to fit.")
+    return base, sample if usable.all() else sample[usable]
+
+
+def start(base: Model, sample: Block, k: int, rng: np.random.Generator) -> Model:
+    counts, components = base.family.start(base.components, sample, min(k, len(sample)), rng)
+    return Model.of_counts(base.family, base.schema, counts, components)
+
+
+def trial(model: Model, sample: Block, threads: int = 1) -> Fit:
+    """A short EM run, enough to tell good starts from poor ones."""
+    return run_em(model, over(Source.of(sample, threads)), TRIAL_ITERATIONS, TRIAL_TOLERANCE)
+
+
+def best(fits: Iterable[Fit]) -> Fit:
+    return max(fits, key=lambda fit: fit.score)
+
+
+def search(
+    base: Model, sample: Block, k: int, n_init: int, rng: np.random.Generator, threads: int = 1
+) -> Fit:
+    """The best trial of n_init starts."""
+    return best(trial(start(base, sample, k, own), sample, threads) for own in rng.spawn(n_init))

@@ -1,0 +1,1 @@
+"""The policy, the gate and what it releases."""

@@ -1,0 +1,1 @@
+"""Partition one data set, and compare with pooling it."""
