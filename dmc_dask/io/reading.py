@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from dmc_dask.errors import DmcError
+
+_LISTS = ("ignore", "names", "missing", "keep")
+_CHOICES = {"decimal": (".", ","), "empty_rows": ("skip", "keep")}
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -12,14 +17,50 @@ class Reading:
     id: a column that names each record; it is kept as text beside the labels.
     ignore: columns to leave out.
     sequence, step: the columns that group and order the rows of a long table.
+    names: the column names of a file that has no header.
+    missing: further spellings of a missing cell: "-999" in any column, or "chol=0" in one.
+
+    The others are needed only when an error asks for them.
+
+    keep: columns to cluster on although they look like row numbers or keys.
+    header: the line that holds the column names, counted from 1.
+    separator, decimal, encoding: how a text file is written.
+    sheet: the sheet of a workbook.
+    empty_rows: whether to "skip" a row of empty cells or "keep" it as a record.
+    split: what parts the symbols of a sequence held in one cell; "chars" for nothing.
     """
 
     id: str | None = None
     ignore: tuple[str, ...] = ()
     sequence: str | None = None
     step: str | None = None
+    names: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    header: int | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    empty_rows: str | None = None
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            given = getattr(self, name)
+            values = [given] if isinstance(given, str | int | float) else given
+            object.__setattr__(self, name, () if values is None else tuple(map(str, values)))
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise DmcError(f"--{name.replace('_', '-')} is {choices[0]!r} or {choices[1]!r}.")
+        if self.header is not None and self.header < 1:
+            raise DmcError("--header counts lines from 1. For a file without one, give --names.")
 
     def over(self, asked: Reading) -> Reading:
-        """An owner's options, with a coordinator's wherever the owner set none."""
+        """An owner's options, with a coordinator's wherever the owner set none.
+
+        Only the owner can name the header line: a wrong one would release a record as names.
+        """
         ours = {name: value for name, value in vars(self).items() if value}
-        return replace(asked, **ours | {"ignore": (*self.ignore, *asked.ignore)})
+        both = {name: getattr(self, name) + getattr(asked, name) for name in ("ignore", "missing")}
+        return replace(asked, **ours | both | {"header": self.header})

@@ -1,0 +1,209 @@
+"""Labels on disk: a zarr group, a CSV file or a Parquet file, in the records' order."""
+
+from __future__ import annotations
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmc_dask.errors import DmcError
+from dmc_dask.io.atomic import Location, check_target, staged
+
+FORMAT, VERSION = "dmc-labels", 1
+CHUNK = 1 << 18
+UNWRITTEN = np.iinfo(np.int32).min  # zarr's usual fill, 0, would read as a label
+# What a spreadsheet would run, or that with our own escape before it. Numbers are harmless.
+_FORMULA = re.compile(r"'*(?![-+]\d+\.?\d*\Z)[-=+@\t\r]")
+
+
+class Labelled(NamedTuple):
+    labels: np.ndarray
+    confidence: np.ndarray
+    ids: np.ndarray | None = None
+
+
+def check_labels_target(path: Location, replace: bool = False) -> None:
+    """Refuse what `write_labels` would, before the work is done."""
+    if Path(path).suffix.lower() not in _WRITERS:
+        raise DmcError(f"{path} must end in .zarr, .csv or .parquet.")
+    check_target(path, replace)
+
+
+def write_labels(
+    path: Location,
+    parts: Iterable[Labelled],
+    *,
+    replace: bool = False,
+    n_labels: int = 0,
+    id_name: str | None = None,
+) -> np.ndarray:
+    """Stream the parts to `path`, and count each label, with -1 last.
+
+    n_labels: count at least this many labels, although the last may not occur.
+    id_name: the heading of the ids in a CSV or Parquet file.
+    """
+    check_labels_target(path, replace)
+    counts = np.zeros(n_labels + 1, np.int64)
+
+    def counted() -> Iterator[Labelled]:
+        nonlocal counts
+        for chunk in _chunks(parts):
+            found = np.bincount(chunk.labels + 1, minlength=len(counts))
+            counts = found + np.pad(counts, (0, len(found) - len(counts)))
+            yield chunk
+
+    if id_name in (None, "label", "confidence"):
+        id_name = "id"
+    with staged(path, replace=replace) as draft:
+        _WRITERS[Path(path).suffix.lower()](draft, counted(), str(id_name))
+    return np.roll(counts, -1)
+
+
+def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> None:
+    """An unfinished store for n labels, which writers can fill in parallel, chunk by chunk."""
+    import zarr
+
+    check_target(path)
+    group = zarr.create_group(os.fspath(path), attributes={"format": FORMAT, "version": VERSION})
+    arrays: list[tuple[str, Any, Any]] = [
+        ("labels", "int32", UNWRITTEN),
+        ("confidence", "float32", np.nan),
+        *([("ids", str, "")] if with_ids else []),
+    ]
+    for name, dtype, fill in arrays:
+        group.create_array(
+            name,
+            shape=(n,),
+            chunks=(max(chunk, 1),),
+            dtype=dtype,
+            fill_value=fill,
+            dimension_names=["record"],
+        )
+
+
+def write_chunk(path: Location, start: int, part: Labelled) -> None:
+    """Write whole chunks. Zarr has no locks, so writers that shared a chunk would lose rows."""
+    group, stop = _open(path, "r+"), start + len(part.labels)
+    (chunk,), (n,) = group["labels"].chunks, group["labels"].shape
+    if start % chunk or stop > n or (stop % chunk and stop != n):
+        raise ValueError(f"Rows {start}:{stop} are not whole chunks of {chunk} among {n}.")
+    for name, values in _arrays(part).items():
+        group[name][start:stop] = values
+
+
+def finish_store(path: Location) -> None:
+    """Mark a store as complete, if every chunk has been written."""
+    group = _open(path, "r+")
+    # Labels are written last and never equal the fill, so each written chunk is stored.
+    if group["labels"].size and group["labels"].nchunks_initialized < group["labels"].nchunks:
+        raise DmcError(f"Some labels were never written to {path}. Run the command again.")
+    group.attrs["complete"] = True
+
+
+def open_labels(path: Location) -> Any:
+    """The zarr group of a finished store."""
+    try:
+        group = _open(path, "r")
+    except (FileNotFoundError, ValueError):
+        raise DmcError(f"{path} is no store of labels.") from None
+    if group.attrs.get("format") != FORMAT:
+        raise DmcError(f"{path} is no store of labels.")
+    if group.attrs.get("version") != VERSION:
+        raise DmcError(f"{path} was written by a newer version of dmc-dask. Upgrade to read it.")
+    if not group.attrs.get("complete"):
+        raise DmcError(f"{path} is unfinished. Remove it and run its command again.")
+    return group
+
+
+def read_labels(path: Location) -> Labelled:
+    group = open_labels(path)
+    ids = group["ids"][:].astype(object) if "ids" in group else None
+    return Labelled(group["labels"][:], group["confidence"][:], ids)
+
+
+def _open(path: Location, mode: Any) -> Any:
+    import zarr
+
+    return zarr.open_group(os.fspath(path), mode=mode)
+
+
+def _arrays(part: Labelled) -> dict[str, np.ndarray]:
+    ids = {} if part.ids is None else {"ids": np.asarray(part.ids).astype(np.dtypes.StringDType())}
+    return ids | {
+        "confidence": np.asarray(part.confidence, np.float32),
+        "labels": np.asarray(part.labels, np.int32),
+    }
+
+
+def _chunks(parts: Iterable[Labelled]) -> Iterator[Labelled]:
+    """Parts of CHUNK records, and a last one that may be shorter or empty."""
+    held: list[dict[str, np.ndarray]] = []
+    count = 0
+    for part in parts:
+        held.append(_arrays(part))
+        count += len(part.labels)
+        if count >= CHUNK:
+            whole, count = _joined(held), count % CHUNK
+            stop = len(whole["labels"]) - count
+            for start in range(0, stop, CHUNK):
+                yield Labelled(**{name: a[start : start + CHUNK] for name, a in whole.items()})
+            held = [{name: a[stop:] for name, a in whole.items()}]
+    yield Labelled(**_joined(held or [_arrays(Labelled(np.empty(0), np.empty(0)))]))
+
+
+def _joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
+    first = next(chunks)
+    create_store(path, 0, len(first.labels), first.ids is not None)
+    arrays, start = dict(_open(path, "r+").arrays()), 0
+    for chunk in chain([first], chunks):
+        for name, array in arrays.items():
+            array.resize(start + len(chunk.labels))
+            array[start:] = getattr(chunk, name)
+        start += len(chunk.labels)
+    finish_store(path)
+
+
+def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        for i, chunk in enumerate(chunks):
+            columns = {} if chunk.ids is None else {id_name: map(_inert, chunk.ids.tolist())}
+            columns["label"] = chunk.labels.tolist()
+            columns["confidence"] = chunk.confidence.astype(float).round(6).tolist()
+            if not i:
+                writer.writerow(map(_inert, columns))
+            writer.writerows(zip(*columns.values(), strict=True))
+
+
+def _inert(text: str) -> str:
+    """Our reader takes this apostrophe off again, so the ids still join."""
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def _write_parquet(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def table(chunk: Labelled) -> pa.Table:
+        ids = {} if chunk.ids is None else {id_name: pa.array(chunk.ids.tolist(), pa.string())}
+        columns = ids | {"label": chunk.labels, "confidence": chunk.confidence}
+        return pa.table(columns, metadata={"format": FORMAT, "version": str(VERSION)})
+
+    tables = map(table, chunks)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for part in chain([first], tables):
+            writer.write_table(part)
+
+
+_WRITERS = {".zarr": _write_zarr, ".csv": _write_csv, ".parquet": _write_parquet}
