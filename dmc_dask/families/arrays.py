@@ -77,6 +77,10 @@ class Components(Arrays):
 
         return self._map(lay_out)
 
+    def sharing(self, base: Self) -> Self:
+        """Our components with the shared arrays of `base`."""
+        return self._map(lambda f, array: array if _per_component(f) else getattr(base, f.name))
+
     @classmethod
     def pool(cls, parts: Sequence[Self], weights: Sequence[float]) -> Self:
         """All the parts' components, and the weighted mean of each shared array."""

@@ -37,3 +37,10 @@ def posterior(scores: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
     if padded is not scores:
         scores[:] = padded[:, :n]
     return log_likelihood[:n]
+
+
+def one_hot(groups: np.ndarray, k: int) -> np.ndarray:
+    """(k, n) shares that put each record wholly in its group."""
+    shares = np.zeros((k, len(groups)))
+    shares[groups, np.arange(len(groups))] = 1
+    return shares

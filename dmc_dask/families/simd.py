@@ -11,6 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 8
@@ -135,6 +136,12 @@ def _emit_total(builder: Any, value: Any) -> Any:
     return builder.extract_element(value, ir.IntType(32)(0))
 
 
+def _emit_sqrt(builder: Any, value: Any) -> Any:
+    signature = ir.FunctionType(_DOUBLES, [_DOUBLES])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.sqrt.v{LANES}f64")
+    return builder.call(function, [value])
+
+
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
@@ -174,5 +181,6 @@ def _emit_log(builder: Any, x: Any) -> Any:
 splat = _unary(lambda _, value: value)  # a scalar in every lane
 total = _unary(_emit_total, types.float64)  # the sum of the lanes
 maximum = _binary(_emit_maximum)  # the second where either is NaN
+sqrt = _unary(_emit_sqrt)
 exp = _unary(_emit_exp)  # for x < 700; 0 for NaN and below -300, which keeps subnormals away
 log = _unary(_emit_log)  # for positive, finite, normal x

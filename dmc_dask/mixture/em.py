@@ -89,12 +89,6 @@ def tally(model: Model, block: Block, shares: np.ndarray, log_likelihood: float 
     return Totals(shares.sum(axis=1), log_likelihood, statistics)
 
 
-def one_hot(groups: np.ndarray, k: int) -> np.ndarray:
-    shares = np.zeros((k, len(groups)))
-    shares[groups, np.arange(len(groups))] = 1
-    return shares
-
-
 def total(parts: Iterable[Totals]) -> Totals:
     return reduce(add, parts)
 

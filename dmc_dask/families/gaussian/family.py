@@ -1,0 +1,308 @@
+"""The Gaussian family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DataError, DmcError
+from dmc_dask.families.base import Family, Screen, Support, fences
+from dmc_dask.families.blocks import Table
+from dmc_dask.families.gaussian import protection, sweep
+from dmc_dask.families.gaussian.floors import column_floors
+from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, floored
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.posterior import one_hot
+from dmc_dask.families.schema import Schema
+
+COVARIANCES = ("full", "tied", "diag", "spherical")
+MAX_CORRELATED_COLUMNS = 2000
+
+
+@dataclass(frozen=True)
+class Gaussian(Family[Table, GaussianComponents, Moments]):
+    """Gaussian components over dense rows. NaN cells are marginalised.
+
+    covariance: "full", "tied" (one matrix for all), "diag" or "spherical".
+    """
+
+    covariance: str = "full"
+
+    name = "gaussian"
+    components_type = GaussianComponents
+    statistics_type = Moments
+    closed_form = True
+
+    def __post_init__(self) -> None:
+        if self.covariance not in COVARIANCES:
+            choices = ", ".join(COVARIANCES)
+            raise DmcError(f"Unknown covariance {str(self.covariance)[:40]!r}. Choose {choices}.")
+
+    @property
+    def correlated(self) -> bool:
+        return self.covariance in ("full", "tied")
+
+    def prepare(self, components: GaussianComponents, block: Table) -> Table:
+        _check_dense(block)
+        unknown = components.absent.all(axis=0)
+        if unknown.any():
+            return replace(block, values=np.where(unknown, np.nan, block.values))
+        return block
+
+    def survey(self, sample: Table, min_support: int) -> GaussianComponents:
+        _check_dense(sample)
+        d = sample.values.shape[1]
+        if self.correlated and d > MAX_CORRELATED_COLUMNS:
+            raise DataError(
+                f"{d} columns are more than the {MAX_CORRELATED_COLUMNS} that a "
+                f"{self.covariance} covariance allows. Use diag, or the vmf family."
+            )
+        floor, constant = column_floors(sample.values)
+        means, variances = _column_moments(sample, np.zeros(len(sample), np.intp), 1)
+        return GaussianComponents(
+            means, self._independent(variances, floor), floor, constant.astype(float)
+        )
+
+    def inherit(
+        self, released: GaussianComponents, weights: np.ndarray, virtual: Table
+    ) -> GaussianComponents:
+        base = self.survey(virtual, 0)
+        # A column that is constant at a site would otherwise give that site its own components.
+        spread = np.nan_to_num(base.variances[0]) * np.minimum(1, 10 * released.constant)
+        floor = np.maximum(base.floor, np.maximum(released.floor, spread))
+        return replace(base, floor=floor, constant=released.constant)
+
+    def start(
+        self, base: GaussianComponents, sample: Table, k: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, GaussianComponents]:
+        groups = kmeans(self._features(base, sample), sample.record_weights(), k, rng)
+        counts = np.bincount(groups, sample.weights).astype(float)
+        return counts, self._of_groups(base, sample, groups, len(counts))
+
+    def _features(self, base: GaussianComponents, sample: Table) -> np.ndarray:
+        """Points for k-means, free of units unless the covariance depends on them."""
+        deviations = sample.values - base.means
+        if not sample.complete:
+            deviations = np.nan_to_num(deviations)
+        if self.covariance == "spherical":
+            return deviations
+        # Outliers would otherwise squeeze the rest of their column into one point.
+        excerpt = np.sort(deviations[:: max(1, len(sample) // 2000)], axis=0)
+        trim = len(excerpt) // 100
+        variances = np.clip(excerpt, excerpt[trim], excerpt[-1 - trim]).var(axis=0)
+        return deviations / np.sqrt(variances + base.floor)
+
+    def _of_groups(
+        self, base: GaussianComponents, sample: Table, groups: np.ndarray, k: int, steps: int = 1
+    ) -> GaussianComponents:
+        """Components fitted to fixed groups. Missing cells need several steps."""
+        means, variances = _column_moments(sample, groups, k)
+        first = GaussianComponents(
+            means, self._independent(variances, base.floor), base.floor, base.constant
+        )
+        shares = one_hot(groups, k) * sample.record_weights()
+        counts = np.maximum(shares.sum(axis=1), 1e-300)
+        for _ in range(steps):
+            first = self.maximise(first, counts, sweep.tally(first, sample, shares))
+        return first
+
+    def _independent(self, variances: np.ndarray, floor: np.ndarray) -> np.ndarray:
+        variances = np.maximum(variances, floor)
+        return variances[:, :, None] * np.eye(len(floor)) if self.correlated else variances
+
+    def log_density(self, components: GaussianComponents, block: Table) -> np.ndarray:
+        return sweep.score(components, block)
+
+    def statistics(
+        self, components: GaussianComponents, block: Table, shares: np.ndarray
+    ) -> Moments:
+        return sweep.tally(components, block, shares)
+
+    def expect(
+        self, components: GaussianComponents, log_weights: np.ndarray, block: Table
+    ) -> tuple[np.ndarray, float, Moments]:
+        return sweep.expect(components, log_weights, block)
+
+    def maximise(
+        self, components: GaussianComponents, counts: np.ndarray, statistics: Moments
+    ) -> GaussianComponents:
+        shifts, covariances = protection.estimate(counts, statistics)
+        floor, unknown = components.floor, components.absent.all(axis=0)
+        if self.covariance == "tied":
+            covariances = np.average(covariances, axis=0, weights=counts, keepdims=True)
+        elif self.covariance == "spherical" and not unknown.all():
+            covariances[:] = covariances[:, ~unknown].mean(axis=1, keepdims=True)
+            floor = floor[~unknown].min()
+        covariances = floored(covariances, floor).repeat(len(counts) // len(covariances), axis=0)
+        moved = replace(components, means=components.filled[0] + shifts, covariances=covariances)
+        return moved.without(np.broadcast_to(unknown, shifts.shape))
+
+    def sample(
+        self,
+        components: GaussianComponents,
+        schema: Schema,
+        labels: np.ndarray,
+        rng: np.random.Generator,
+    ) -> Table:
+        values = rng.standard_normal((len(labels), components.means.shape[1]))
+        if components.correlated:
+            _correlate(values, labels.astype(np.int64), components.roots)
+        else:
+            values *= components.roots[labels]
+        values += components.means[labels]
+        return Table.of_values(values, schema)
+
+    def representatives(
+        self, components: GaussianComponents, schema: Schema, rng: np.random.Generator
+    ) -> tuple[Table, int]:
+        """The corners of a simplex, which have exactly the component's mean and covariance."""
+        d = components.means.shape[1]
+        # The rows of a cosine basis, less the constant one, are orthogonal and sum to zero.
+        corners = np.sqrt(2) * np.cos(np.outer(np.arange(d + 1) + 0.5, np.arange(1, d + 1)) * np.pi / (d + 1))
+        roots = components.roots
+        offsets = corners @ roots.mT if components.correlated else corners * roots[:, None, :]
+        points = components.means[:, None, :] + offsets
+        return Table.of_values(points.reshape(len(points) * (d + 1), d), schema), d + 1
+
+    def n_parameters(self, components: GaussianComponents) -> int:
+        k, d = len(components), int((~components.absent).any(axis=0).sum())
+        matrix = d * (d + 1) // 2
+        spread = {"full": k * matrix, "tied": matrix, "diag": k * d, "spherical": k}
+        return k * d + spread[self.covariance]
+
+    def validate(self, components: GaussianComponents, schema: Schema) -> None:
+        if components.correlated != self.correlated:
+            raise DmcError(f"covariances do not have the shape of {self.covariance} ones")
+        means, covariances = components.filled
+        for array in (means, np.sqrt(np.abs(covariances)), np.sqrt(np.abs(components.floor))):
+            if not (np.abs(array) < 1e120).all():
+                raise DmcError("a parameter is missing or absurdly large")
+        if (components.floor < 0).any() or (np.abs(components.constant - 0.5) > 0.501).any():
+            raise DmcError("floor or constant is out of range")
+        if not _positive_definite(covariances):
+            raise DmcError("a covariance is not symmetric and positive definite")
+
+    def records_per_component(self, base: GaussianComponents) -> int:
+        d = base.means.shape[1]
+        return 20 + (6 * d if self.covariance == "full" else d)
+
+    def screen(
+        self, components: GaussianComponents, sample: Table, groups: np.ndarray, support: Support
+    ) -> Screen[Table]:
+        """Leave out what lies beyond its group in any column, or far from the group's core."""
+        k, d = components.means.shape
+        least_width = 3 * np.sqrt(components.floor)
+        box = np.array([fences(sample.values[groups == j], support, least_width) for j in range(k)])
+        boxed = protection.near(sample.values, groups, box, components, np.full(k, np.inf))
+        counts = np.maximum(np.bincount(groups[boxed], minlength=k), 1.0)
+        shape = Gaussian("full" if self.correlated else "diag")
+        core = shape._of_groups(components, sample.reweighted(boxed), groups, k)
+        shrunk = protection.shrink(core.filled[1], counts, core.floor)
+        core, limits = replace(core, covariances=shrunk), protection.distance_limits(counts, d)
+        return lambda block, groups, _: block.reweighted(
+            protection.near(block.values, groups, box, core, limits)
+        )
+
+    def reset(
+        self, components: GaussianComponents, sample: Table, groups: np.ndarray
+    ) -> GaussianComponents:
+        # Missing cells enter the statistics at their expectations under these components.
+        return self._of_groups(components, sample, groups, len(components), 1 if sample.complete else 15)
+
+    def protect(
+        self,
+        components: GaussianComponents,
+        counts: np.ndarray,
+        statistics: Moments,
+        rng: np.random.Generator,
+    ) -> Moments:
+        return protection.blur(components.floor, counts, statistics, rng)
+
+    def disclose(
+        self, components: GaussianComponents, statistics: Moments, rng: np.random.Generator
+    ) -> GaussianComponents:
+        absent = statistics.observed == 0
+        known = ~absent.all(axis=0)
+        return replace(
+            components.without(absent),
+            floor=components.floor * known * rng.lognormal(-0.25, 0.25, len(known)),
+            constant=components.constant * known,
+        )
+
+    def from_external(
+        self, fitted: Any, base: GaussianComponents, schema: Schema
+    ) -> tuple[np.ndarray, GaussianComponents]:
+        """From scikit-learn's GaussianMixture or BayesianGaussianMixture."""
+        if not all(hasattr(fitted, name) for name in ("weights_", "means_", "covariances_")):
+            return super().from_external(fitted, base, schema)
+        means, covariances = np.array(fitted.means_, float), np.array(fitted.covariances_, float)
+        k, d = means.shape
+        if d != len(base.floor):
+            raise DmcError(f"The fitted mixture has {d} columns and the records {len(base.floor)}.")
+        if fitted.covariance_type in ("diag", "spherical"):
+            covariances = covariances.reshape(k, -1, 1) * np.eye(d)
+        covariances = np.broadcast_to(covariances, (k, d, d))
+        covariances = floored(covariances if self.correlated else covariances.diagonal(0, 1, 2), base.floor)
+        return np.array(fitted.weights_, float), replace(base, means=means, covariances=covariances)
+
+
+def _check_dense(block: Table) -> None:
+    if not isinstance(block, Table):
+        raise DataError("Gaussian components need dense rows. For sparse ones use the vmf family.")
+
+
+def _column_moments(sample: Table, groups: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's means and variances over its observed cells; NaN where it has none."""
+    values = np.require(sample.values, np.float64, ["C", "W"])
+    weights = np.require(sample.record_weights(), np.float64, ["C", "W"])
+    return _running_moments(values, weights, groups.astype(np.int64), k)
+
+
+@kernel
+def _running_moments(
+    values: np.ndarray, weights: np.ndarray, groups: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    n, d = values.shape
+    mass, means, variances = np.zeros((k, d)), np.zeros((k, d)), np.zeros((k, d))
+    for i in range(n):
+        for j in range(d):
+            if weights[i] > 0 and not np.isnan(values[i, j]):
+                mass[groups[i], j] += weights[i]
+                means[groups[i], j] += weights[i] * values[i, j]
+    for c in range(k):
+        for j in range(d):
+            means[c, j] /= mass[c, j]
+    for i in range(n):
+        for j in range(d):
+            if weights[i] > 0 and not np.isnan(values[i, j]):
+                variances[groups[i], j] += weights[i] * (values[i, j] - means[groups[i], j]) ** 2
+    for c in range(k):
+        for j in range(d):
+            variances[c, j] /= mass[c, j]
+    return means, variances
+
+
+@kernel
+def _correlate(values: np.ndarray, labels: np.ndarray, roots: np.ndarray) -> None:
+    for i in range(len(values)):
+        row, root = values[i], roots[labels[i]]
+        for j in range(len(row) - 1, -1, -1):
+            value = 0.0
+            for p in range(j + 1):
+                value += root[j, p] * row[p]
+            row[j] = value
+
+
+def _positive_definite(covariances: np.ndarray) -> bool:
+    variances = covariances.diagonal(0, 1, 2) if covariances.ndim == 3 else covariances
+    if not (variances > 1e-240).all():
+        return False
+    if covariances.ndim == 2:
+        return True
+    scales = np.sqrt(variances)
+    correlations = covariances / scales[:, :, None] / scales[:, None, :]
+    symmetric = np.allclose(correlations, correlations.mT, atol=1e-9)
+    return symmetric and bool((np.linalg.eigvalsh(correlations) > -1e-9).all())

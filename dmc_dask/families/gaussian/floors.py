@@ -1,0 +1,47 @@
+"""The least variance of each column, in its own units.
+
+A component that settles on a rounded or often repeated value would have a likelihood without
+bound. The floor spreads such a value over the interval that it plausibly stands for.
+"""
+
+import numpy as np
+
+from dmc_dask.families.hashing import hash_rows
+
+_COMMON = 0.05  # the share of a column from which one value counts as often repeated
+_ENOUGH = 4000  # records from which to judge
+
+
+def column_floors(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's floor, and whether the column is constant."""
+    distinct = values[:: max(1, len(values) // _ENOUGH)]
+    if values.shape[1] > 1:  # copies of one whole record say nothing about any column
+        distinct = distinct[np.unique(hash_rows(distinct), return_index=True)[1]]
+    low, high = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
+    columns = np.sort(distinct.T, axis=1)
+    floors = np.array([_floor(column[~np.isnan(column)]) for column in columns])
+    # Any floor will do for a column that is constant, or so nearly that the excerpt is.
+    widths = np.where(high > low, high - low, 1e-3 * np.fmax(np.abs(high), 1))
+    return np.where(floors > 0, floors, widths**2 / 12), high == low
+
+
+def _floor(ordered: np.ndarray) -> float:
+    steps = np.diff(ordered)
+    ends = np.flatnonzero(steps)
+    if not len(ends):
+        return 0.0
+    gaps = np.sort(steps[ends])
+    # The typical gap times their number is the width of the data, not of the space between clusters.
+    floor = (1e-3 * gaps[len(gaps) // 2] * len(gaps)) ** 2
+    if len(ends) + 1 == len(ordered):
+        return float(floor)
+    resolution = gaps[0] if len(ends) < 0.8 * len(ordered) else 0.0
+    floor = max(floor, resolution**2 / 12)
+    bounds = np.concatenate([[-1], ends, [len(ordered) - 1]])
+    copies = np.diff(bounds)
+    most = copies.max()
+    if most >= max(_COMMON * len(ordered), 10):
+        distances = np.sort(np.abs(ordered - ordered[bounds[copies.argmax() + 1]]))[most:]
+        reach = distances[min(most, len(distances)) // 2]
+        floor += min((reach - resolution) ** 2 / 3, ordered.var() / 2)
+    return float(floor)

@@ -1,0 +1,132 @@
+"""Missing cells, exactly.
+
+Under each component, a row's missing cells have a conditional mean and covariance. With the mean
+filled in, the kernels for complete rows give the right answer up to a term in that covariance.
+The conditioning runs over LANES components at once, so these arrays put the component last.
+"""
+
+import numpy as np
+
+from dmc_dask.families.gaussian.kernels import TILE
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.simd import LANES, load, log, splat, store
+
+# Of one tile: each missing cell's row and column, where its row of the conditional covariance
+# starts in `spreads`, how long that row is, and at which cell that row begins.
+ROW, COLUMN, SPREAD, LENGTH, FIRST = range(5)
+
+
+@kernel
+def find_gaps(rows: np.ndarray, n: int, correlated: bool, cells: np.ndarray) -> tuple[int, int]:
+    """Describe the tile's missing cells; count them, and the entries of their covariances."""
+    n_cells = n_entries = previous = 0
+    for i in range(n):
+        first = n_cells
+        for j in range(rows.shape[1]):
+            cells[n_cells, ROW], cells[n_cells, COLUMN] = i, j
+            n_cells += np.isnan(rows[i, j])
+        m = n_cells - first
+        # A column that a site lacks gives row after row the same covariance.
+        repeats = correlated and m == first - previous
+        for a in range(m if repeats else 0):
+            repeats &= cells[first + a, COLUMN] == cells[previous + a, COLUMN]
+        for a in range(m):
+            cell = cells[first + a]
+            cell[LENGTH], cell[FIRST] = (m, first) if correlated else (1, first + a)
+            cell[SPREAD] = cells[previous + a, SPREAD] if repeats else n_entries
+            n_entries += 0 if repeats else cell[LENGTH]
+        previous = first if m else previous
+    return n_cells, n_entries
+
+
+@kernel
+def condition(
+    rows: np.ndarray, cells: np.ndarray, n_entries: int, means: np.ndarray, precisions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Conditional means per cell, conditional covariances, and log density corrections per row.
+
+    means is (d, k), and precisions (d, d, k), or (d, 1, k) for independent columns.
+    """
+    d, reach, k = precisions.shape
+    fills, spreads = np.empty((len(cells), k)), np.empty((n_entries, k))
+    corrections, pulls = np.zeros((TILE, k)), np.empty((d, LANES))
+    for lane in range(0, k, LANES):
+        first, inverted, correction = 0, -1, splat(0.0)
+        while first < len(cells):
+            i, at, m = cells[first, ROW], cells[first, SPREAD], cells[first, LENGTH]
+            if at != inverted:
+                for a in range(m):
+                    for b in range(m):
+                        entry = cells[first + a, COLUMN] * reach + cells[first + b, COLUMN] % reach
+                        store(spreads, (at + a * m + b) * k + lane, load(precisions, entry * k + lane))
+                inverted = at
+                correction = 0.5 * (m * np.log(2 * np.pi) - _invert(spreads, at * k + lane, m, k))
+            store(corrections, i * k + lane, load(corrections, i * k + lane) + correction)
+            for a in range(m):
+                pull, row = splat(0.0), cells[first + a, COLUMN] * reach
+                for j in range(reach if reach > 1 else 0):
+                    if not np.isnan(rows[i, j]):
+                        deviation = rows[i, j] - load(means, j * k + lane)
+                        pull += deviation * load(precisions, (row + j) * k + lane)
+                store(pulls, a * LANES, pull)
+            for a in range(m):
+                fill = load(means, cells[first + a, COLUMN] * k + lane)
+                for b in range(m):
+                    fill -= load(spreads, (at + a * m + b) * k + lane) * load(pulls, b * LANES)
+                store(fills, (first + a) * k + lane, fill)
+            first += m
+    return fills, spreads, corrections
+
+
+@kernel
+def _invert(matrices: np.ndarray, at: int, m: int, stride: int) -> float:
+    """Gauss-Jordan on a positive definite m x m matrix per lane; returns the log determinants."""
+    log_determinant = splat(0.0)
+    for p in range(m):
+        pivot_row = at + p * m * stride
+        pivot = load(matrices, pivot_row + p * stride)
+        log_determinant += log(pivot)
+        scale = 1.0 / pivot
+        store(matrices, pivot_row + p * stride, splat(1.0))
+        for b in range(m):
+            store(matrices, pivot_row + b * stride, load(matrices, pivot_row + b * stride) * scale)
+        for a in range(m):
+            if a != p:
+                row = at + a * m * stride
+                factor = load(matrices, row + p * stride)
+                store(matrices, row + p * stride, splat(0.0))
+                for b in range(m):
+                    change = factor * load(matrices, pivot_row + b * stride)
+                    store(matrices, row + b * stride, load(matrices, row + b * stride) - change)
+    return log_determinant
+
+
+@kernel
+def fill_tile(
+    cells: np.ndarray, fills: np.ndarray, c: int, lanes: np.ndarray, rows: np.ndarray
+) -> None:
+    for a in range(len(cells)):
+        i, j = np.uint64(cells[a, ROW]), np.uint64(cells[a, COLUMN])
+        rows[i, j] = lanes[i // np.uint64(LANES), j, i % np.uint64(LANES)] = fills[a, c]
+
+
+@kernel
+def tally_gaps(
+    cells: np.ndarray, spreads: np.ndarray, shares: np.ndarray, second: np.ndarray, unseen: np.ndarray
+) -> None:
+    """Add the conditional covariances to `second`, (d, d or 1, k), and the shares to `unseen`."""
+    _, reach, k = second.shape
+    by_row = np.zeros((TILE, k))
+    for c in range(len(shares)):
+        for i in range(TILE):
+            by_row[i, c] = shares[c, i]
+    for a in range(len(cells)):
+        j = cells[a, COLUMN]
+        for lane in range(0, k, LANES):
+            share = load(by_row, cells[a, ROW] * k + lane)
+            store(unseen, j * k + lane, load(unseen, j * k + lane) + share)
+            for b in range(cells[a, LENGTH]):
+                column = cells[cells[a, FIRST] + b, COLUMN] if reach > 1 else 0
+                at = (j * reach + column) * k + lane
+                spread = load(spreads, (cells[a, SPREAD] + b) * k + lane)
+                store(second, at, load(second, at) + share * spread)

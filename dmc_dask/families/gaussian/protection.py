@@ -1,0 +1,130 @@
+"""What the gate needs from Gaussians: which records are far, and how to blur a group's moments."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dmc_dask.families.gaussian.parameters import (
+    GaussianComponents,
+    Moments,
+    cholesky,
+    diagonal,
+    floored,
+    per_component,
+    squares,
+)
+from dmc_dask.families.jit import kernel
+
+_BORROWED = 3.0  # records' worth of the site's typical variance that a tighter group takes on
+
+
+def estimate(counts: np.ndarray, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+    """How far each mean moves, and the covariances about the moved means."""
+    shifts = moments.first / counts[:, None]
+    second = moments.second / per_component(counts, moments.second)
+    return shifts, second - squares(shifts, second.ndim == 3)
+
+
+def shrink(covariances: np.ndarray, counts: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """Covariances of full rank, even from fewer records than columns.
+
+    Small groups borrow the correlations of all groups, and tight ones some of their variance.
+    """
+    d, sizes = len(floor), counts[:, None]
+    own = np.maximum(diagonal(covariances), floor)
+    typical = np.exp(np.average(np.log(own), axis=0, weights=counts))
+    variances = own + np.maximum(typical - own, 0) * _BORROWED / (sizes + _BORROWED)
+    if covariances.ndim == 2:
+        return variances
+    identity = np.eye(d)
+    correlations = np.where(identity, 1, covariances / squares(np.sqrt(own), True))
+    common = (np.tensordot(counts, correlations, 1) + d * identity) / (counts.sum() + d)
+    correlations += (common - correlations) * (d / (sizes + d))[:, :, None]
+    shrunk = correlations * squares(np.sqrt(own), True) + (variances - own)[:, :, None] * identity
+    return floored(shrunk, floor)
+
+
+def blur(
+    floor: np.ndarray, counts: np.ndarray, moments: Moments, rng: np.random.Generator
+) -> Moments:
+    """Moments as a fresh sample of the same size from each shrunk group might have given them."""
+    shifts, covariances = estimate(counts, moments)
+    covariances = shrink(covariances, counts, floor)
+    (k, d), sizes = shifts.shape, counts[:, None]
+    seen = moments.observed > 0.5
+    # A column with missing cells rests on fewer records, and so has a larger standard error.
+    excess = np.where(seen, np.maximum(1 / np.maximum(moments.observed, 1) - 1 / sizes, 0), 0)
+    deviations = np.sqrt(diagonal(covariances))
+    shifts = shifts + deviations * np.sqrt(excess) * rng.normal(size=(k, d))
+    normal = rng.normal(size=(k, d)) / np.sqrt(np.maximum(sizes - 2, 1))
+    if covariances.ndim == 2:
+        shifts += deviations * normal
+        freedom = 1 / (1 / sizes + excess)
+        covariances = covariances * rng.chisquare(freedom) / freedom
+    else:
+        roots = cholesky(covariances)
+        shifts += (roots @ normal[:, :, None])[:, :, 0]
+        roots = roots @ _wishart_roots(counts + d, d, rng)
+        if excess.any():
+            roots += (deviations * np.sqrt(excess))[:, :, None] * rng.normal(size=(k, d, d))
+            roots /= np.sqrt(1 + d * excess)[:, :, None]
+        covariances = roots @ roots.mT
+    second = covariances + squares(shifts, covariances.ndim == 3)
+    return Moments(shifts, second, seen.astype(float)).scaled(counts)
+
+
+def _wishart_roots(freedom: np.ndarray, d: int, rng: np.random.Generator) -> np.ndarray:
+    """Bartlett's factors of Wishart matrices whose mean is the identity."""
+    roots = np.tril(rng.normal(size=(len(freedom), d, d)), -1)
+    roots[:, np.arange(d), np.arange(d)] = np.sqrt(rng.chisquare(freedom[:, None] - np.arange(d)))
+    return roots / np.sqrt(freedom)[:, None, None]
+
+
+def distance_limits(counts: np.ndarray, d: int) -> np.ndarray:
+    """The largest squared Mahalanobis distance at which a record may count for its group."""
+    # The first is far out for a Gaussian. Within the second, a record hides in the noise.
+    limits = np.maximum(d + 5 * np.sqrt(2 * d) + 10, 2 * np.sqrt(counts))
+    # A record stretches its own group's covariance, and so looks nearer than it is.
+    return limits / (1 + limits / (counts + 2 * d))
+
+
+def near(
+    values: np.ndarray,
+    groups: np.ndarray,
+    box: np.ndarray,
+    core: GaussianComponents,
+    limits: np.ndarray,
+) -> np.ndarray:
+    """Whether each record lies within its group's (low, high) box and distance limit."""
+    k, d = core.means.shape
+    whiteners = np.ascontiguousarray(core.inverse_roots).reshape(k, d, -1)
+    values = np.require(values, np.float64, ["C", "W"])
+    return _near(values, groups, box, np.ascontiguousarray(core.filled[0]), whiteners, limits)
+
+
+@kernel
+def _near(
+    values: np.ndarray,
+    groups: np.ndarray,
+    box: np.ndarray,
+    means: np.ndarray,
+    whiteners: np.ndarray,
+    limits: np.ndarray,
+) -> np.ndarray:
+    n, d = values.shape
+    inside, deviation = np.empty(n, np.bool_), np.empty(d)
+    for i in range(n):
+        g, outside, distance = groups[i], False, 0.0
+        for j in range(d):
+            outside |= (values[i, j] < box[g, 0, j]) | (values[i, j] > box[g, 1, j])
+            deviation[j] = values[i, j] - means[g, j]
+        for j in range(d):
+            if whiteners.shape[2] == 1:
+                z = deviation[j] * whiteners[g, j, 0]
+            else:
+                z = 0.0
+                for p in range(d):
+                    z += deviation[p] * whiteners[g, j, p]
+            distance += 0.0 if np.isnan(z) else z * z  # a missing cell leaves only the box
+        inside[i] = not outside and distance <= limits[g]
+    return inside

@@ -1,0 +1,145 @@
+"""Merging released components without sampling.
+
+EM runs on the mean model's components as if each were one record, whose log density is its
+expected log density. That maximises a lower bound on the refit's objective at a tiny part of
+its cost, so many optima can be tried.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dmc_dask.families.blocks import Block
+from dmc_dask.families.posterior import one_hot, posterior
+from dmc_dask.mixture.em import Fit, Totals, m_step, run_em, tally
+from dmc_dask.mixture.model import Model
+
+MAX_SEARCHED = 400  # released components; of more, the search sees a sample
+_MOVES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Bundles:
+    """The components of `source`, each as `size` consecutive records that go together."""
+
+    source: Model
+    records: Block
+    size: int
+
+    @classmethod
+    def of(cls, source: Model, rng: np.random.Generator, n_records: float = 1.0) -> Bundles:
+        """The records' weights sum to n_records, which matters to families with a prior."""
+        records, size = source.family.representatives(source.components, source.schema, rng)
+        return cls(source, records.reweighted(np.repeat(source.weights * n_records / size, size)), size)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.records.record_weights().reshape(-1, self.size).sum(axis=1)
+
+    def scores(self, model: Model) -> np.ndarray:
+        """(model's components, bundles) expected log densities."""
+        scores = model.family.log_density(model.components, self.records)
+        return scores.reshape(len(scores), -1, self.size) @ np.full(self.size, 1 / self.size)
+
+    def totals(self, model: Model, shares: np.ndarray, log_likelihood: float = 0.0) -> Totals:
+        return tally(model, self.records, shares.repeat(self.size, axis=1), log_likelihood)
+
+    def e_step(self, model: Model) -> Totals:
+        shares = self.scores(model)
+        log_likelihood = posterior(shares, model.log_weights) @ self.weights
+        return self.totals(model, shares, log_likelihood)
+
+    @cached_property
+    def divergences(self) -> np.ndarray:
+        """[i, j] is the KL divergence of component i from component j."""
+        scores = self.scores(self.source)
+        return np.maximum(scores.diagonal()[:, None] - scores.T, 0)
+
+
+def thinned(mean_model: Model, rng: np.random.Generator, most: int = MAX_SEARCHED) -> Model:
+    """At most `most` components that stand for the mean model; none that is heavy is lost."""
+    if mean_model.n_components <= most:
+        return mean_model
+    marks = (np.arange(most) + rng.random()) / most
+    hit = np.searchsorted(np.cumsum(mean_model.weights)[:-1], marks)
+    chosen, hits = np.unique(hit, return_counts=True)
+    return replace(mean_model[chosen], weights=hits / most)
+
+
+def merge(bundles: Bundles, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
+    """One local search for the k components closest to the bundles."""
+    groups = _ward(bundles, k) if ward else _seeded(bundles, k, rng)
+    best = _settle(bundles, base, groups)
+    for _ in range(_MOVES if 1 < k < len(groups) else 0):
+        moved = _settle(bundles, base, _relocate(bundles, best.model, k, rng))
+        best = moved if moved.score > best.score else best
+    return best
+
+
+def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:
+    """EM from a grouping of the bundles."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    shares = one_hot(groups, groups.max() + 1)
+    model = base[np.zeros(len(shares), np.intp)]
+    if base.family == bundles.source.family:
+        # Begin at each group's heaviest member: a family with hidden states needs a good start.
+        heaviest = bundles.source.components[(shares * bundles.weights).argmax(axis=1)]
+        model = replace(model, components=heaviest.sharing(base.components))
+    model = m_step(model, bundles.totals(model, shares))
+    return run_em(model, bundles.e_step, max_iter=10, tol=1e-3)
+
+
+def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
+    """k-means++ over the components, with the divergence as the squared distance."""
+    distances = _distances(bundles)
+    seeds, nearest = [], np.ones(len(distances))
+    while len(seeds) < k and nearest.any():
+        seeds.append(_pick(bundles.weights * nearest, rng))
+        nearest = distances[:, seeds].min(axis=1)
+    return distances[:, seeds].argmin(axis=1)
+
+
+def _ward(bundles: Bundles, k: int) -> np.ndarray:
+    """Ward's method for weighted points, by the Lance-Williams update."""
+    weights, groups = bundles.weights.copy(), np.arange(len(bundles.weights))
+    costs = _distances(bundles) * np.outer(weights, weights) / np.add.outer(weights, weights)
+    np.fill_diagonal(costs, np.inf)
+    for _ in range(len(groups) - k):
+        a, b = divmod(int(costs.argmin()), len(costs))
+        merged = (weights[a] + weights) * costs[a] + (weights[b] + weights) * costs[b]
+        merged = (merged - weights * costs[a, b]) / (weights[a] + weights[b] + weights)
+        costs[a] = costs[:, a] = merged
+        costs[b] = costs[:, b] = costs[a, a] = np.inf
+        weights[a] += weights[b]
+        groups[groups == b] = a
+    return groups
+
+
+def _distances(bundles: Bundles) -> np.ndarray:
+    # The smaller direction, so that a tight component is near a broad one that covers it.
+    return np.minimum(bundles.divergences, bundles.divergences.T)
+
+
+def _relocate(bundles: Bundles, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:
+    """A grouping that gives up a cheap component and splits one that fits badly."""
+    scores = bundles.scores(model) + model.log_weights[:, None]
+    groups = scores.argmax(axis=0)
+    if model.n_components == k:
+        second, first = np.sort(scores, axis=0)[-2:]
+        losses = np.bincount(groups, bundles.weights * (first - second), k)
+        scores[np.argsort(losses)[min(rng.geometric(0.4), k) - 1]] = -np.inf
+        groups = scores.argmax(axis=0)
+    distances = _distances(bundles)
+    together = (groups[:, None] == groups) * distances * np.outer(bundles.weights, bundles.weights)
+    together /= np.bincount(groups, bundles.weights)[groups]
+    if together.any():
+        a, b = divmod(_pick(together.ravel(), rng), len(groups))
+        groups[(groups == groups[a]) & (distances[a] < distances[b])] = k
+    return groups
+
+
+def _pick(weights: np.ndarray, rng: np.random.Generator) -> int:
+    return int(rng.choice(len(weights), p=weights / weights.sum()))

@@ -1,0 +1,47 @@
+"""Virtual records. Seeds travel, samples do not: a chunk is drawn afresh wherever it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmc_dask.families.blocks import BLOCK_CELLS, Block, concatenate
+from dmc_dask.mixture.em import Totals, expect, total
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.starts import stream
+
+MAX_BATCHES = 32
+PILOT_CELLS = 1 << 23
+
+
+@dataclass(frozen=True, eq=False)
+class VirtualSample:
+    mean_model: Model
+    seed: int
+    chunk_size: int
+
+    @classmethod
+    def of(cls, mean_model: Model, seed: int) -> VirtualSample:
+        probe, _ = mean_model.draw(16, stream(seed, "probe"))
+        return cls(mean_model, seed, int(np.clip(16 * BLOCK_CELLS // probe.n_cells, 16, 8192)))
+
+    def chunks(self, n: int, indices: Iterable[int], purpose: str = "refit") -> Iterable[Block]:
+        """Some chunks of a sample of n records."""
+        for index in indices:
+            size = min(self.chunk_size, n - index * self.chunk_size)
+            yield self.mean_model.draw(size, stream(self.seed, purpose, index))[0]
+
+    def pilot(self, n: int, purpose: str = "refit") -> Block:
+        """The first n records as one block, or as many as fit in bounded memory."""
+        indices = range(min(-(-n // self.chunk_size), PILOT_CELLS // BLOCK_CELLS))
+        return concatenate(list(self.chunks(n, indices, purpose)))
+
+    def batches(self, n: int) -> list[np.ndarray]:
+        """Runs of chunks that are summed first, however many tasks share the work."""
+        n_chunks = -(-n // self.chunk_size)
+        return np.array_split(np.arange(n_chunks), min(n_chunks, MAX_BATCHES))
+
+    def expect(self, model: Model, n: int, batches: list[np.ndarray]) -> list[Totals]:
+        return [total(expect(model, chunk) for chunk in self.chunks(n, batch)) for batch in batches]

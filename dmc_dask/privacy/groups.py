@@ -1,0 +1,115 @@
+"""Sorting a site's records into groups that are large enough to speak for.
+
+Each record joins one component, drawn from its posterior. That keeps the statistics unbiased,
+and, unlike fractional shares, lets the gate say how many records stand behind each number.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmc_dask.families.base import Screen, Support
+from dmc_dask.families.blocks import Block
+from dmc_dask.families.hashing import scramble
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.posterior import posterior
+from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.support import Censor, censor
+
+_PATTERN = 0.25  # a record that this share of a site repeats is a pattern, not a person
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """The rule that sorts and screens records; it is made on a sample, and holds for them all.
+
+    model: draws the groups.
+    kept: which of its components are groups. Records drawn for another are left out.
+    """
+
+    model: Model
+    kept: np.ndarray
+    salt: np.uint64
+    screen: Screen
+    censor: Censor
+
+    def __call__(self, block: Block, prints: np.ndarray) -> tuple[Block, np.ndarray]:
+        """The records as they may count, with weight 0 if left out, and their groups."""
+        scores = self.model.family.log_density(self.model.components, block)
+        drawn, own = _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
+        groups = np.maximum(np.cumsum(self.kept) - 1, 0)[drawn]
+        block = self.screen(block.reweighted(self.kept[drawn]), groups, own)
+        return self.censor(block, groups), groups
+
+
+def group(
+    model: Model, sample: Block, support: Support, salt: np.uint64, merge: bool
+) -> Grouping | None:
+    """Groups that each keep enough of the sample after screening; None if there are none.
+
+    With `merge`, the records of a component that is too small join others; else they are left out.
+    """
+    prints = sample.fingerprints()
+    votes, uniforms = _votes(prints), _uniforms(prints, salt)
+    scores = model.family.log_density(model.components, sample)
+    kept = np.ones(model.n_components, bool)
+    while kept.any():
+        drawing = kept if merge else np.ones_like(kept)
+        drawn, own = _draw(scores[drawing], model.log_weights[drawing], uniforms)
+        drawn = np.flatnonzero(drawing)[drawn]
+        sizes = np.bincount(drawn, votes, len(kept))[kept]
+        if sizes.min() >= support.records:
+            member = kept[drawn]
+            members, groups = sample[member], (np.cumsum(kept) - 1)[drawn[member]]
+            once = votes[member] > 0
+            screen = model.family.screen(model.components[kept], members[once], groups[once], support)
+            members = screen(members, groups, own[member])
+            counted = once & (members.record_weights() > 0)
+            sizes = np.bincount(groups[counted], minlength=len(sizes))
+            if sizes.min() >= support.records:
+                blank = censor(members[counted], groups[counted], len(sizes), support)
+                return Grouping(model[drawing], kept[drawing], salt, screen, blank)
+        # Only the smaller half go at once, since their records may lift the others.
+        small = np.argsort(sizes, kind="stable")[: -(-(sizes < support.records).sum() // 2)]
+        kept[np.flatnonzero(kept)[small]] = False
+    return None
+
+
+def _votes(prints: np.ndarray) -> np.ndarray:
+    """1 for each record that counts towards a group's size.
+
+    Where most records are unique, copies of one are the same person, and count once.
+    """
+    _, first, inverse, copies = np.unique(prints, True, True, True)
+    if (copies == 1).sum() < len(prints) / 2:
+        return np.ones(len(prints))
+    votes = (copies[inverse] >= _PATTERN * len(prints)).astype(float)
+    votes[first] = 1
+    return votes
+
+
+def _uniforms(prints: np.ndarray, salt: np.uint64) -> np.ndarray:
+    # From the record itself, so that it draws the same group in the sample and in the full pass.
+    return (scramble(prints ^ salt) >> np.uint64(11)) * 2.0**-53
+
+
+def _draw(
+    scores: np.ndarray, log_weights: np.ndarray, uniforms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A component for each record, and the record's log density under it. Spoils `scores`."""
+    log_likelihood = posterior(scores, log_weights)
+    drawn = _invert_cumulative(scores, uniforms)
+    share = np.maximum(scores[drawn, np.arange(len(drawn))], 1e-300)
+    return drawn, log_likelihood + np.log(share) - log_weights[drawn]
+
+
+@kernel
+def _invert_cumulative(shares: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    drawn, below = np.zeros(len(uniforms), np.int64), np.zeros(len(uniforms))
+    for share in shares[:-1]:
+        for i in range(len(uniforms)):
+            below[i] += share[i]
+            drawn[i] += below[i] <= uniforms[i]
+    return drawn

@@ -1,0 +1,52 @@
+"""All that can leave a site. Only `gate.py` makes these from records."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.arrays import Statistics
+from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.policy import Privacy
+
+
+@dataclass(frozen=True, eq=False)
+class Release:
+    """A site's local model.
+
+    log_privacy: the mean of -log2 p(record) under the model, with noise.
+    """
+
+    site: str
+    n_records: int
+    model: Model
+    privacy: Privacy
+    log_privacy: float
+
+
+@dataclass(frozen=True, eq=False)
+class RoundRelease:
+    """A site's statistics under the global model in a further round; zero where withheld."""
+
+    site: str
+    round: int
+    counts: np.ndarray
+    statistics: Statistics
+    privacy: Privacy
+
+
+def check_site_name(name: str) -> str:
+    """A site's name becomes a file's name, so it must not reach another folder."""
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch(r'[^./\\:*?"<>|][^/\\:*?"<>|]{0,99}', name)
+        or not name.isprintable()
+    ):
+        raise DmcError(
+            f"{str(name)[:60]!r} cannot name a site. Use up to 100 characters that a file's name "
+            "may have, not starting with a dot."
+        )
+    return name
