@@ -1,0 +1,153 @@
+"""A solved problem, which any chunk can apply to count and to label its objects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.consensus.information import Information, ratio
+from dmc_dask.consensus.labelings import Coded
+from dmc_dask.consensus.methods import candidates, choose
+from dmc_dask.consensus.problem import add_counts, compact
+from dmc_dask.consensus.settings import Settings
+from dmc_dask.consensus.survey import Catalogue, Survey, pose
+from dmc_dask.consensus.votes import Votes
+from dmc_dask.families.jit import kernel
+from dmc_dask.mixture.source import serial_blas
+
+SUMMARY_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """One clustering. known: the label of each sampled pattern, then -1 for any other."""
+
+    known: np.ndarray
+    votes: Votes
+
+    @property
+    def k(self) -> int:
+        return int(self.known.max()) + 1
+
+    def apply(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return self.votes.complete(rows, self.known[places])
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """candidates: the index of each one's rule. Those that agree share a rule."""
+
+    catalogue: Catalogue
+    rules: list[Rule]
+    candidates: dict[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """shares: (input clusters, k), the part of each input cluster that went to each cluster."""
+
+    catalogue: Catalogue
+    rule: Rule
+    shares: np.ndarray
+    summary: dict[str, Any]
+
+
+def solve(survey: Survey, weights: np.ndarray, settings: Settings) -> Plan:
+    catalogue, problem, members = pose(survey, weights, settings.seed)
+    with serial_blas():  # more threads would round differently
+        found = candidates(problem, settings)
+    rules: list[Rule] = []
+    seen: dict[bytes, int] = {}
+    indexes = {}
+    for name, labels in found.items():
+        known = np.full(len(labels) + 1, -1, np.int32)
+        known[members] = compact(labels[members])
+        indexes[name] = seen.setdefault(known.tobytes(), len(rules))
+        if indexes[name] == len(rules):
+            rules.append(Rule(known, Votes.learn(problem, known[:-1])))
+    return Plan(catalogue, rules, indexes)
+
+
+def count(coded: Coded, plan: Plan) -> list[np.ndarray]:
+    """For each rule, its table against the input clusters, with its sizes as a last row."""
+    rows = plan.catalogue.rows(coded)
+    places, ones, tables = plan.catalogue.find(rows), np.ones(len(rows)), []
+    for rule in plan.rules:
+        labels = rule.apply(rows, places)
+        table = np.zeros((plan.catalogue.inputs.n_clusters + 1, rule.k))
+        add_counts(table, rows, ones, labels)
+        table[-1] = np.bincount(labels + 1, minlength=rule.k + 1)[1:]
+        tables.append(table)
+    return tables
+
+
+def add(*parts: list[np.ndarray]) -> list[np.ndarray]:
+    """Counts are whole numbers, so their sum is exact in any order."""
+    return [sum(tables[1:], tables[0]) for tables in zip(*parts, strict=True)]
+
+
+def judge(
+    plan: Plan,
+    tables: list[np.ndarray],
+    names: Sequence[str],
+    weights: np.ndarray,
+    n_objects: int,
+    settings: Settings,
+) -> Verdict:
+    """Choose a candidate by its counts over all the objects, and describe the outcome."""
+    catalogue, inputs = plan.catalogue, plan.catalogue.inputs
+    measured = [Information.of(inputs, table[:-1]) for table in tables]
+    scores = {name: measured[index] for name, index in plan.candidates.items()}
+    chosen = choose(scores, inputs, max(rule.k for rule in plan.rules), settings.method)
+    index, score = plan.candidates[chosen], scores[chosen]
+    table, sizes = tables[index][:-1], tables[index][-1].astype(int)
+    described: list[dict[str, Any]] = [
+        {"name": name, "weight": weight, "objects": 0, "clusters": 0, "agreement": None}
+        for name, weight in zip(names, weights.tolist(), strict=True)
+    ]
+    facts = score.objects.astype(int), np.diff(inputs.starts), score.nmi
+    for column, objects, clusters, nmi in zip(catalogue.columns, *facts, strict=True):
+        described[column].update(objects=int(objects), clusters=int(clusters), agreement=float(nmi))
+    summary = {
+        "version": SUMMARY_VERSION,
+        "settings": asdict(replace(settings, n_clusters=settings.k or "auto")),
+        "chosen": chosen,
+        "anmi": score.anmi,
+        "candidates": {name: each.anmi for name, each in scores.items()},
+        "inputs": described,
+        "objects": n_objects,
+        "unlabelled": n_objects - int(sizes.sum()),
+        "sizes": sizes.tolist(),
+    }
+    shares = ratio(table, table.sum(axis=1, keepdims=True))
+    return Verdict(catalogue, plan.rules[index], shares, summary)
+
+
+def label(coded: Coded, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
+    """Each object's label and confidence.
+
+    The confidence is the share of the object's input cluster that has its label, averaged over
+    the labelings that label it.
+    """
+    rows = verdict.catalogue.rows(coded)
+    labels = verdict.rule.apply(rows, verdict.catalogue.find(rows))
+    return labels, _confidence(rows, labels, verdict.shares, verdict.catalogue.inputs.weights)
+
+
+@kernel
+def _confidence(
+    rows: np.ndarray, labels: np.ndarray, shares: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    confidence = np.zeros(len(rows), np.float32)
+    for i in range(len(rows)):
+        if labels[i] >= 0:
+            total, weight, label = 0.0, 0.0, np.uint32(labels[i])
+            for q in range(rows.shape[1]):
+                if rows[i, q] >= 0:
+                    total += weights[q] * shares[np.uint32(rows[i, q]), label]
+                    weight += weights[q]
+            confidence[i] = total / weight
+    return confidence

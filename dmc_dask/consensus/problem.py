@@ -1,0 +1,136 @@
+"""The bounded problem that every method solves, and the counts that describe an answer to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dmc_dask.families.jit import kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """The input clusters, numbered through: labeling q has those from starts[q] to starts[q + 1].
+
+    weights: one per labeling, with mean 1.
+    """
+
+    starts: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def n_clusters(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The labeling of each input cluster."""
+        return np.repeat(np.arange(len(self.weights)), np.diff(self.starts))
+
+    def by_labeling(self, values: np.ndarray) -> np.ndarray:
+        """Sums over each labeling's clusters, along the first axis."""
+        return np.add.reduceat(values, self.starts[:-1], axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Objects that all labelings treat alike form one *pattern*, so no method can split them.
+
+    patterns: (patterns, labelings) int32 input clusters, -1 where missing; in a random order.
+    counts: how many objects have each pattern, as float64.
+    """
+
+    inputs: Inputs
+    patterns: np.ndarray
+    counts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, index: np.ndarray) -> Problem:
+        return replace(self, patterns=self.patterns[index], counts=self.counts[index])
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """How many objects each input cluster holds."""
+        return self.table(np.zeros(len(self), np.int32))[:, 0]
+
+    def table(self, labels: np.ndarray) -> np.ndarray:
+        """How many objects each input cluster shares with each cluster of `labels`."""
+        table = np.zeros((self.inputs.n_clusters, int(labels.max()) + 1))
+        add_counts(table, self.patterns, self.counts, labels.astype(np.int32))
+        return table
+
+    def overlaps(self) -> np.ndarray:
+        """How many objects each two input clusters share."""
+        upper = np.zeros((self.inputs.n_clusters,) * 2)
+        _add_pairs(upper, self.patterns, self.counts)
+        return upper + upper.T + np.diag(self.sizes)
+
+    def incidence(self) -> csr_array:
+        """(patterns, input clusters): 1 where the pattern is in the cluster."""
+        present = self.patterns >= 0
+        ends = np.append(0, np.cumsum(present.sum(axis=1)))
+        cells = (np.ones(ends[-1], np.float32), self.patterns[present], ends)
+        return csr_array(cells, shape=(len(self), self.inputs.n_clusters))
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """For each pattern, the sum of its input clusters' rows of `values`."""
+        return _sum_rows(self.patterns, np.ascontiguousarray(values, np.float32))
+
+    def core(self, size: int) -> np.ndarray:
+        """The positions of at most `size` patterns that can stand for all."""
+        if len(self) <= size:
+            return np.arange(len(self))
+        # A pattern is drawn as soon as any of its objects would be.
+        arrival = -np.log1p(-np.arange(len(self)) / len(self)) / self.counts
+        return np.sort(np.argsort(arrival, kind="stable")[:size])
+
+
+def compact(labels: np.ndarray) -> np.ndarray:
+    """The same clusters, numbered from 0 in the order of their first members; -1 stays."""
+    first = np.full(labels.max() + 2, len(labels))
+    np.minimum.at(first, labels, np.arange(len(labels)))
+    return np.append(ranks(first[:-1]), np.int32(-1))[labels]
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    return np.argsort(np.argsort(values, kind="stable")).astype(np.int32)
+
+
+@kernel
+def add_counts(table: np.ndarray, rows: np.ndarray, counts: np.ndarray, labels: np.ndarray) -> None:
+    for i in range(len(rows)):
+        label, count = labels[i], counts[i]
+        if label >= 0:
+            for q in range(rows.shape[1]):
+                cluster = rows[i, q]
+                if cluster >= 0:
+                    table[cluster, label] += count
+
+
+@kernel
+def _add_pairs(upper: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> None:
+    for q in range(rows.shape[1]):  # outermost, so that the rows in use stay in the cache
+        for i in range(len(rows)):
+            cluster, count = rows[i, q], counts[i]
+            if cluster >= 0:
+                for p in range(q):
+                    other = rows[i, p]
+                    if other >= 0:
+                        upper[cluster, other] += count
+
+
+@kernel
+def _sum_rows(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    sums = np.zeros((len(rows), values.shape[1]), np.float32)
+    for i in range(len(rows)):
+        for q in range(rows.shape[1]):
+            cluster = rows[i, q]
+            if cluster >= 0:
+                for c in range(values.shape[1]):
+                    sums[i, c] += values[cluster, c]
+    return sums

@@ -1,0 +1,150 @@
+"""Raising ANMI directly, by moving objects and by merging clusters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dmc_dask.consensus.information import Information, ratio, xlogx
+from dmc_dask.consensus.problem import Problem, compact
+from dmc_dask.families.jit import kernel
+
+_SWEEPS = 30
+_ENOUGH = 2e-5  # a sweep that gains less ANMI is the last
+
+
+def refine(problem: Problem, labels: np.ndarray) -> np.ndarray:
+    """Move one pattern at a time to where it raises ANMI. No cluster is emptied."""
+    inputs, labels = problem.inputs, compact(labels)
+    table = problem.table(labels)
+    now = Information.of(inputs, table)
+    terms = xlogx(np.arange(problem.counts.sum() + 2))
+    for _ in range(_SWEEPS):
+        moved = labels.copy()
+        cells, totals = table.astype(np.int64), inputs.by_labeling(table).astype(np.int64)
+        counts = problem.counts.astype(np.int64)
+        _sweep(moved, problem.patterns, counts, cells, totals, *_slopes(now), terms)
+        table = cells.astype(float)
+        before, now = now, Information.of(inputs, table)
+        if now.anmi > before.anmi:
+            labels = moved
+        if now.anmi < before.anmi + _ENOUGH:
+            break
+    return labels
+
+
+def descend(problem: Problem, labels: np.ndarray, k: int, pace: float = 2 / 3) -> Iterator[np.ndarray]:
+    """Ever coarser refined clusterings, down to k clusters, each with `pace` times as many.
+
+    Moves alone cannot part two groups that share a cluster, so a good start has too many.
+    """
+    while True:
+        labels = refine(problem, labels)
+        yield labels
+        n = labels.max() + 1
+        if n <= k:
+            return
+        labels = merge_down(problem, labels, max(k, int(n * pace)))
+
+
+def merge_down(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
+    """Merge the two clusters whose union costs least ANMI, until k are left."""
+    inputs, labels = problem.inputs, compact(labels)
+    table = problem.table(labels)
+    per_cell, per_total = _slopes(Information.of(inputs, table))
+    slopes = np.concatenate([per_cell[inputs.owners], -per_total])
+    counts = np.vstack([table, inputs.by_labeling(table)]).T.astype(np.int64, order="C")
+    terms = xlogx(np.arange(problem.counts.sum() + 1))
+    n = len(counts)
+    gains = np.array([_merge_gains(counts, a, slopes, terms) for a in range(n)])
+    into = np.arange(n)
+    for _ in range(n - k):
+        a, b = divmod(int(gains.argmax()), n)
+        counts[a] += counts[b]
+        counts[b] = 0
+        into[into == b] = a
+        gains[b] = gains[:, b] = -np.inf
+        row = np.where(into == np.arange(n), _merge_gains(counts, a, slopes, terms), -np.inf)
+        gains[a] = gains[:, a] = row
+    return compact(into[labels])
+
+
+def _slopes(now: Information) -> tuple[np.ndarray, np.ndarray]:
+    """Per labeling, how ANMI rises with n log n of a cell, and falls with that of a total."""
+    per_cell = ratio(now.shares, now.objects * np.sqrt(now.theirs * now.ours))
+    return per_cell, per_cell * (1 - ratio(now.mutual, 2 * now.ours))
+
+
+@kernel
+def _merge_gains(counts: np.ndarray, a: int, slopes: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    gains = np.zeros(len(counts))
+    held = np.nonzero(counts[a])[0]
+    for b in range(len(counts)):
+        if b != a:
+            for j in held:
+                x, y = counts[a, j], counts[b, j]
+                gains[b] += slopes[j] * (terms[x + y] - terms[x] - terms[y])
+    gains[a] = -np.inf
+    return gains
+
+
+@kernel
+def _sweep(
+    labels: np.ndarray,
+    rows: np.ndarray,
+    counts: np.ndarray,
+    cells: np.ndarray,
+    totals: np.ndarray,
+    per_cell: np.ndarray,
+    per_total: np.ndarray,
+    terms: np.ndarray,
+) -> None:
+    """One pass over the patterns, which updates labels, cells and totals."""
+    k = cells.shape[1]
+    steps = np.empty(len(terms) - 1, np.float32)  # what one more object adds to n log n
+    for n in range(len(steps)):
+        steps[n] = terms[n + 1] - terms[n]
+    pull, push = np.empty(cells.shape, np.float32), np.empty(totals.shape, np.float32)
+    for c in range(k):
+        for h in range(len(cells)):
+            pull[h, c] = steps[cells[h, c]]
+        for q in range(len(totals)):
+            push[q, c] = steps[totals[q, c]]
+    members, scores = np.zeros(k, np.int64), np.empty(k, np.float32)
+    for label in labels:
+        members[label] += 1
+
+    for i in range(len(rows)):
+        old, count = labels[i], counts[i]
+        if members[old] == 1:
+            continue
+        scores[:] = 0
+        for q in range(rows.shape[1]):
+            h, up, down = rows[i, q], np.float32(per_cell[q]), np.float32(per_total[q])
+            if h >= 0:
+                for c in range(k):
+                    scores[c] += up * pull[h, c] - down * push[q, c]
+        scores[old] = -np.inf
+        new, gain = scores.argmax(), 0.0
+        for q in range(rows.shape[1]):
+            h = rows[i, q]
+            if h >= 0:
+                gain += per_cell[q] * _change(terms, cells[h, old], cells[h, new], count)
+                gain -= per_total[q] * _change(terms, totals[q, old], totals[q, new], count)
+        if gain <= 1e-12:
+            continue
+        labels[i] = new
+        for c, sign in ((np.int64(old), -1), (new, 1)):
+            members[c] += sign
+            for q in range(rows.shape[1]):
+                h = rows[i, q]
+                if h >= 0:
+                    cells[h, c] += sign * count
+                    totals[q, c] += sign * count
+                    pull[h, c], push[q, c] = steps[cells[h, c]], steps[totals[q, c]]
+
+
+@kernel
+def _change(terms: np.ndarray, source: int, target: int, count: int) -> float:
+    return terms[source - count] - terms[source] + terms[target + count] - terms[target]

@@ -1,0 +1,80 @@
+"""From clusters of some objects to a label for any object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmc_dask.consensus.information import ratio
+from dmc_dask.consensus.problem import Problem
+from dmc_dask.families.jit import kernel
+
+_LANES = 16  # the kernel adds this many votes at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Votes:
+    """Naive Bayes: an object joins the cluster under which its labels are likeliest.
+
+    evidence: (input clusters, k) log-likelihood ratios. prior: (k,). Both are padded to _LANES.
+    """
+
+    evidence: np.ndarray
+    prior: np.ndarray
+
+    @classmethod
+    def learn(cls, problem: Problem, labels: np.ndarray) -> Votes:
+        """From the patterns whose label is not -1."""
+        inputs, table = problem.inputs, problem.table(labels)
+        sizes = table.sum(axis=1)
+        usual = ratio(sizes, inputs.by_labeling(sizes)[inputs.owners])[:, None]
+        # One imagined object per cluster, labelled as usual, keeps every ratio finite.
+        lift = (ratio(table, usual) + 1) / (inputs.by_labeling(table)[inputs.owners] + 1)
+        evidence = np.log(lift) * (usual > 0) * inputs.weights[inputs.owners, None]
+        members = np.bincount(labels + 1, problem.counts)[1:]
+        k, width = len(members), -(-len(members) // _LANES) * _LANES
+        votes = cls(np.zeros((len(table), width), np.float32), np.full(width, -np.inf, np.float32))
+        votes.evidence[:, :k] = evidence
+        np.log(members, out=votes.prior[:k], where=members > 0)
+        return votes
+
+    def complete(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """`labels`, with each -1 replaced unless nobody labelled that row."""
+        labels = labels.astype(np.int32)
+        _elect(labels, rows, self.evidence, self.prior)
+        return labels
+
+
+def completed(problem: Problem, labels: np.ndarray) -> np.ndarray:
+    if labels.min() >= 0:
+        return labels
+    return Votes.learn(problem, labels).complete(problem.patterns, labels)
+
+
+def through_core(problem: Problem, size: int, solve: Callable[[Problem], np.ndarray]) -> np.ndarray:
+    """Solve for at most `size` patterns, and let the others join their clusters."""
+    core = problem.core(size)
+    labels = np.full(len(problem), -1, np.int32)
+    labels[core] = solve(problem[core])
+    return completed(problem, labels)
+
+
+@kernel
+def _elect(labels: np.ndarray, rows: np.ndarray, evidence: np.ndarray, prior: np.ndarray) -> None:
+    scores = np.empty(len(prior), np.float32)
+    for i in range(len(rows)):
+        if labels[i] >= 0:
+            continue
+        for c in range(len(prior)):
+            scores[c] = prior[c]
+        labelled = False
+        for q in range(rows.shape[1]):
+            cluster = rows[i, q]
+            if cluster >= 0:
+                labelled = True
+                for c in range(len(prior)):
+                    scores[c] += evidence[cluster, c]
+        if labelled:
+            labels[i] = scores.argmax()

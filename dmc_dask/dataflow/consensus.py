@@ -1,0 +1,192 @@
+"""The shared-label flow: survey the chunks, solve once, count over the chunks, label them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmc_dask.consensus.labelings import Coded, as_matrix, as_weights, encode
+from dmc_dask.consensus.plan import Verdict, add, count, judge, label, solve
+from dmc_dask.consensus.settings import Settings
+from dmc_dask.consensus.survey import Survey, draw_sample, join
+from dmc_dask.dataflow.runner import FAN_IN, ClientRunner, Future, Runner, open_runner
+from dmc_dask.errors import DmcWarning
+from dmc_dask.io.atomic import Location, staged
+from dmc_dask.io.labelings import Joined, store_summary
+from dmc_dask.io.labels import (
+    Labelled,
+    check_labels_target,
+    create_store,
+    finish_store,
+    write_chunk,
+    write_labels,
+)
+
+CHUNK_CELLS = 1 << 20  # of an array in memory
+LAZY_CELLS = 1 << 22  # of a zarr or Dask array, whose chunks cost more to fetch
+_MAX_CELLS = 1 << 24
+
+
+class Outcome(NamedTuple):
+    """labelled is None if the labels went straight to a store."""
+
+    summary: dict[str, Any]
+    labelled: Labelled | None
+
+
+def run_consensus(
+    labelings: Any,
+    settings: Settings,
+    weights: Any = None,
+    output: Location | None = None,
+    replace: bool = False,
+) -> Outcome:
+    """Combine labelings: a table of any kind, or `Joined` files, whose ids are kept."""
+    if output is not None:
+        check_labels_target(output, replace)
+    joined = labelings if isinstance(labelings, Joined) else None
+    matrix, names = (joined.codes, joined.names) if joined else _matrix(labelings)
+    weights = as_weights(weights, names)
+    with open_runner() as runner:
+        chunks = _Chunks(runner, matrix, names)
+        verdict = _decide(chunks, weights, settings)
+        summary = runner.submit("summarise", getattr, verdict, "summary").result()
+        _warn(summary, settings)
+        if output is not None and not joined and _is_zarr(output):
+            with staged(output, replace=replace) as draft:
+                create_store(draft, chunks.n_objects, chunks.step, with_ids=False)
+                runner.gather(list(chunks.map("label", _write, verdict, draft)))
+                store_summary(draft, summary)
+                finish_store(draft)
+            return Outcome(summary, None)
+        labelled = _collect(chunks, verdict)
+    if joined:
+        labelled = joined.in_given_order(labelled)
+    if output is not None:
+        with staged(output, replace=replace) as draft:
+            write_labels(draft, [labelled], id_name=joined.id_name if joined else None)
+            if _is_zarr(output):
+                store_summary(draft, summary)
+    return Outcome(summary, labelled)
+
+
+def _decide(chunks: _Chunks, weights: np.ndarray, settings: Settings) -> Future:
+    runner, names, n = chunks.runner, chunks.names, chunks.n_objects
+    sample = runner.submit("draw-sample", draw_sample, n, settings.k or 0, settings.seed)
+    survey = _reduce(runner, "join", partial(join, names), chunks.map("survey", _survey, sample))
+    plan = runner.submit("solve", solve, survey, weights, settings)
+    tables = _reduce(runner, "add-counts", add, chunks.map("count", _count, plan))
+    return runner.submit("judge", judge, plan, tables, names, weights, n, settings)
+
+
+def _reduce(runner: Runner, stage: str, combine: Callable[..., Any], parts: Iterator[Future]) -> Future:
+    """Combine parts as they are submitted, so that each can be freed before the last is made."""
+    groups = iter(lambda: list(islice(parts, FAN_IN)), [])
+    return runner.reduce(stage, combine, [runner.submit(stage, combine, *g) for g in groups])
+
+
+def _collect(chunks: _Chunks, verdict: Future) -> Labelled:
+    labels, confidence = np.empty(chunks.n_objects, np.int32), np.empty(chunks.n_objects, np.float32)
+    pending = list(chunks.map("label", _label, verdict))[::-1]
+    for start in chunks.starts:
+        span = slice(start, start + chunks.step)
+        labels[span], confidence[span] = pending.pop().result()
+    return Labelled(labels, confidence)
+
+
+def _warn(summary: dict[str, Any], settings: Settings) -> None:
+    found, notes = len(summary["sizes"]), []
+    if settings.k and found < settings.k:
+        notes.append(f"The labelings gave only {found} of the {settings.k} clusters asked for.")
+    if summary["unlabelled"]:
+        notes.append(f"Objects that no labeling labels get -1: {summary['unlabelled']:,} of them.")
+    for note in notes:
+        warnings.warn(note, DmcWarning, stacklevel=4)
+
+
+def _is_zarr(path: Location) -> bool:
+    return Path(path).suffix.lower() == ".zarr"
+
+
+def _matrix(labelings: Any) -> tuple[Any, list[str]]:
+    if hasattr(labelings, "to_dask_array"):
+        matrix, _ = as_matrix(labelings.to_dask_array(lengths=True))
+        return matrix, [str(name) for name in labelings.columns]
+    if hasattr(labelings, "compute_chunk_sizes") and np.isnan(labelings.shape).any():
+        labelings = labelings.copy().compute_chunk_sizes()
+    return as_matrix(labelings)
+
+
+class _Chunks:
+    """Equal runs of whole rows, so that each also fills one chunk of the result's store."""
+
+    def __init__(self, runner: Runner, matrix: Any, names: Sequence[str]) -> None:
+        self.runner, self.names, self.n_objects = runner, names, int(matrix.shape[0])
+        self.step = min(_step(matrix), self.n_objects)
+        self.starts = range(0, self.n_objects, self.step)
+        spans = [slice(start, start + self.step) for start in self.starts]
+        self._delayed = hasattr(matrix, "to_delayed")
+        if self._delayed:
+            self._parts = list(matrix.rechunk((self.step, -1)).to_delayed().ravel())
+        elif isinstance(matrix, np.ndarray):  # sent to a cluster once, for all three passes
+            self._parts = [runner.submit("hold", np.asarray, matrix[span]) for span in spans]
+        else:
+            self._parts = [_Stored(matrix, span) for span in spans]
+
+    def map(self, stage: str, task: Callable[..., Any], *args: Any) -> Iterator[Future]:
+        """task(coded chunk, its start, *args) for each chunk."""
+        calls = [
+            (task, self.names, part, start, *args)
+            for part, start in zip(self._parts, self.starts, strict=True)
+        ]
+        if self._delayed and isinstance(self.runner, ClientRunner):
+            from dask import delayed
+
+            # In one graph with its source, a chunk is freed as soon as it has been used.
+            lazy = delayed(_on_chunk, name=stage, pure=False)
+            return iter(self.runner.client.compute([lazy(*call) for call in calls]))
+        return (self.runner.submit(stage, _on_chunk, *call) for call in calls)
+
+
+class _Stored:
+    """Rows of a zarr array, which the task that needs them reads."""
+
+    def __init__(self, array: Any, span: slice) -> None:
+        self.array, self.span = array, span
+
+
+def _step(matrix: Any) -> int:
+    """Rows per chunk: whole chunks of the source, unless one alone is too large."""
+    width = matrix.shape[1]
+    if isinstance(matrix, np.ndarray):
+        return max(1, CHUNK_CELLS // width)
+    own = int(np.max((getattr(matrix, "chunks", None) or [1])[0]))
+    pieces = -(-own * width // _MAX_CELLS)
+    return -(-own // pieces) * max(1, LAZY_CELLS // (own * width))
+
+
+def _on_chunk(task: Callable[..., Any], names: Sequence[str], part: Any, *args: Any) -> Any:
+    coded = encode(part.array[part.span] if isinstance(part, _Stored) else part, names)
+    return task(coded, *args)
+
+
+def _survey(coded: Coded, start: int, sample: np.ndarray) -> Survey:
+    return Survey.of(coded, start, sample)
+
+
+def _count(coded: Coded, start: int, plan: Any) -> list[np.ndarray]:
+    return count(coded, plan)
+
+
+def _label(coded: Coded, start: int, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
+    return label(coded, verdict)
+
+
+def _write(coded: Coded, start: int, verdict: Verdict, store: Path) -> None:
+    write_chunk(store, start, Labelled(*label(coded, verdict)))
