@@ -11,6 +11,7 @@ _HOMES = {
     "Consensus": "estimators.consensus",
     "DistributedMixture": "estimators.distributed",
     "DmcError": "errors",
+    "Ensemble": "estimators.ensemble",
     "Gaussian": "families.gaussian",
     "GaussianHMM": "families.hmm",
     "Mixed": "families.mixed",

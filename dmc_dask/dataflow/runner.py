@@ -11,8 +11,9 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
-from dmc_dask.dataflow.sites import Site, run_at_site
+from dmc_dask.dataflow.sites import Site, is_path, run_at_site
 from dmc_dask.errors import SiteError
+from dmc_dask.io.atomic import absolute
 from dmc_dask.io.reading import Reading
 from dmc_dask.mixture.source import allowed_threads, serial_blas
 
@@ -46,6 +47,10 @@ class Runner(ABC):
 
     @abstractmethod
     def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]: ...
+
+    def share(self, value: Any) -> Future:
+        """Send a value that many tasks need once. Unlike a scatter, it survives a lost worker."""
+        return self.submit("share", _same, value)
 
     def gather(self, pending: Sequence[Future]) -> list[Any]:
         return [future.result() for future in pending]
@@ -117,6 +122,7 @@ class ClientRunner(Runner):
             resource = site_resource(site.name)
             where = {"resources": {resource: 1}} if claims[resource] else {}
             data = self.client.compute(site.data) if _is_lazy(site.data) else site.data
+            data = absolute(data) if is_path(data) else data
             call = (site.name, data, reading, threads_at.get(resource, max(1, spare)), task)
             pending.append(self.submit(stage, run_at_site, *call, *arguments(site), **where))
         return pending
@@ -135,6 +141,10 @@ def _check_claims(site: Site, claims: int) -> None:
         raise SiteError(f"{claims} workers claim site {site.name!r}. Stop all but one.")
     if not claims and site.data is None:
         raise SiteError(f"No worker holds site {site.name!r}. Start it with `dmc worker`.")
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _is_lazy(value: Any) -> bool:

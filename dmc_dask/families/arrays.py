@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -76,6 +77,20 @@ class Components(Arrays):
             return array
 
         return self._map(lay_out)
+
+    def absent_columns(self, schema: Schema) -> list[str]:
+        """The columns for which all per-component parameters are NaN, or all slots 0."""
+        absent: list[str] = []
+        for f in fields(self):
+            array, names = getattr(self, f.name), f.metadata["axes"]
+            if _per_component(f) and names[-1] in ("column", "slot"):
+                others = tuple(range(array.ndim - 1))
+                if names[-1] == "column":
+                    absent += compress(schema.numeric, np.isnan(array).all(axis=others))
+                elif schema.levels:
+                    known = np.add.reduceat(array.any(axis=others), schema.slot_bounds[:-1])
+                    absent += compress(schema.categorical, known == 0)
+        return list(dict.fromkeys(absent))
 
     def sharing(self, base: Self) -> Self:
         """Our components with the shared arrays of `base`."""

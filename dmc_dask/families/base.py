@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -41,6 +41,14 @@ class Support(NamedTuple):
     component: int  # holding it in a component
 
 
+class Trait(NamedTuple):
+    """One thing that sets a component apart: its value there, and in the whole mixture."""
+
+    name: str
+    value: float
+    overall: float
+
+
 @dataclass(frozen=True)
 class Family(ABC, Generic[B, C, S]):
     """A kind of component. Instances hold JSON-able settings only, never anything fitted.
@@ -53,6 +61,8 @@ class Family(ABC, Generic[B, C, S]):
     components_type: ClassVar[type[Components]]
     statistics_type: ClassVar[type[Statistics]]
     sequential: ClassVar[bool] = False  # a record is a sequence of rows, not one row
+    allows_missing: ClassVar[bool] = False  # NaN cells are marginalised
+    allows_sparse: ClassVar[bool] = False
     closed_form: ClassVar[bool] = False  # `representatives` is exact
 
     def __init_subclass__(cls) -> None:
@@ -135,6 +145,12 @@ class Family(ABC, Generic[B, C, S]):
             if not np.isfinite(array).all():
                 raise DmcError(f"{name} holds a value that is not a finite number")
 
+    def profile(
+        self, components: C, weights: np.ndarray, schema: Schema, top: int = 5
+    ) -> list[list[Trait]]:
+        """What sets each component apart, most telling first, in the user's names and units."""
+        return [[] for _ in weights]
+
     # Merging
 
     def representatives(
@@ -201,6 +217,18 @@ def fences(values: np.ndarray, support: Support, least_width: Any = 0.0) -> np.n
     low, high = (np.take_along_axis(ordered, at, axis=0)[0] for at in (rank, count - 1 - rank))
     reach = 2 * np.maximum(high - low, least_width)
     return np.array([low - reach, high + reach])
+
+
+def top_traits(
+    names: Sequence[str], values: np.ndarray, weights: np.ndarray, scores: np.ndarray, top: int
+) -> list[list[Trait]]:
+    """Each component's highest-scoring names. values and scores are (components, names)."""
+    overall = weights @ values
+    ranked = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+    return [
+        [Trait(names[i], float(own[i]), float(overall[i])) for i in best if score[i] > 0]
+        for own, score, best in zip(values, scores, ranked, strict=True)
+    ]
 
 
 def family_named(name: str) -> type[Family]:

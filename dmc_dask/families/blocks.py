@@ -80,9 +80,7 @@ class Block(ABC):
                     f"The records have {len(self.schema.columns)} columns, "
                     f"but {len(schema.columns)} were expected."
                 )
-            names = dict(zip(self.schema.columns, schema.columns, strict=True))
-            levels = {names[name]: known for name, known in self.schema.levels.items()}
-            block = self._renamed(Schema(schema.columns, levels))
+            block = self._renamed(self.schema.named_like(schema))
         return block._conform(schema)
 
     def _renamed(self, schema: Schema) -> Self:

@@ -73,6 +73,12 @@ class Schema:
         order = sorted(self.columns, key=lambda name: natural_order(column_key(name)))
         return replace(self, columns=tuple(order))
 
+    def named_like(self, other: Schema) -> Schema:
+        """Our columns under the names that `other` has in the same positions."""
+        names = dict(zip(self.columns, other.columns, strict=True))
+        levels = {names[name]: known for name, known in self.levels.items()}
+        return Schema(other.columns, levels, other.named)
+
     def missing_from(self, other: Schema) -> list[str]:
         """Our columns that `other` lacks."""
         if not (self.named and other.named):

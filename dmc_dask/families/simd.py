@@ -104,7 +104,9 @@ def _binary(emit: Callable[..., Any]) -> Any:
 
 def _arithmetic(instruction: str, *operators: Any) -> None:
     # "contract" lets LLVM fuse a product and a sum where the processor can.
-    lanewise = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    lanewise = _binary(
+        lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"])
+    )
 
     def implement(a: Any, b: Any) -> Any:
         return (lambda a, b: lanewise(a, b)) if Vec in (a, b) else None

@@ -22,6 +22,11 @@ def is_url(path: Location) -> bool:
     return "://" in os.fspath(path)
 
 
+def absolute(path: Location) -> str:
+    """A path that means the same on a worker with another working folder."""
+    return os.fspath(path) if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
 def filesystem(url: Location) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path within it."""
     from fsspec.core import url_to_fs

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.families.schema import union
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.virtual import VirtualSample
 
@@ -20,9 +19,12 @@ class Estimate(NamedTuple):
         return cls(float(values.mean()), float(values.std(ddof=1) / np.sqrt(len(values))))
 
 
-def sampled_kl(p: Model, q: Model, n: int, seed: int) -> Estimate:
-    """KL(p || q) in nats, from n records drawn from p."""
-    schema = union([q.schema, p.schema])
-    p, q = p.conform(schema), q.conform(schema)
-    drawn = VirtualSample.of(p, seed).pilot(n, "divergence")
-    return Estimate.mean_of(p.log_likelihood(drawn) - q.log_likelihood(drawn))
+def compare(p: Model, q: Model, n: int, seed: int) -> tuple[Estimate, np.ndarray]:
+    """KL(p || q) in nats, and the share of p in each component of q, from up to n draws.
+
+    Both models must have the same schema.
+    """
+    virtual = VirtualSample.of(p, seed)
+    drawn = virtual.pilot(min(n, max(virtual.chunk_size, 100)), "divergence")
+    shares, log_likelihood = q.posterior(drawn)
+    return Estimate.mean_of(p.log_likelihood(drawn) - log_likelihood), shares.mean(axis=1)

@@ -17,7 +17,6 @@ from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.mixture.em import Fit, Totals, m_step, run_em, tally
 from dmc_dask.mixture.model import Model
 
-MAX_SEARCHED = 400  # released components; of more, the search sees a sample
 _MOVES = 4
 
 
@@ -33,7 +32,9 @@ class Bundles:
     def of(cls, source: Model, rng: np.random.Generator, n_records: float = 1.0) -> Bundles:
         """The records' weights sum to n_records, which matters to families with a prior."""
         records, size = source.family.representatives(source.components, source.schema, rng)
-        return cls(source, records.reweighted(np.repeat(source.weights * n_records / size, size)), size)
+        return cls(
+            source, records.reweighted(np.repeat(source.weights * n_records / size, size)), size
+        )
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -59,7 +60,7 @@ class Bundles:
         return np.maximum(scores.diagonal()[:, None] - scores.T, 0)
 
 
-def thinned(mean_model: Model, rng: np.random.Generator, most: int = MAX_SEARCHED) -> Model:
+def thinned(mean_model: Model, most: int, rng: np.random.Generator) -> Model:
     """At most `most` components that stand for the mean model; none that is heavy is lost."""
     if mean_model.n_components <= most:
         return mean_model

@@ -38,7 +38,9 @@ class Model:
 
     def __getitem__(self, index: np.ndarray) -> Model:
         """The mixture of some of the components."""
-        return Model.of_counts(self.family, self.schema, self.weights[index], self.components[index])
+        return Model.of_counts(
+            self.family, self.schema, self.weights[index], self.components[index]
+        )
 
     @property
     def n_components(self) -> int:
@@ -56,8 +58,13 @@ class Model:
         """The same model over a schema that holds all of our columns and levels."""
         return replace(self, schema=schema, components=self.components.conform(self.schema, schema))
 
-    def by_size(self) -> Model:
-        return self[np.argsort(-self.weights, kind="stable")]
+    def size_order(self) -> np.ndarray:
+        """The components, largest first."""
+        return np.argsort(-self.weights, kind="stable")
+
+    def absent_columns(self) -> list[str]:
+        """The columns that no component says anything about."""
+        return self.components.absent_columns(self.schema)
 
     # On prepared blocks
 

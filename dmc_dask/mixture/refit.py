@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block
-from dmc_dask.mixture.em import Fit, over, run_em
+from dmc_dask.mixture.em import EStep, Fit, over, run_em
 from dmc_dask.mixture.merge import Bundles, merge, thinned
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.selection import bic, stability
 from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import sample_size, start, stream, trial
+from dmc_dask.mixture.starts import best, sample_size, start, stream, trial
 from dmc_dask.mixture.virtual import VirtualSample
 
 TOLERANCE = 1e-4
 MAX_ITERATIONS = 100
+_SEARCHED = 400  # released components; of more, the search sees a sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,39 +27,67 @@ class Refit:
     """What every restart of the refit shares.
 
     n_virtual: the size of the whole virtual sample, of which `pilot` is the beginning.
+    merged: start from merges of the released components, not from the family's own starts.
     """
 
+    virtual: VirtualSample
     base: Model
     bundles: Bundles
     pilot: Block
     n_virtual: int
-    seed: int
+    n_records: int
+    merged: bool
 
     @classmethod
     def of(
-        cls, virtual: VirtualSample, family: Family, k: int, n_virtual: int | None, n_records: int
+        cls,
+        virtual: VirtualSample,
+        family: Family,
+        k: int,
+        n_virtual: int | None,
+        n_records: int,
+        merged: bool,
     ) -> Refit:
         mean_model, rng = virtual.mean_model, stream(virtual.seed, "bundles")
-        if n_virtual == 0 and not mean_model.family.closed_form:
-            raise DmcError(f"The {family.name} family has no closed-form merge: n_virtual must not be 0.")
         few = virtual.pilot(min(2000, virtual.chunk_size), "survey")
-        base = family.inherit(mean_model.components, mean_model.weights, few)
+        components = family.inherit(mean_model.components, mean_model.weights, few)
+        base = Model(family, mean_model.schema, np.ones(1), components)
         if n_virtual is None:
-            n_virtual = family.virtual_size(base[np.zeros(k, np.intp)])
-        pilot = virtual.pilot(min(n_virtual, sample_size(k))) if n_virtual else few
-        bundles = Bundles.of(thinned(mean_model, rng, max(400, 4 * k)), rng, n_records)
-        base_model = Model(family, mean_model.schema, np.ones(1), base)
-        return cls(base_model, bundles, pilot, n_virtual, virtual.seed)
+            n_virtual = family.virtual_size(components[np.zeros(k, np.intp)])
+        bundles = Bundles.of(thinned(mean_model, max(_SEARCHED, 4 * k), rng), rng, n_records)
+        pilot = virtual.pilot(min(n_virtual, sample_size(k))) if n_virtual else bundles.records
+        return cls(virtual, base, bundles, pilot, n_virtual, n_records, merged)
 
-    def restart(self, k: int, index: int, merged: bool) -> Fit:
-        """One start and a short run from it. Without `merged`, the start is the family's own."""
-        rng = stream(self.seed, "restart", k, index)
-        if not merged:
+    def restart(self, k: int, index: int) -> Fit:
+        """One start and a short run from it."""
+        rng = stream(self.virtual.seed, "restart", k, index)
+        if not self.merged:
             return trial(start(self.base, self.pilot, k, rng), self.pilot)
         fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
         return trial(fit.model, self.pilot) if self.n_virtual else fit
 
-    def converge(self, fit: Fit) -> Fit:
-        """Most of the remaining iterations are spent here, where they are cheap."""
-        e_step = over(Source.of(self.pilot)) if self.n_virtual else self.bundles.e_step
-        return run_em(fit.model, e_step, MAX_ITERATIONS, TOLERANCE)
+    def converge(self, restarts: Sequence[Fit], others: Sequence[Model]) -> tuple[Fit, int]:
+        """The best restart, run on where iterations are cheap; and the virtual sample's size."""
+        e_step = self._e_step()
+        fits = [best(restarts).model, *others]
+        return best(
+            run_em(model, e_step, MAX_ITERATIONS, TOLERANCE) for model in fits
+        ), self.n_virtual
+
+    def criterion(self, k: int) -> tuple[float, Model]:
+        """A model of k components, and its BIC had it been fitted to the real records."""
+        fit = best(self.restart(k, index) for index in range(2))
+        score = fit.score
+        if self.n_virtual:  # on fresh virtual records, so that their number does not matter
+            fresh = self.virtual.pilot(len(self.pilot), "criterion")
+            score = float(fit.model.log_likelihood(fresh).mean())
+        return bic(fit.model, score, self.n_records), fit.model
+
+    def stability(self, model: Model, restarts: Sequence[Fit]) -> np.ndarray:
+        return stability(model, [fit.model for fit in restarts], self.pilot[:4000])
+
+    def _e_step(self) -> EStep:
+        if self.n_virtual:
+            return over(Source.of(self.pilot))
+        rng = stream(self.virtual.seed, "bundles")
+        return Bundles.of(self.virtual.mean_model, rng, self.n_records).e_step

@@ -41,7 +41,7 @@ class VirtualSample:
     def batches(self, n: int) -> list[np.ndarray]:
         """Runs of chunks that are summed first, however many tasks share the work."""
         n_chunks = -(-n // self.chunk_size)
-        return np.array_split(np.arange(n_chunks), min(n_chunks, MAX_BATCHES))
+        return np.array_split(np.arange(n_chunks), min(n_chunks, MAX_BATCHES)) if n else []
 
     def expect(self, model: Model, n: int, batches: list[np.ndarray]) -> list[Totals]:
         return [total(expect(model, chunk) for chunk in self.chunks(n, batch)) for batch in batches]

@@ -58,7 +58,9 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     if grouping is None:
         raise too_few(policy)
     sample, groups = grouping(records.sample, records.sample.fingerprints())
-    model = replace(grouping.model, components=family.reset(grouping.model.components, sample, groups))
+    model = replace(
+        grouping.model, components=family.reset(grouping.model.components, sample, groups)
+    )
     totals, sizes, rng = _tally_groups(records.source, grouping, model, secret)
 
     statistics = family.protect(model.components, totals.counts, totals.statistics, rng)
@@ -66,7 +68,9 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     components = family.disclose(components, statistics, rng)
     # The shares are of all the records, so that they do not tell how many were left out.
     surplus = _noisy(sizes, policy, rng) - policy.min_records + 0.5
-    counts = policy.min_records + surplus / surplus.sum() * (n_records - len(sizes) * policy.min_records)
+    counts = policy.min_records + surplus / surplus.sum() * (
+        n_records - len(sizes) * policy.min_records
+    )
     model = Model.of_counts(family, model.schema, counts, components)
 
     bits = _bits(model, records.sample[sample.record_weights() > 0])
@@ -88,7 +92,9 @@ def release_round(
         raise DmcError(f"Its owner's policy allows {policy.max_rounds} further rounds at most.")
     if not policy.gated:
         totals = over(records.source)(model)
-        return RoundRelease(records.site, number, totals.counts, totals.statistics, policy), Withheld()
+        return RoundRelease(
+            records.site, number, totals.counts, totals.statistics, policy
+        ), Withheld()
 
     k, secret = model.n_components, _secret(records, model, policy, number)
     grouping = group(model, records.sample, policy.support, _salt(secret), merge=False)

@@ -64,7 +64,9 @@ def group(
             member = kept[drawn]
             members, groups = sample[member], (np.cumsum(kept) - 1)[drawn[member]]
             once = votes[member] > 0
-            screen = model.family.screen(model.components[kept], members[once], groups[once], support)
+            screen = model.family.screen(
+                model.components[kept], members[once], groups[once], support
+            )
             members = screen(members, groups, own[member])
             counted = once & (members.record_weights() > 0)
             sizes = np.bincount(groups[counted], minlength=len(sizes))

@@ -73,7 +73,9 @@ def answer_round(
 def _resolution(base: Model, n_records: int, most: int, request: Request) -> int:
     """Finer than the global model, as far as each component still has records enough."""
     policy = request.privacy
-    hidden = n_records // max(base.family.records_per_component(base.components), 2 * policy.min_records)
+    hidden = n_records // max(
+        base.family.records_per_component(base.components), 2 * policy.min_records
+    )
     # Even a small site tries for the global resolution; the gate merges what is too small.
     coarse = min(request.n_components or UNKNOWN_K, n_records // max(2 * policy.min_records, 5))
     return max(1, coarse, min(most, hidden))

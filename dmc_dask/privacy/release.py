@@ -24,7 +24,7 @@ class Release:
     n_records: int
     model: Model
     privacy: Privacy
-    log_privacy: float
+    log_privacy: float | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,17 +36,20 @@ def censor(sample: Block, groups: np.ndarray, k: int, support: Support) -> Censo
     """
     if isinstance(sample, SparseRows):
         rows = np.repeat(np.arange(len(sample)), np.diff(sample.matrix.indptr))
-        terms = _count(groups[rows], sample.matrix.indices, k, sample.matrix.shape[1])
-        return lambda block, groups: _drop_terms(block, groups, terms >= support.component)
+        holders = _count(groups[rows], sample.matrix.indices, k, sample.matrix.shape[1])
+        allowed = _common(holders, support)
+        return lambda block, groups: _drop_terms(block, groups, allowed)
 
     table, _ = _rows(sample)
     numbers = _column_holders(sample, ~np.isnan(table.values), groups, k) >= support.records
     categories = _column_holders(sample, table.codes >= 0, groups, k) >= support.records
     bounds = sample.schema.slot_bounds
     column = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    common = _slot_holders(sample, groups, k) >= support.component
+    common = _common(_slot_holders(sample, groups, k), support)
     recoded = np.where(common, np.arange(len(column)), bounds[column + 1] - 1)
-    recoded = np.pad(np.where(categories[:, column], recoded, -1), [(0, 0), (0, 1)], constant_values=-1)
+    recoded = np.pad(
+        np.where(categories[:, column], recoded, -1), [(0, 0), (0, 1)], constant_values=-1
+    )
 
     def blank(block: Block, groups: np.ndarray) -> Block:
         table, record = _rows(block)
@@ -57,6 +60,10 @@ def censor(sample: Block, groups: np.ndarray, k: int, support: Support) -> Censo
         return replace(block, steps=table) if isinstance(block, Sequences) else table
 
     return blank
+
+
+def _common(holders: np.ndarray, support: Support) -> np.ndarray:
+    return (holders >= support.component) & (holders.sum(axis=0) >= support.site)
 
 
 def _rows(block: Block) -> tuple[Table, np.ndarray]:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.base import Family, Screen, Support, fences
+from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian import protection, sweep
 from dmc_dask.families.gaussian.floors import column_floors
-from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, floored
+from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
@@ -34,6 +34,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     name = "gaussian"
     components_type = GaussianComponents
     statistics_type = Moments
+    allows_missing = True
     closed_form = True
 
     def __post_init__(self) -> None:
@@ -161,7 +162,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         """The corners of a simplex, which have exactly the component's mean and covariance."""
         d = components.means.shape[1]
         # The rows of a cosine basis, less the constant one, are orthogonal and sum to zero.
-        corners = np.sqrt(2) * np.cos(np.outer(np.arange(d + 1) + 0.5, np.arange(1, d + 1)) * np.pi / (d + 1))
+        corners = np.sqrt(2) * np.cos(
+            np.outer(np.arange(d + 1) + 0.5, np.arange(1, d + 1)) * np.pi / (d + 1)
+        )
         roots = components.roots
         offsets = corners @ roots.mT if components.correlated else corners * roots[:, None, :]
         points = components.means[:, None, :] + offsets
@@ -184,6 +187,15 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
             raise DmcError("floor or constant is out of range")
         if not _positive_definite(covariances):
             raise DmcError("a covariance is not symmetric and positive definite")
+
+    def profile(
+        self, components: GaussianComponents, weights: np.ndarray, schema: Schema, top: int = 5
+    ) -> list[list[Trait]]:
+        """Means, ranked by how many of the column's deviations they lie from its mean."""
+        means, covariances = components.filled
+        offsets = (means - weights @ means) ** 2
+        scores = offsets / (weights @ (offsets + diagonal(covariances)))
+        return top_traits(schema.numeric, means, weights, scores * ~components.absent, top)
 
     def records_per_component(self, base: GaussianComponents) -> int:
         d = base.means.shape[1]
@@ -210,7 +222,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         self, components: GaussianComponents, sample: Table, groups: np.ndarray
     ) -> GaussianComponents:
         # Missing cells enter the statistics at their expectations under these components.
-        return self._of_groups(components, sample, groups, len(components), 1 if sample.complete else 15)
+        return self._of_groups(
+            components, sample, groups, len(components), 1 if sample.complete else 15
+        )
 
     def protect(
         self,
@@ -245,7 +259,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         if fitted.covariance_type in ("diag", "spherical"):
             covariances = covariances.reshape(k, -1, 1) * np.eye(d)
         covariances = np.broadcast_to(covariances, (k, d, d))
-        covariances = floored(covariances if self.correlated else covariances.diagonal(0, 1, 2), base.floor)
+        covariances = floored(covariances if self.correlated else diagonal(covariances), base.floor)
         return np.array(fitted.weights_, float), replace(base, means=means, covariances=covariances)
 
 
@@ -297,7 +311,7 @@ def _correlate(values: np.ndarray, labels: np.ndarray, roots: np.ndarray) -> Non
 
 
 def _positive_definite(covariances: np.ndarray) -> bool:
-    variances = covariances.diagonal(0, 1, 2) if covariances.ndim == 3 else covariances
+    variances = diagonal(covariances)
     if not (variances > 1e-240).all():
         return False
     if covariances.ndim == 2:

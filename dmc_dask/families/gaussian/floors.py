@@ -31,7 +31,7 @@ def _floor(ordered: np.ndarray) -> float:
     if not len(ends):
         return 0.0
     gaps = np.sort(steps[ends])
-    # The typical gap times their number is the width of the data, not of the space between clusters.
+    # The typical gap times their number is the clusters' width, without the space between them.
     floor = (1e-3 * gaps[len(gaps) // 2] * len(gaps)) ** 2
     if len(ends) + 1 == len(ordered):
         return float(floor)

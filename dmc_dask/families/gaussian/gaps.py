@@ -58,7 +58,9 @@ def condition(
                 for a in range(m):
                     for b in range(m):
                         entry = cells[first + a, COLUMN] * reach + cells[first + b, COLUMN] % reach
-                        store(spreads, (at + a * m + b) * k + lane, load(precisions, entry * k + lane))
+                        store(
+                            spreads, (at + a * m + b) * k + lane, load(precisions, entry * k + lane)
+                        )
                 inverted = at
                 correction = 0.5 * (m * np.log(2 * np.pi) - _invert(spreads, at * k + lane, m, k))
             store(corrections, i * k + lane, load(corrections, i * k + lane) + correction)
@@ -112,7 +114,11 @@ def fill_tile(
 
 @kernel
 def tally_gaps(
-    cells: np.ndarray, spreads: np.ndarray, shares: np.ndarray, second: np.ndarray, unseen: np.ndarray
+    cells: np.ndarray,
+    spreads: np.ndarray,
+    shares: np.ndarray,
+    second: np.ndarray,
+    unseen: np.ndarray,
 ) -> None:
     """Add the conditional covariances to `second`, (d, d or 1, k), and the shares to `unseen`."""
     _, reach, k = second.shape

@@ -1,0 +1,3 @@
+from dmc_dask.cli import main
+
+main()

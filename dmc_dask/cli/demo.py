@@ -1,0 +1,74 @@
+"""`dmc demo`: the main job, on data that scikit-learn ships."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dmc_dask.cli import options as opt
+
+CLINICS = {"north": 0.15, "east": 0.35, "south": 0.65}  # each one's share of malignant cases
+COLUMNS = ["mean radius", "mean texture", "mean smoothness", "mean concave points", "worst area"]
+
+
+def demo(
+    output: Annotated[
+        str | None, typer.Option("-o", metavar="RUN", help="Keep the run in this folder.")
+    ] = None,
+    force: opt.Force = False,
+) -> None:
+    """Cluster breast-mass measurements held by three sites, and compare with pooling them."""
+    from tempfile import TemporaryDirectory
+
+    import numpy as np
+    from sklearn.datasets import load_breast_cancer
+    from sklearn.metrics import adjusted_rand_score
+
+    from dmc_dask import Gaussian, Mixture
+    from dmc_dask.cli.display import say, show_table
+    from dmc_dask.cli.fit import fit_and_label
+    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.dataflow.sites import as_sites
+
+    say(
+        "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin), split "
+        "unevenly over three sites.\nEach site fits its own file and releases only parameters; "
+        "the diagnosis is left out of the fit."
+    )
+    data = load_breast_cancer()
+    records = data.data[:, [list(data.feature_names).index(name) for name in COLUMNS]]
+    chances = np.array([list(CLINICS.values()), [1 - share for share in CLINICS.values()]])
+    rng = np.random.default_rng(0)
+    home = np.array([rng.choice(len(CLINICS), p=p / p.sum()) for p in chances[data.target]])
+    with TemporaryDirectory() as folder:
+        files = [Path(folder, f"{name}.csv") for name in CLINICS]
+        for i, file in enumerate(files):
+            np.savetxt(file, records[home == i], "%g", ",", header=",".join(COLUMNS), comments="")
+        settings = Settings(2, Gaussian(), Gaussian())
+        run = fit_and_label(
+            as_sites(files), settings, output or f"{folder}/run", force, None, kept=bool(output)
+        )
+
+    models = {
+        "One round, nothing pooled": run.model,
+        "All records pooled": Mixture(2).fit(records),
+        **{
+            f"Site {name} alone": Mixture(2).fit(records[home == i])
+            for i, name in enumerate(CLINICS)
+        },
+    }
+    rows = [
+        (
+            name,
+            f"{model.score(records):.3f}",
+            f"{adjusted_rand_score(data.target, model.predict(records)):.2f}",
+        )
+        for name, model in models.items()
+    ]
+    say("")
+    show_table(
+        "On all 569 records",
+        ["Model", "Log-likelihood", "Agreement with the diagnosis (ARI)"],
+        rows,
+    )
+    say("Next, on your own files: dmc fit a.csv b.csv c.csv -k auto -o run")

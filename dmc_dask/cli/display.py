@@ -1,0 +1,148 @@
+"""What people read in the terminal: results on stdout, progress on stderr."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+MAX_ROWS = 40
+
+
+def console(stderr: bool = False) -> Console:
+    # Without markup, a column named "[red]" stays text.
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:
+        made.width = max(made.width, 120)
+    return made
+
+
+def say(text: str, stderr: bool = False) -> None:
+    console(stderr).print("\n".join(map(printable, text.split("\n"))), soft_wrap=True)
+
+
+def printable(value: Any) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Columns whose cells all start with a digit or a sign are aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    more = f"and {len(cells) - MAX_ROWS} more" if len(cells) > MAX_ROWS else None
+    table = Table(
+        title=title, title_justify="left", title_style="bold", caption=more, box=box.SIMPLE_HEAD
+    )
+    for i, name in enumerate(header):
+        numeric = all(row[i][:1] in "0123456789-<" for row in cells)
+        table.add_column(printable(name), justify="right" if numeric else "left", overflow="fold")
+    for row in cells[:MAX_ROWS]:
+        table.add_row(*row)
+    console().print(table)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
+    """A listener that draws a bar per stage; in a log, a line per stage."""
+    stderr, tasks = console(stderr=True), {}
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=stderr, disable=not stderr.is_terminal) as bars:
+
+        def listen(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(stage, total=total)
+                if not stderr.is_terminal:
+                    stderr.print(f"{stage} ...")
+            bars.update(tasks[stage], completed=done, total=total)
+
+        yield listen
+
+
+@contextmanager
+def announce_compilation() -> Iterator[None]:
+    """Say why the first run after installing is slow."""
+    from numba.core.event import Listener, install_listener
+
+    class Announcer(Listener):
+        announced = False
+
+        def on_start(self, event: Any) -> None:
+            if not self.announced:
+                self.announced = True
+                print(
+                    "Compiling kernels for this processor; later runs skip this.", file=sys.stderr
+                )
+
+        def on_end(self, event: Any) -> None:
+            pass
+
+    with install_listener("numba:compile", Announcer()):
+        yield
+
+
+def show_run(summary: Mapping[str, Any]) -> None:
+    sites = summary["sites"]
+    k, n_records = summary["n_components"], summary["records"]
+    say(f"\n{k} clusters from {n_records:,} records at {len(sites)} sites.\n")
+    if curve := summary["criterion"]:
+        least = min(point["bic"] for point in curve)
+        rows = [(p["k"], f"{p['bic'] - least:,.0f}", "chosen" * (p["bic"] == least)) for p in curve]
+        show_table("Choice of k (lower is better)", ["k", "BIC above the best", ""], rows)
+    show_table(
+        "Clusters",
+        ["Label", "Share", "Records", "Stability", "What sets it apart (overall)"],
+        [
+            (
+                c["label"],
+                f"{c['weight']:.1%}",
+                f"{c['records']:,}",
+                f"{c['stability']:.2f}",
+                _traits(c),
+            )
+            for c in summary["clusters"]
+        ],
+    )
+    show_table(
+        "Sites",
+        ["Site", "Records", "Components", "Sent", "KL", "Privacy, bits", "Main clusters"],
+        [
+            (
+                name,
+                f"{site['records']:,}",
+                site["components"],
+                f"{site['bytes_sent'] / 1000:,.1f} kB",
+                f"{site['kl']:.2f}",
+                "-" if (bits := site["privacy"]["log_privacy_bits"]) is None else f"{bits:.1f}",
+                _main_clusters(site["cluster_shares"]),
+            )
+            for name, site in sites.items()
+        ],
+    )
+    if extra := sum(site["round_bytes"] for site in sites.values()):
+        say(f"Further rounds account for {extra / 1000:,.1f} kB of what was sent.")
+    for note in summary["notes"]:
+        say(f"Note: {note}")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _traits(cluster: Mapping[str, Any]) -> str:
+    traits = cluster["traits"][:3]
+    return ", ".join(f"{t['name']} {number(t['value'])} ({number(t['overall'])})" for t in traits)
+
+
+def _main_clusters(shares: Sequence[float]) -> str:
+    ranked = sorted(range(len(shares)), key=lambda j: -shares[j])[:3]
+    return ", ".join(f"#{j} {shares[j]:.0%}" for j in ranked if shares[j] >= 0.005)

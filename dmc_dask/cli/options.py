@@ -1,0 +1,167 @@
+"""Options that mean the same in every command."""
+
+import csv
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dmc_dask.errors import DataError, DmcError
+
+Command = Callable[..., None]
+
+K = Annotated[str, typer.Option("-k", metavar="K", help="The number of clusters, or 'auto'.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace an earlier result of that name.")]
+Seed = Annotated[
+    int, typer.Option("--seed", help="The same seed and records give the same result.")
+]
+RunFolder = Annotated[str, typer.Option("-o", metavar="RUN", help="The folder to create.")]
+LocalK = Annotated[
+    str,
+    typer.Option(
+        "--local-k",
+        metavar="K,...",
+        help="Components per site: one number, one for each site, or 'auto'.",
+    ),
+]
+Rounds = Annotated[int, typer.Option("--rounds", help="Further exchanges of statistics.")]
+Weights = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--weight", metavar="SITE=W,...", help="A site's importance; by default its record count."
+    ),
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        "--scheduler",
+        metavar="ADDR",
+        help="Use this Dask scheduler, not an embedded cluster.",
+        rich_help_panel="Cluster",
+    ),
+]
+Sites = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--site",
+        metavar="NAME,...",
+        help="Remote sites, started by `dmc worker`.",
+        rich_help_panel="Cluster",
+    ),
+]
+
+
+def count(text: str, flag: str = "-k") -> int | str:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if not (text.strip().isdecimal() and int(text[:12]) > 0):
+        raise DmcError(f"{flag} takes a positive whole number or 'auto', not {text!r}.")
+    return int(text[:12])
+
+
+def local_counts(text: str) -> Any:
+    counts = [count(part, "--local-k") for part in text.split(",")]
+    return counts if len(counts) > 1 else counts[0]
+
+
+def site_weights(given: list[str] | None, sites: list[str]) -> dict[str, float]:
+    weights = {}
+    for entry in split_names(given):
+        name, _, number = entry.rpartition("=")
+        if name not in sites:
+            raise DmcError(f"--weight {entry} names none of the sites. Write it as SITE=NUMBER.")
+        try:
+            weights[name] = float(number)
+        except ValueError:
+            weights[name] = 0
+        if not 0 < weights[name] < float("inf"):
+            raise DmcError(f"--weight {entry} needs a positive number.")
+    return weights
+
+
+def refuse_input_as_output(output: str, *inputs: str) -> None:
+    if any(Path(file).resolve().is_relative_to(Path(output).resolve()) for file in inputs):
+        raise DmcError(f"{output} is or holds an input. Write the result elsewhere.")
+
+
+@contextmanager
+def about(file: str) -> Iterator[None]:
+    """Name the file in errors about its records."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{file}: {error}") from None
+
+
+def option_group(
+    parameter: str, panel: str, options: dict[str, tuple[Any, str, str]], build: Callable[..., Any]
+) -> Callable[[Command], Command]:
+    """A decorator that replaces a command's `parameter` by several options.
+
+    options: by name, the type, metavar and help. The command receives build(**those given).
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(*args: Any, **given: Any) -> None:
+            values = {name: given.pop(f"{parameter}__{name}", None) for name in options}
+            chosen = {
+                name: split_names(value) if isinstance(value, list) else value
+                for name, value in values.items()
+                if value is not None
+            }
+            command(*args, **given, **{parameter: build(**chosen)})
+
+        signature = inspect.signature(command, eval_str=True)
+        parameters = [p for p in signature.parameters.values() if p.name != parameter]
+        for name, (kind, metavar, text) in options.items():
+            flag = "--" + name.replace("_", "-")
+            option = typer.Option(flag, metavar=metavar or None, help=text, rich_help_panel=panel)
+            annotation, only = Annotated[kind | None, option], inspect.Parameter.KEYWORD_ONLY
+            parameters.append(
+                inspect.Parameter(f"{parameter}__{name}", only, default=None, annotation=annotation)
+            )
+        run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        return run
+
+    return decorate
+
+
+def split_names(values: list[str] | None) -> tuple[str, ...]:
+    """The names in a repeated option of comma lists. Double quotes protect a comma."""
+    rows = csv.reader((value.replace("\n", ",") for value in values or ()), skipinitialspace=True)
+    return tuple(name.strip() for row in rows for name in row if name.strip())
+
+
+def _family(family: str = "gaussian", **given: Any) -> Any:
+    from dmc_dask.families.base import family_named
+
+    kind = family_named(
+        "mixed" if family == "gaussian" and "categorical" in given else family.lower()
+    )
+    settings = {"states": "n_states", "mix": "n_mix"}
+    for name in given:
+        if settings.get(name, name) not in {field.name for field in fields(kind)}:
+            raise DmcError(f"--{name} does not apply to --family {family}.")
+    return kind(**{settings.get(name, name): value for name, value in given.items()})
+
+
+with_family = option_group(
+    "family",
+    "Model",
+    {
+        "family": (str, "NAME", "gaussian (the default), vmf, categorical-hmm or gaussian-hmm."),
+        "covariance": (str, "TYPE", "full (the default), tied, diag or spherical."),
+        "categorical": (list[str], "COL,...", "Columns that hold categories, not quantities."),
+        "tfidf": (bool, "", "Weight raw term counts by tf-idf (vmf)."),
+        "states": (int, "N", "Hidden states of each HMM."),
+        "mix": (int, "N", "Gaussians in each state's emission (gaussian-hmm)."),
+    },
+    _family,
+)

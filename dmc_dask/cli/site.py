@@ -1,0 +1,153 @@
+"""The commands that a site's owner runs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dmc_dask.cli import options as opt
+from dmc_dask.cli.privacy import with_privacy
+from dmc_dask.cli.reading import with_reading
+from dmc_dask.errors import DmcError
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="The site's file or folder.")]
+
+
+@with_reading
+@with_privacy
+@opt.with_family
+def release(
+    file: File,
+    *,
+    k: opt.K,
+    output: Annotated[str, typer.Option("-o", metavar="SITE.json", help="The file to write.")],
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The site's name; by default FILE's stem.")
+    ] = None,
+    local_k: opt.LocalK = "auto",
+    seed: opt.Seed = 0,
+    force: opt.Force = False,
+    family: Any,
+    privacy: Any,
+    reading: Any,
+) -> None:
+    """Fit a site's records and write what may leave it: the site's half."""
+    from dmc_dask.cli.display import announce_compilation, say
+    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.dataflow.sites import Site, site_name
+    from dmc_dask.io.atomic import check_target, write_text
+    from dmc_dask.io.formats import release_json
+    from dmc_dask.io.records import read_records
+    from dmc_dask.mixture.fitting import CACHED_CELLS
+    from dmc_dask.mixture.source import allowed_threads
+    from dmc_dask.privacy.local import fit_and_release
+
+    name = Site(site or site_name(file)).name
+    settings = Settings(
+        opt.count(k), family, family, opt.local_counts(local_k), privacy=privacy, seed=seed
+    )
+    opt.refuse_input_as_output(output, file)
+    check_target(output, force)
+    with opt.about(file), announce_compilation():
+        records = read_records(file, family, reading, threads=allowed_threads())
+        made, withheld = fit_and_release(name, records.cached(CACHED_CELLS), *settings.requests(1))
+    text = release_json(made)
+    write_text(output, text, replace=force)
+    say(
+        f"{output} describes the {made.n_records:,} records of site {name} by "
+        f"{made.model.n_components} components, in {len(text.encode()) / 1000:,.1f} kB."
+    )
+    if not privacy.gated:
+        say("The gate is off: these parameters are exact, and may reveal records.")
+        return
+    say(
+        f"Withheld: {withheld.records:,} far or empty records, {withheld.components} small "
+        f"components (merged into others) and {withheld.levels} rare levels or symbols."
+    )
+    if absent := made.model.absent_columns():
+        say(f"Released as absent, for want of observed values: {', '.join(absent)}.")
+    say(f"To see what it reveals: dmc audit {output} {file}")
+
+
+@with_reading
+def label(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model.json, or its run.")],
+    file: File,
+    *,
+    output: Annotated[
+        str, typer.Option("-o", metavar="OUT", help="Ends in .zarr, .csv or .parquet.")
+    ],
+    force: opt.Force = False,
+    reading: Any,
+) -> None:
+    """Label a file's records with a model."""
+    from dmc_dask.cli.display import announce_compilation, say, show_table
+    from dmc_dask.dataflow.site_tasks import labelled
+    from dmc_dask.io.formats import read_model
+    from dmc_dask.io.labels import write_labels
+    from dmc_dask.io.records import read_records
+    from dmc_dask.mixture.source import allowed_threads
+
+    fitted = read_model(Path(model, "model.json") if Path(model).is_dir() else model)
+    opt.refuse_input_as_output(output, file)
+    absent: dict[str, None] = {}
+
+    def noting_absent(block: Any) -> Any:
+        absent.update(dict.fromkeys(fitted.schema.missing_from(block.schema)))
+        return block
+
+    with opt.about(file), announce_compilation():
+        records = read_records(file, fitted.family, reading, fitted.schema, allowed_threads())
+        parts = labelled(fitted, records.through(noting_absent))
+        id_name = reading.sequence or reading.id
+        counts = write_labels(
+            output, parts, replace=force, n_labels=fitted.n_components, id_name=id_name
+        )
+    total = max(counts.sum(), 1)
+    names = [*range(len(counts) - 1), -1]
+    rows = [
+        (j, f"{n:,}", f"{n / total:.1%}") for j, n in zip(names, counts, strict=True) if n or j >= 0
+    ]
+    show_table(f"{counts.sum():,} records", ["Label", "Records", "Share"], rows)
+    if counts[-1]:
+        say(f"Note: {counts[-1]:,} empty records are labelled -1.")
+    if absent:
+        say(f"Note: the file lacks {', '.join(absent)}; the labels rest on the other columns.")
+    say(f"The labels are in {output}")
+
+
+@with_reading
+@with_privacy
+def worker(
+    address: Annotated[str, typer.Argument(metavar="ADDR", help="The Dask scheduler.")],
+    *,
+    site: Annotated[str, typer.Option(metavar="NAME", help="The site's name.")],
+    data: Annotated[str, typer.Option(metavar="FILE", help="The site's file or folder.")],
+    home: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where labels and logs stay; by default ./NAME.dmc."),
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="By default, one per core.")] = None,
+    privacy: Any,
+    reading: Any,
+) -> None:
+    """Start a site's Dask worker. Its privacy options are a floor that no coordinator can lower."""
+    from glob import glob
+
+    from dmc_dask.cli.display import say
+    from dmc_dask.dataflow.cluster import serve
+    from dmc_dask.dataflow.sites import Holding, Site
+    from dmc_dask.io.atomic import absolute, is_url
+    from dmc_dask.mixture.source import allowed_threads
+
+    name = Site(site).name
+    if not (is_url(data) or Path(data).exists() or glob(data)):
+        raise DmcError(f"{data} does not exist.")
+    home = (home or Path(f"{name}.dmc")).resolve()
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    holding = Holding(name, absolute(data), reading, privacy, home, threads or allowed_threads())
+    serve(
+        address,
+        holding,
+        lambda: say(f"Site {name} is ready. Its labels and logs stay in {home}", stderr=True),
+    )

@@ -1,0 +1,90 @@
+"""From the mean model to the global model, as parallel tasks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from dmc_dask.dataflow.progress import Progress
+from dmc_dask.dataflow.runner import Future, Runner
+from dmc_dask.dataflow.settings import Settings, or_none
+from dmc_dask.mixture.em import Fit, Totals, run_em, total
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.refit import MAX_ITERATIONS, TOLERANCE, Refit
+from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE
+from dmc_dask.mixture.virtual import VirtualSample
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalFit:
+    """criterion: the BIC of each number of clusters tried, if that number was chosen."""
+
+    fit: Fit
+    n_virtual: int
+    stability: np.ndarray
+    criterion: dict[int, float]
+
+
+def refit(
+    runner: Runner, mean_model: Model, n_records: int, settings: Settings, progress: Progress
+) -> GlobalFit:
+    virtual, merged = VirtualSample.of(mean_model, settings.seed), settings.init == "merge"
+    held = runner.share(virtual)
+
+    def prepare(k: int) -> Future:
+        arguments = (settings.family, k, or_none(settings.n_virtual), n_records, merged)
+        return runner.submit("draw-virtual", Refit.of, held, *arguments)
+
+    k, criterion, found = or_none(settings.n_components), {}, []
+    if k is None:
+        most = min(MAX_CHOSEN, mean_model.n_components)
+        criterion, chosen = _choose_k(runner, prepare(most), most, progress)
+        k, found = chosen.n_components, [chosen]
+    elif merged:
+        k = min(k, mean_model.n_components)  # further components could only fit noise
+
+    shared = prepare(k)
+    pending = [
+        runner.submit("restart", Refit.restart, shared, k, i) for i in range(settings.n_init)
+    ]
+    restarts = progress.gather("Searching for the best start", runner, pending)
+    with progress.stage("Refitting on virtual records") as step:
+        fit, n_virtual = runner.submit("converge", Refit.converge, shared, restarts, found).result()
+        batches = virtual.batches(n_virtual)
+
+        def e_step(model: Model) -> Totals:
+            n_tasks = min(runner.slots, len(batches))
+            shares = [
+                batches[i * len(batches) // n_tasks : (i + 1) * len(batches) // n_tasks]
+                for i in range(n_tasks)
+            ]
+            arguments = (VirtualSample.expect, held, model, n_virtual)
+            pending = [runner.submit("virtual-e-step", *arguments, share) for share in shares]
+            step()
+            return total(chain.from_iterable(runner.gather(pending)))
+
+        if len(batches) > 1:
+            fit = run_em(fit.model, e_step, MAX_ITERATIONS, TOLERANCE)
+        firmness = runner.submit("stability", Refit.stability, shared, fit.model, restarts).result()
+    return GlobalFit(fit, n_virtual, firmness, criterion)
+
+
+def _choose_k(
+    runner: Runner, shared: Future, most: int, progress: Progress
+) -> tuple[dict[int, float], Model]:
+    """Try k = 1, 2, ... until the criterion has stopped improving."""
+    criterion: dict[int, float] = {}
+    models = {}
+    with progress.stage("Choosing the number of clusters") as step:
+        for first in range(1, most + 1, PATIENCE):
+            tried = range(first, min(first + PATIENCE, most + 1))
+            pending = [runner.submit("choose-k", Refit.criterion, shared, k) for k in tried]
+            for k, (value, model) in zip(tried, runner.gather(pending), strict=True):
+                criterion[k], models[k] = value, model
+                step()
+            chosen = min(criterion, key=criterion.__getitem__)
+            if chosen + PATIENCE <= tried[-1]:
+                break
+    return criterion, models[chosen]

@@ -1,0 +1,104 @@
+"""The settings of a run, checked once for Python and the command line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from numbers import Integral
+from typing import Any
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.base import Family
+from dmc_dask.io.formats import family_fields
+from dmc_dask.io.reading import Reading
+from dmc_dask.privacy.local import Request
+from dmc_dask.privacy.policy import Privacy
+
+MAX_CLUSTERS = 5000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As the arguments of `DistributedMixture`."""
+
+    n_components: int | str
+    family: Family
+    local_family: Family
+    local_components: int | str | Sequence[int] = "auto"
+    n_virtual: int | str = "auto"
+    rounds: int = 0
+    privacy: Privacy = field(default_factory=Privacy)
+    seed: int = 0
+    n_init: int = 8
+    init: str = "merge"
+    reading: Reading = field(default_factory=Reading)
+
+    def __post_init__(self) -> None:
+        check_count("n_components", self.n_components, 1, MAX_CLUSTERS, auto=True)
+        for k in self.local_components if self.per_site else [self.local_components]:  # type: ignore[union-attr]
+            check_count("local_components", k, 1, MAX_CLUSTERS, auto=True)
+        check_count("n_virtual", self.n_virtual, 0, 10**10, auto=True)
+        check_count("rounds", self.rounds, 0, 10_000)
+        check_count("n_init", self.n_init, 1, 1000)
+        check_family(self.family)
+        check_family(self.local_family)
+        if self.local_family.name != self.family.name:
+            raise DmcError("local_family may differ from family in its settings, not in its kind.")
+        if not isinstance(self.privacy, Privacy):
+            raise DmcError("privacy must be a Privacy, such as Privacy() or Privacy.off().")
+        if self.init not in ("merge", "sample"):
+            raise DmcError('init is "merge" or "sample".')
+        if self.n_virtual == 0 and not self.local_family.closed_form:
+            raise DmcError(
+                f"n_virtual=0 needs a closed-form merge, which {self.family.name} lacks."
+            )
+        if self.rounds > self.privacy.max_rounds:
+            raise DmcError(f"The privacy policy allows {self.privacy.max_rounds} rounds at most.")
+
+    @property
+    def per_site(self) -> bool:
+        return not isinstance(self.local_components, str) and hasattr(
+            self.local_components, "__len__"
+        )
+
+    def requests(self, n_sites: int) -> list[Request]:
+        given: Any = self.local_components if self.per_site else [self.local_components] * n_sites
+        if len(given) != n_sites:
+            raise DmcError(f"local_components has {len(given)} entries for {n_sites} sites.")
+        k = or_none(self.n_components)
+        return [
+            Request(self.local_family, k, or_none(own), self.privacy, self.seed) for own in given
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, Family):
+                return family_fields(value)
+            if is_dataclass(value):
+                return {name: v for name, v in vars(value).items() if v not in (None, ())}
+            return value.tolist() if hasattr(value, "tolist") else value
+
+        return {f.name: plain(getattr(self, f.name)) for f in fields(self)}
+
+
+def or_none(count: Any) -> int | None:
+    return None if count == "auto" else int(count)
+
+
+def check_count(name: str, value: Any, least: int, most: int, auto: bool = False) -> None:
+    if auto and isinstance(value, str) and value == "auto":
+        return
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        also = ', or "auto"' if auto else ""
+        raise DmcError(
+            f"{name} must be a whole number from {least} to {most:,}{also}; got {value!r}."
+        )
+
+
+def check_family(family: Any) -> None:
+    if not isinstance(family, Family):
+        raise DmcError(f"family must be an object such as Gaussian(); got {family!r}.")

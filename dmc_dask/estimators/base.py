@@ -1,0 +1,132 @@
+"""What both mixture estimators do once they are fitted."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from dmc_dask.dataflow.settings import check_count, check_family
+from dmc_dask.errors import DataError, DmcWarning
+from dmc_dask.families.base import Family
+from dmc_dask.families.blocks import Block
+from dmc_dask.families.convert import as_block
+from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.io.atomic import Location, write_text
+from dmc_dask.io.formats import model_json
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.selection import bic
+from dmc_dask.mixture.starts import stream
+
+
+class BaseMixture(DensityMixin, BaseEstimator):
+    family: Family | None
+    random_state: Any
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each record's most probable component; -1 for a record that says nothing."""
+        return self._fitted().predict(self._records(X))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities of shape (records, components)."""
+        return self._fitted().predict_proba(self._records(X))
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Each record's log-likelihood."""
+        return self._fitted().score_samples(self._records(X))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log-likelihood."""
+        return float(self.score_samples(X).mean())
+
+    def bic(self, X: Any) -> float:
+        """The Bayesian information criterion; lower is better."""
+        scores = self.score_samples(X)
+        return float(bic(self.model_, scores.mean(), len(scores)))
+
+    def sample(self, n_samples: int = 1) -> tuple[Any, np.ndarray]:
+        """New records and their components. Each call continues the stream that `fit` seeded."""
+        model = self._fitted()
+        check_count("n_samples", n_samples, 1, 10**10)
+        block, labels = model.draw(n_samples, self._sampler)
+        return block.to_data(), labels
+
+    def save(self, path: Location, replace: bool = False) -> None:
+        """Write the model as JSON, for `load` and `dmc label`."""
+        write_text(path, model_json(self._fitted()), replace=replace)
+
+    @property
+    def weights_(self) -> np.ndarray:
+        return self._fitted().weights
+
+    def __getattr__(self, name: str) -> Any:
+        """The components' arrays are fitted attributes too: means_, covariances_, ..."""
+        arrays = dict(vars(self)["model_"].components.items()) if "model_" in vars(self) else {}
+        if name.endswith("_") and name[:-1] in arrays:
+            return arrays[name[:-1]]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        family = self.family if isinstance(self.family, Family) else Gaussian
+        tags.input_tags.allow_nan = family.allows_missing
+        tags.input_tags.sparse = family.allows_sparse
+        return tags
+
+    def _family(self) -> Family:
+        family = Gaussian() if self.family is None else self.family
+        check_family(family)
+        return family
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, int | np.integer):
+            return int(self.random_state)
+        if self.random_state is None or isinstance(self.random_state, np.random.Generator):
+            return int(np.random.default_rng(self.random_state).integers(2**31))
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
+
+    def _adopt(self, model: Model, seed: int) -> None:
+        self.model_ = model
+        self.n_components_ = model.n_components
+        self.n_features_in_ = len(model.schema.columns)
+        vars(self).pop("feature_names_in_", None)
+        if model.schema.named:
+            self.feature_names_in_ = np.array(model.schema.columns, dtype=object)
+        self._sampler = stream(seed, "sample")
+
+    def _fitted(self) -> Model:
+        check_is_fitted(self, "model_")
+        return self.model_
+
+    def _records(self, X: Any) -> Block:
+        model = self.model_
+        X = checked(X, model.family)
+        by_position = not (
+            model.family.sequential or (model.schema.named and hasattr(X, "columns"))
+        )
+        if by_position and len(getattr(X, "shape", ())) == 2 and X.shape[1] != self.n_features_in_:
+            raise DataError(
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        block = as_block(X, model.family, model.schema)
+        if absent := model.schema.missing_from(block.schema):
+            warn(f"The records lack {', '.join(map(repr, absent))}, which is marginalised.")
+        return block
+
+
+def checked(X: Any, family: Family) -> Any:
+    """Plain arrays get scikit-learn's checks and messages; anything richer gets our own."""
+    if family.sequential or hasattr(X, "columns") or getattr(family, "categorical", ()):
+        return X
+    if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
+        return X
+    return check_array(X, accept_sparse=family.allows_sparse and "csr", ensure_all_finite=False)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DmcWarning, stacklevel=3)

@@ -1,0 +1,114 @@
+"""One mixture from many sites."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from dmc_dask.dataflow.flow import Flow, label
+from dmc_dask.dataflow.progress import Progress
+from dmc_dask.dataflow.runner import open_runner
+from dmc_dask.dataflow.settings import Settings
+from dmc_dask.dataflow.sites import as_sites
+from dmc_dask.estimators.base import BaseMixture, warn
+from dmc_dask.families.base import Family
+from dmc_dask.io.atomic import Location, absolute, check_target
+from dmc_dask.io.reading import Reading
+from dmc_dask.privacy.policy import Privacy
+
+
+class DistributedMixture(BaseMixture):
+    """A mixture fitted to records that stay at their sites.
+
+    Tasks run on the current Dask client, or else on threads in this process.
+
+    Parameters
+    ----------
+    n_components : int or "auto"
+    family : Family, default Gaussian()
+    local_components : int, one int per site, or "auto"
+        By default finer than the global model, as far as the site's size allows.
+    local_family : Family, default `family`
+    n_virtual : int or "auto"
+        Virtual records for the refit. 0 merges in closed form only.
+    rounds : int
+        Further exchanges of statistics after the first.
+    privacy : Privacy, default Privacy()
+    n_init : int
+        Restarts of the refit.
+    init : "merge" or "sample"
+        Start the refit from merges of the released components, or from the virtual records.
+    reading : Reading, optional
+        Which columns of the sites' files and frames are ids or to be ignored, and so on.
+    random_state : int, Generator, RandomState or None
+
+    Attributes
+    ----------
+    model_, mean_model_ : Model
+    releases_ : list of Release, which with round_releases_ is all that left the sites
+    summary_ : dict, as a run's summary.json
+    """
+
+    def __init__(
+        self,
+        n_components: int | str = "auto",
+        family: Family | None = None,
+        *,
+        local_components: int | str | Sequence[int] = "auto",
+        local_family: Family | None = None,
+        n_virtual: int | str = "auto",
+        rounds: int = 0,
+        privacy: Privacy | None = None,
+        n_init: int = 8,
+        init: str = "merge",
+        reading: Reading | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.family = family
+        self.local_components = local_components
+        self.local_family = local_family
+        self.n_virtual = n_virtual
+        self.rounds = rounds
+        self.privacy = privacy
+        self.n_init = n_init
+        self.init = init
+        self.reading = reading
+        self.random_state = random_state
+
+    def fit(self, sites: Any, y: Any = None) -> Self:
+        """sites: a list of Site, paths, arrays, frames or sequence lists; or a Dask collection."""
+        settings = Settings(
+            n_components=self.n_components,
+            family=self._family(),
+            local_family=self.local_family or self._family(),
+            local_components=self.local_components,
+            n_virtual=self.n_virtual,
+            rounds=self.rounds,
+            privacy=self.privacy or Privacy(),
+            seed=self._seed(),
+            n_init=self.n_init,
+            init=self.init,
+            reading=self.reading or Reading(),
+        )
+        with open_runner() as runner:
+            run = Flow(runner, settings, Progress()).fit(as_sites(sites))
+        self._adopt(run.model, settings.seed)
+        self.mean_model_, self.summary_ = run.mean_model, run.summary
+        self.releases_, self.round_releases_ = run.releases, run.round_releases
+        self.n_iter_ = len(run.summary["convergence"])
+        for note in run.summary["notes"]:
+            warn(note)
+        return self
+
+    def label(self, sites: Any, folder: Location) -> dict[str, str]:
+        """Have each site write <folder>/<site>.zarr, and return the stores by site.
+
+        A remote site writes under its own `dmc worker --home` instead.
+        """
+        model, sites, folder = self._fitted(), as_sites(sites), absolute(folder)
+        for site in sites:
+            if site.data is not None:
+                check_target(f"{folder}/{site.name}.zarr")
+        with open_runner() as runner:
+            return label(runner, model, sites, self.reading or Reading(), folder, Progress())

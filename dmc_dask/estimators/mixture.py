@@ -1,0 +1,105 @@
+"""A mixture fitted on one machine."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from dmc_dask.dataflow.settings import MAX_CLUSTERS, check_count
+from dmc_dask.errors import DataError, DmcError
+from dmc_dask.estimators.base import BaseMixture, checked, warn
+from dmc_dask.families.base import Family
+from dmc_dask.families.convert import as_block
+from dmc_dask.io.atomic import Location
+from dmc_dask.io.formats import read_model
+from dmc_dask.mixture.fitting import fit_source
+from dmc_dask.mixture.source import Source, allowed_threads
+from dmc_dask.mixture.starts import stream
+
+
+class Mixture(BaseMixture):
+    """A mixture of any family, fitted by EM.
+
+    Parameters
+    ----------
+    n_components : int
+    family : Family, default Gaussian()
+    n_init : int
+        Starts compared on a sample of the records; the best is run on all of them.
+    max_iter : int
+        The most EM iterations over all the records.
+    tol : float
+        Stop when the mean log-likelihood gains less. With 0, run exactly `max_iter` iterations.
+    random_state : int, Generator, RandomState or None
+
+    Attributes
+    ----------
+    model_ : Model
+    weights_ : ndarray of shape (n_components_,), largest first
+    n_iter_, converged_ : of the run over all the records
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        family: Family | None = None,
+        *,
+        n_init: int = 4,
+        max_iter: int = 100,
+        tol: float = 1e-3,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.family = family
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """X is an array, a frame, a sparse matrix or a list of sequences, as the family needs."""
+        check_count("n_components", self.n_components, 1, MAX_CLUSTERS)
+        check_count("n_init", self.n_init, 1, 1000)
+        check_count("max_iter", self.max_iter, 1, 10**6)
+        if not (isinstance(self.tol, Real) and self.tol >= 0):
+            raise DmcError(f"tol must be 0 or more; got {self.tol!r}.")
+        family, seed = self._family(), self._seed()
+        block = as_block(checked(X, family), family)
+        if sample_weight is not None:
+            block = replace(block, weights=_weights(sample_weight, len(block)))
+        source, rng = Source.of(block, allowed_threads()), stream(seed, "fit")
+        options = (self.n_init, self.max_iter, self.tol)
+        fit = fit_source(source, family, self.n_components, rng, *options, max_cached_cells=np.inf)
+        self._adopt(fit.model[fit.model.size_order()], seed)
+        self.n_iter_, self.converged_ = len(fit.history), fit.converged
+        if self.n_components_ < self.n_components:
+            warn(
+                f"The records support only {self.n_components_} of the {self.n_components} "
+                "components asked for, so the model has fewer."
+            )
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, sample_weight=sample_weight).predict(X)
+
+
+def load(path: Location) -> Mixture:
+    """A fitted `Mixture` from a file that `save` or a command wrote."""
+    model = read_model(path)
+    mixture = Mixture(model.n_components, model.family)
+    mixture._adopt(model, 0)
+    return mixture
+
+
+def _weights(given: Any, n_records: int) -> np.ndarray:
+    weights = np.array(given, dtype=np.float64)
+    if weights.ndim and weights.shape != (n_records,):
+        raise DataError(f"sample_weight has shape {weights.shape}, for {n_records} records.")
+    if not (np.isfinite(weights).all() and (weights >= 0).all()):
+        raise DataError("sample_weight must be finite and not negative.")
+    if not weights.any():
+        raise DataError("sample_weight is zero for every record; one must be non-zero.")
+    return np.broadcast_to(weights, n_records).copy()
