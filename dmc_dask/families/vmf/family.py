@@ -1,0 +1,219 @@
+"""The von Mises-Fisher family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
+from dmc_dask.families.blocks import SparseRows, Table
+from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.posterior import one_hot, posterior
+from dmc_dask.families.schema import Schema
+from dmc_dask.families.vmf import bessel, protection, rows, sampling
+from dmc_dask.families.vmf.annealing import anneal
+from dmc_dask.families.vmf.parameters import Resultants, VmfComponents
+from dmc_dask.families.vmf.products import Rows, by_column, project, weighted_sums
+
+CONCENTRATIONS = ("auto", "shared", "separate")
+_TEXT_DENSITY = 0.25  # records with a smaller share of non-zero cells are taken for text
+_FEW_COLUMNS = 32  # up to here, components overlap as Gaussians do
+_LEAST_SPREAD = 1e-10  # of 1 - (mean length); rounding would show below it
+
+
+@dataclass(frozen=True)
+class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
+    """Components over directions. Dense or sparse rows are scaled to unit length for you.
+
+    tfidf: first weight raw counts by inverse document frequencies, which the model keeps.
+    concentration: "shared" by all components, "separate", or "auto", which shares it for text.
+    """
+
+    tfidf: bool = False
+    concentration: str = "auto"
+
+    name = "vmf"
+    components_type = VmfComponents
+    statistics_type = Resultants
+    allows_sparse = True
+    closed_form = True
+
+    def __post_init__(self) -> None:
+        if self.concentration not in CONCENTRATIONS:
+            given, choices = str(self.concentration)[:40], ", ".join(CONCENTRATIONS)
+            raise DmcError(f"Unknown concentration {given!r}. Choose {choices}.")
+        if self.tfidf not in (False, True):
+            raise DmcError("tfidf must be True or False.")
+
+    def _shares_concentration(self, components: VmfComponents) -> bool:
+        # With their own, a few tight components of near-copies leave the rest to one broad one.
+        return (
+            components.is_text if self.concentration == "auto" else self.concentration == "shared"
+        )
+
+    def prepare(self, components: VmfComponents, block: Rows) -> Rows:
+        rows.check(block)
+        block = rows.unit_length(rows.scale_columns(block, components.idf) if self.tfidf else block)
+        # Not scaled again, so the fit is that of the whole rows with these terms held at zero.
+        return rows.scale_columns(block, 1 - components.rare) if components.rare.any() else block
+
+    def survey(self, sample: Rows, min_support: int) -> VmfComponents:
+        rows.check(sample)
+        holders, n = rows.holders(sample), len(sample)
+        rare, d = holders < min_support, len(holders)
+        # EM reads only the shared arrays of a base, so its one component is the uniform density.
+        return VmfComponents(
+            directions=np.eye(1, d),
+            concentrations=np.zeros(1),
+            frequencies=holders * ~rare * (self.tfidf / n),
+            smoothing=np.array(self.tfidf / n),
+            rare=rare.astype(float),
+            text=np.array(float(d > _FEW_COLUMNS and holders.mean() < _TEXT_DENSITY * n)),
+        )
+
+    def inherit(self, released: VmfComponents, weights: np.ndarray, virtual: Rows) -> VmfComponents:
+        return released[:1]
+
+    def start(
+        self, base: VmfComponents, sample: Rows, k: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, VmfComponents]:
+        d = base.n_columns
+        if d > _FEW_COLUMNS:
+            groups = anneal(sample, k, rng)
+        else:
+            points = project(sample, by_column(np.eye(d), np.ones(d)), np.zeros(d)).T
+            groups = kmeans(points, sample.record_weights(), k, rng)
+        shares = one_hot(groups, groups.max() + 1) * sample.record_weights()
+        counts = shares.sum(axis=1)
+        return counts, self.maximise(
+            base, counts, Resultants.of_sums(weighted_sums(sample, shares))
+        )
+
+    def log_density(self, components: VmfComponents, block: Rows) -> np.ndarray:
+        scores = project(block, components.slopes, components.log_normalisers)
+        if block.weights is not None:
+            scores[:, block.weights == 0] = 0  # an empty row keeps the prior weights
+        return scores
+
+    def statistics(self, components: VmfComponents, block: Rows, shares: np.ndarray) -> Resultants:
+        squared = rows.with_cells(block, rows.cells(block) ** 2)
+        return Resultants(weighted_sums(block, shares), weighted_sums(squared, shares))
+
+    def expect(
+        self, components: VmfComponents, log_weights: np.ndarray, block: Rows
+    ) -> tuple[np.ndarray, float, Resultants]:
+        shares = self.log_density(components, block)
+        log_likelihood = posterior(shares, log_weights) @ block.record_weights()
+        if block.weights is not None:
+            shares *= block.weights
+        return shares.sum(axis=1), log_likelihood, Resultants.of_sums(weighted_sums(block, shares))
+
+    def maximise(
+        self, components: VmfComponents, counts: np.ndarray, statistics: Resultants
+    ) -> VmfComponents:
+        norms = rows.row_lengths(statistics.sums)
+        directions = statistics.sums * (1 / np.maximum(norms, 1e-300))[:, None]
+        directions[norms == 0, 0] = 1  # such a component has no direction, so any will do
+        spreads = np.maximum(1 - norms / counts, _LEAST_SPREAD)
+        pooled = np.full(len(counts), np.average(spreads, weights=counts))
+        if self._shares_concentration(components):
+            spreads = pooled
+        else:  # a component of a record or two would have a likelihood without bound
+            spreads = np.maximum(spreads, pooled / np.maximum(counts, 1) ** 2)
+        concentrations = bessel.concentration(components.n_columns, np.maximum(1 - spreads, 0))
+        return replace(components, directions=directions, concentrations=concentrations)
+
+    def sample(
+        self,
+        components: VmfComponents,
+        schema: Schema,
+        labels: np.ndarray,
+        rng: np.random.Generator,
+    ) -> Table:
+        values = sampling.draw(components.directions, components.concentrations, labels, rng)
+        return Table.of_values(values, schema)
+
+    def n_parameters(self, components: VmfComponents) -> int:
+        k, d = len(components), int(components.directions.any(axis=0).sum())
+        return k * (d - 1) + (1 if self._shares_concentration(components) else k)
+
+    def validate(self, components: VmfComponents, schema: Schema) -> None:
+        super().validate(components, schema)
+        if components.n_columns < 2 or schema.levels:
+            raise DmcError("directions need two numeric columns or more, and no others")
+        if not np.allclose(rows.row_lengths(components.directions), 1, rtol=0, atol=1e-6):
+            raise DmcError("a direction does not have length 1")
+        most = components.n_columns / _LEAST_SPREAD
+        if not ((components.concentrations >= 0) & (components.concentrations <= most)).all():
+            raise DmcError("a concentration is negative or absurdly large")
+        shares = (components.frequencies, components.smoothing, components.rare, components.text)
+        if any(((share < 0) | (share > 1 + 1e-9)).any() for share in shares):
+            raise DmcError("frequencies, smoothing, rare or text is out of range")
+        if self.tfidf and components.smoothing < 1e-15:
+            raise DmcError("tf-idf needs a positive smoothing")
+
+    def profile(
+        self, components: VmfComponents, weights: np.ndarray, schema: Schema, top: int = 5
+    ) -> list[list[Trait]]:
+        """Mean cells of the unit rows. Text is told by the terms it has, not by those it lacks."""
+        excess = components.means - weights @ components.means
+        scores = excess if components.is_text else np.abs(excess)
+        return top_traits(schema.numeric, components.means, weights, scores, top)
+
+    def representatives(
+        self, components: VmfComponents, schema: Schema, rng: np.random.Generator
+    ) -> tuple[Rows, int]:
+        """The log density is linear, so the mean record stands for a component exactly."""
+        if not components.is_text:
+            return Table.of_values(np.ascontiguousarray(components.means), schema), 1
+        from scipy.sparse import csr_array
+
+        return SparseRows(schema, csr_array(components.means)), 1
+
+    def virtual_size(self, components: VmfComponents) -> int:
+        # In many dimensions components hardly overlap, and virtual records add only noise.
+        return super().virtual_size(components) if components.n_columns <= _FEW_COLUMNS else 0
+
+    def records_per_component(self, base: VmfComponents) -> int:
+        return 30
+
+    def screen(
+        self, components: VmfComponents, sample: Rows, groups: np.ndarray, support: Support
+    ) -> Screen[Rows]:
+        """Leave out what lies far from its group, and count the holders of dense rows' terms."""
+        k = len(components)
+        own = self.log_density(components, sample)[groups, np.arange(len(sample))]
+        lowest = np.array([fences(own[groups == j], support, 1.0)[0] for j in range(k)])
+        allowed = None
+        if isinstance(sample, Table) and not sample.values.all():
+            near = one_hot(groups, k) * (own >= lowest[groups])
+            holders = near @ (sample.values != 0)
+            allowed = (holders >= support.component) & (holders.sum(axis=0) >= support.site)
+
+        def screen(block: Rows, groups: np.ndarray, own: np.ndarray) -> Rows:
+            if allowed is not None:
+                block = rows.with_cells(block, rows.cells(block) * allowed[groups])
+            return block.reweighted(own >= lowest[groups])
+
+        return screen
+
+    def protect(
+        self,
+        components: VmfComponents,
+        counts: np.ndarray,
+        statistics: Resultants,
+        rng: np.random.Generator,
+    ) -> Resultants:
+        means = protection.blur(counts, statistics, components.is_text, rng)
+        return Resultants.of_sums(means * counts[:, None])
+
+    def disclose(
+        self, components: VmfComponents, statistics: Resultants, rng: np.random.Generator
+    ) -> VmfComponents:
+        """Frequencies leave only for terms that a released direction holds anyway."""
+        frequencies = components.frequencies * statistics.sums.any(axis=0)
+        if self.tfidf:
+            frequencies = protection.blur_frequencies(frequencies, float(components.smoothing), rng)
+        return replace(components, frequencies=frequencies, rare=np.zeros(components.n_columns))

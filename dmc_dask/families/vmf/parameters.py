@@ -1,0 +1,73 @@
+"""von Mises-Fisher parameters and their statistics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dmc_dask.families.arrays import Components, Statistics, axes
+from dmc_dask.families.vmf import bessel
+from dmc_dask.families.vmf.products import by_column
+
+
+@dataclass(frozen=True, eq=False)
+class Resultants(Statistics):
+    """Sums of the unit rows.
+
+    squares: sums of their squared cells, from which the gate sizes its noise. Nothing else needs
+        them, so after an E-step or the gate they are one column of zeros.
+    """
+
+    sums: np.ndarray = axes("component", "column")
+    squares: np.ndarray = axes("component", "square")
+
+    @classmethod
+    def of_sums(cls, sums: np.ndarray) -> Resultants:
+        return cls(sums, np.zeros((len(sums), 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class VmfComponents(Components):
+    """A unit direction and a concentration for each component.
+
+    frequencies: for tf-idf, the share of the records that hold each term; else zeros.
+    smoothing: for tf-idf, the share that one record makes up; else zero.
+    rare: 1 for each term that a site keeps out of its local fit. It is released as zeros.
+    text: the share of the records at whose site most cells are zero.
+    """
+
+    directions: np.ndarray = axes("component", "column")
+    concentrations: np.ndarray = axes("component")
+    frequencies: np.ndarray = axes("column")
+    smoothing: np.ndarray = axes()
+    rare: np.ndarray = axes("column")
+    text: np.ndarray = axes()
+
+    @property
+    def n_columns(self) -> int:
+        return self.directions.shape[1]
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.text >= 0.5)
+
+    @cached_property
+    def idf(self) -> np.ndarray:
+        """Each term's weight, as in scikit-learn's TfidfTransformer."""
+        return 1 + np.log((1 + self.smoothing) / (self.frequencies + self.smoothing))
+
+    @cached_property
+    def log_normalisers(self) -> np.ndarray:
+        return bessel.log_normaliser(self.n_columns, self.concentrations)
+
+    @cached_property
+    def means(self) -> np.ndarray:
+        """Each component's expected record."""
+        return self.directions * bessel.mean_length(self.n_columns, self.concentrations)[:, None]
+
+    @cached_property
+    def slopes(self) -> np.ndarray:
+        """kappa mu, laid out for `products.project`."""
+        return by_column(self.directions, self.concentrations)

@@ -1,0 +1,50 @@
+"""What the gate needs from directions: noise for a group's sums and for document frequencies."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dmc_dask.families.vmf.parameters import Resultants
+from dmc_dask.families.vmf.rows import row_lengths
+
+_BORROWED = 3.0  # records' worth of the site's typical spread that a tighter group takes on
+_COPIES = 0.01  # the spread given to a group whose records all point one way
+_FAINT = 0.5  # a term that the noise leaves within this many standard errors of zero is dropped
+
+
+def blur(counts: np.ndarray, exact: Resultants, text: bool, rng: np.random.Generator) -> np.ndarray:
+    """Each group's mean record, with one standard error of noise. Withheld terms stay zero."""
+    sizes = counts[:, None]
+    means, second = exact.sums / sizes, exact.squares / sizes
+    if text:
+        return _blur_terms(means, np.sqrt(second / sizes), rng)
+
+    held = second > 0
+    variances = np.maximum(second - means**2, 0)
+    own = variances.sum(axis=1)
+    spreads = np.where(own > 1e-12, own, _COPIES)
+    typical = np.exp(np.average(np.log(spreads), weights=counts))
+    spreads += np.maximum(typical - spreads, 0) * _BORROWED / (counts + _BORROWED)
+    variances += held * ((spreads - own) / np.maximum(held.sum(axis=1), 1))[:, None]
+    noisy = means + np.sqrt(variances / sizes) * rng.normal(size=means.shape)
+    directions = noisy / np.maximum(row_lengths(noisy), 1e-300)[:, None]
+
+    # The length gets its own noise: that of the columns could carry a tight group past length 1.
+    # Turning a mean shortens its part along the true direction, which the first factor restores.
+    slack = (1 - row_lengths(means) ** 2 + spreads - own) * (1 - 1 / np.maximum(counts, 2))
+    errors = 2 * np.sqrt((means**2 * variances).sum(axis=1)) / slack
+    slack *= np.exp(np.minimum(errors, np.sqrt(2)) / np.sqrt(counts) * rng.normal(size=len(counts)))
+    return directions * np.sqrt(np.abs(1 - slack))[:, None]
+
+
+def _blur_terms(means: np.ndarray, errors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    held = errors > 0
+    noisy = np.zeros(means.shape)
+    noisy[held] = rng.normal(means[held], errors[held])
+    # Terms near the threshold thus come and go, and one that appears does not mark a new record.
+    return np.where(noisy * np.sign(means) > _FAINT * errors, noisy, 0)
+
+
+def blur_frequencies(shares: np.ndarray, one: float, rng: np.random.Generator) -> np.ndarray:
+    """Shares of the records, each count drawn afresh; `one` is a single record's share."""
+    return np.minimum(rng.poisson(shares / one) * one, 1)
