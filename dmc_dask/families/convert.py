@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,8 @@ import numpy as np
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
-from dmc_dask.families.schema import Schema, column_key, sorted_levels
+from dmc_dask.families.cells import MISSING, Where, encode, numbers, row_number
+from dmc_dask.families.schema import Schema, column_key
 
 MAX_MAGNITUDE = 1e100  # squares and their sums stay far from overflow
 
@@ -26,109 +29,118 @@ def as_block(data: Any, family: Family, schema: Schema | None = None) -> Block:
 
 
 def as_table(data: Any, family: Family, schema: Schema | None = None) -> Table:
-    if hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns):
-        names, named = list(data.columns), True
-        if len({column_key(name) for name in names}) < len(names):
-            raise DataError("Two columns have the same name, apart from case or padding.")
-        if schema is not None and schema.named:
-            wanted = {column_key(name) for name in schema.columns}
-            names = [name for name in names if column_key(name) in wanted]
-            if not names:
-                raise DataError("The records have none of the model's columns.")
-        columns = [data[name] for name in names]
-        known = names if schema is None or schema.named else schema.columns
+    named = has_names(data)
+    if named:
+        names = list(data.columns)
+        check_names(names)
+        names = model_columns(names, named, schema)
+        columns: Any = [data[name] for name in names]
     else:
-        array = _matrix(data, object if isinstance(data, list) and _has_text(data) else None)
-        names, named = list(Schema.positional(array.shape[1]).columns), False
-        known = names if schema is None else schema.columns
-        if array.dtype.kind in "fiub" and not any(map(family.is_categorical, known)):
-            values = np.require(array, np.float64, ["C", "W"])
-            return Table.of_values(check_magnitudes(values, names))
-        columns = list(array.T)
-    if len(known) != len(names):
-        raise DataError(f"The records have {len(names)} columns, but the model has {len(known)}.")
-    categorical = [family.is_categorical(name) for name in known]
-    return _from_columns(names, columns, categorical, named)
+        columns = as_matrix(data).T
+        names = list(Schema.positional(len(columns)).columns)
+    return Conversion.of(names, named, family, schema).table(columns)
 
 
-def check_magnitudes(values: np.ndarray, names: Any, first_row: int = 0) -> np.ndarray:
+def has_names(data: Any) -> bool:
+    return hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
+
+
+def check_names(names: Sequence[str]) -> None:
+    seen: dict[str, int] = {}
+    for i, name in enumerate(names):
+        if (first := seen.setdefault(column_key(name), i)) != i:
+            raise DataError(
+                f"Columns {first + 1} and {i + 1} have the same name, apart from case or padding. "
+                "Rename one of them."
+            )
+
+
+def model_columns(names: Sequence[str], named: bool, schema: Schema | None) -> list[str]:
+    """Those of the names that a model reads."""
+    if schema is None or not (named and schema.named):
+        return list(names)
+    wanted = {column_key(name) for name in schema.columns}
+    if found := [name for name in names if column_key(name) in wanted]:
+        return found
+    raise DataError(f"The records have none of the model's columns, such as {schema.columns[0]!r}.")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How columns of cells become a table.
+
+    usual: the spellings of a missing level. missing: further codes, by column.
+    """
+
+    names: tuple[str, ...]
+    named: bool
+    categorical: tuple[bool, ...]
+    usual: frozenset[str]
+    missing: Mapping[str, frozenset[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], named: bool, family: Family, schema: Schema | None
+    ) -> Conversion:
+        known = names if schema is None or (named and schema.named) else schema.columns
+        if len(known) != len(names):
+            raise DataError(
+                f"The records have {len(names)} columns, but the model has {len(known)}."
+            )
+        if not names:
+            raise DataError("No column is left to cluster on.")
+        usual = frozenset() if family.sequential else MISSING  # any text can be a symbol
+        return cls(tuple(names), named, tuple(map(family.is_categorical, known)), usual)
+
+    def table(self, columns: Any, decimal: str | None = None, where: Where = row_number) -> Table:
+        """columns: a list of them, or the transpose of a matrix."""
+        plain = isinstance(columns, np.ndarray) and columns.dtype.kind in "fiub"
+        if plain and not self.missing and not any(self.categorical):
+            values = check_magnitudes(np.require(columns.T, float, ["C", "W"]), self.names, where)
+            return Table.of_values(values, Schema(self.names, named=self.named))
+        n_records, n_categorical = len(columns[0]), sum(self.categorical)
+        by_column = np.empty((len(self.names) - n_categorical, n_records))
+        codes = np.empty((n_records, n_categorical), np.int32)
+        levels: dict[str, tuple[str, ...]] = {}
+        first_slot = 0
+        for i, (name, column) in enumerate(zip(self.names, columns, strict=True)):
+            missing = self.missing.get(name, frozenset())
+            if self.categorical[i]:
+                found, positions = encode(name, column, self.usual | missing, decimal)
+                codes[:, len(levels)] = np.where(positions < 0, -1, positions + first_slot)
+                levels[name] = found
+                first_slot += len(found) + 1
+            else:
+                by_column[i - len(levels)] = numbers(name, column, missing, decimal, where)
+        schema = Schema(self.names, levels, self.named)
+        values = check_magnitudes(np.ascontiguousarray(by_column.T), schema.numeric, where)
+        return Table(schema, values, codes)
+
+
+def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) -> np.ndarray:
     """Refuse infinite and absurdly large numbers; NaN is a missing cell."""
     limits = (np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0))
     if max(limits) > MAX_MAGNITUDE:
         row, column = np.argwhere(np.abs(values) > MAX_MAGNITUDE)[0]
         raise DataError(
-            f"Column {names[column]!r}, row {first_row + row + 1} is infinite or beyond "
-            f"{MAX_MAGNITUDE:g}. Correct it, or mark it as missing."
+            f"Column {names[column]!r}, {where(row)} is infinite or beyond {MAX_MAGNITUDE:g}. "
+            "Correct it, or mark it as missing (--missing inf)."
         )
     return values
 
 
-def level_name(value: Any) -> str:
-    """One spelling per level, so that 1, 1.0 and "1" agree across sites."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        value = int(value)
-    return str(value).strip()
-
-
-def _has_text(rows: list) -> bool:
-    return any(isinstance(cell, str) for row in rows[:1] for cell in np.ravel(np.array(row, object)))
-
-
-def _matrix(data: Any, dtype: Any) -> np.ndarray:
+def as_matrix(data: Any) -> np.ndarray:
+    if np.ma.isMaskedArray(data):
+        data = data.astype(float if data.dtype.kind in "fiub" else object).filled(np.nan)
     try:
-        array = np.asarray(data, dtype)
+        array = np.asarray(data)
     except ValueError:
         raise DataError("The rows differ in length. For sequences, choose an HMM family.") from None
+    if array.dtype.kind == "U" and isinstance(data, list):
+        array = np.asarray(data, object)  # or NaN would become the text "nan"
     if array.ndim != 2 or not array.shape[1]:
         raise DataError(f"Expected records x columns, but the data have shape {array.shape}.")
     return array
-
-
-def _from_columns(names: list[str], columns: list, categorical: list[bool], named: bool) -> Table:
-    n_records = len(columns[0]) if columns else 0
-    values = np.empty((len(names) - sum(categorical), n_records))
-    codes = np.empty((n_records, sum(categorical)), np.int32)
-    levels: dict[str, tuple[str, ...]] = {}
-    first_slot = 0
-    for i, (name, column) in enumerate(zip(names, columns, strict=True)):
-        if categorical[i]:
-            found, codes[:, len(levels)] = _encode(column, first_slot)
-            levels[name] = found
-            first_slot += len(found) + 1
-        else:
-            values[i - len(levels)] = _numbers(name, column)
-    schema = Schema(tuple(names), levels, named)
-    return Table(schema, check_magnitudes(np.ascontiguousarray(values.T), schema.numeric), codes)
-
-
-def _encode(column: Any, first_slot: int) -> tuple[tuple[str, ...], np.ndarray]:
-    import pandas as pd
-
-    codes, distinct = pd.factorize(column if isinstance(column, pd.Series) else np.asarray(column))
-    spelled = [level_name(value) for value in distinct]
-    levels = sorted_levels(set(spelled) - {""})
-    slot = {level: first_slot + i for i, level in enumerate(levels)}
-    return levels, np.array([*(slot.get(level, -1) for level in spelled), -1], np.int32)[codes]
-
-
-def _numbers(name: str, column: Any) -> np.ndarray:
-    array = np.asarray(column)
-    if array.dtype.kind in "fiub":
-        return array
-    import pandas as pd
-
-    if array.dtype.kind in "OUST":
-        cells = pd.Series(array, dtype=object)
-        numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
-        unread = np.isnan(numbers) & cells.notna().to_numpy()
-        if not unread.any():
-            return numbers
-        cause = f"is not a number in row {unread.argmax() + 1}"
-    else:
-        cause = f"holds {array.dtype}, not real numbers"
-    raise DataError(
-        f"Column {name!r} {cause}. Leave it out, or declare it with Mixed(categorical=[...])."
-    )
 
 
 def _sparse(data: Any) -> SparseRows:

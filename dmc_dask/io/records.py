@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Sequences
-from dmc_dask.families.convert import as_block, as_table
+from dmc_dask.families.blocks import BLOCK_CELLS, BLOCK_RECORDS, Block, Table, concatenate
+from dmc_dask.families.cells import check_levels, row_number, texts
+from dmc_dask.families.convert import Conversion, as_block, has_names, model_columns
 from dmc_dask.families.schema import Schema
+from dmc_dask.io.arrays import load_matrix, open_in_memory
+from dmc_dask.io.columns import Columns, id_text
+from dmc_dask.io.files import File, find_files
+from dmc_dask.io.grid import Batch, Grid
 from dmc_dask.io.reading import Reading
-from dmc_dask.io.tables import read_text_table
+from dmc_dask.io.sequences import check_counters, gather, spelled_out, split_cells
+from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed
+from dmc_dask.io.tables import MATRICES, open_grid, same_columns
 from dmc_dask.mixture.source import Source
 
 
@@ -47,30 +55,197 @@ def read_records(
     fit. A site that is `one_of_many` may lack it: its caller then gathers each site's `absent`
     and passes them to `refuse_absent`.
     """
-    if isinstance(data, str | os.PathLike):
-        if str(data).endswith(".npy"):
-            data = np.load(data)
-        elif str(data).endswith(".npz"):
-            from scipy.sparse import load_npz
+    if not family.sequential and (reading.sequence or reading.step or reading.split):
+        raise DataError("--sequence, --step and --split need a --family of sequences, an HMM.")
+    reader = _Reader(family, reading, schema, threads, strict=not one_of_many and schema is None)
+    if not isinstance(data, str | os.PathLike):
+        return reader.of_memory(data)
+    files = find_files(data)
+    if all(file.suffix in MATRICES for file in files):
+        return reader.of_memory(_stacked([file.safely(load_matrix, file) for file in files]))
+    return reader.of_files(files)
 
-            data = load_npz(data)
-        elif str(data).endswith(".zarr"):
-            import zarr
 
-            data = zarr.open_array(str(data), mode="r")[:]
+def _stacked(matrices: list[Any]) -> Any:
+    from scipy.sparse import issparse, vstack
+
+    if len({(matrix.shape[1:], issparse(matrix)) for matrix in matrices}) > 1:
+        raise DataError("The site's matrices differ in kind or in their number of columns.")
+    stack = vstack if issparse(matrices[0]) else np.concatenate
+    return matrices[0] if len(matrices) == 1 else stack(matrices)
+
+
+class _Plan(NamedTuple):
+    """How one grid is read: its features, then any id or sequence column, then any step."""
+
+    grid: Grid
+    columns: Columns
+    conversion: Conversion
+    features: list[str]
+
+    @property
+    def key(self) -> str | None:
+        return self.columns.sequence or self.columns.id
+
+    def batches(self, as_text: bool = False) -> Iterator[Batch]:
+        numeric = [not (as_text or categorical) for categorical in self.conversion.categorical]
+        wanted = dict(zip(self.features, numeric, strict=True))
+        wanted |= {name: False for name in (self.key, self.columns.step) if name}
+        return self.grid.read({self.columns.position[n]: kind for n, kind in wanted.items()})
+
+    def table(self, batch: Batch, first_row: int, rows: slice | None = None) -> Table:
+        """Some rows of a batch that has `first_row` records of its file before it."""
+        columns, width, start = batch.columns, len(self.features), rows.start if rows else 0
+        if rows:
+            matrix = isinstance(columns, np.ndarray)
+            columns = columns[:, rows] if matrix else [column[rows] for column in columns]
+
+        def where(i: int) -> str:
+            line = f" (line {batch.lines[start + i]})" if batch.lines else ""
+            return row_number(first_row + start + i) + line
+
+        table = self.conversion.table(columns[:width], batch.decimal, where)
+        return replace(table, ids=texts(columns[width], id_text)) if self.key else table
+
+
+# Runs work(plan) on each of a site's grids in turn, and chains what it yields.
+_Each = Callable[[Callable[[_Plan], Iterator[Any]]], Iterator[Any]]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    family: Family
+    reading: Reading
+    schema: Schema | None
+    threads: int
+    strict: bool
+
+    def of_memory(self, data: Any) -> Records:
+        reading, family = self.reading, self.family
+        opaque = isinstance(data, Block) or hasattr(data, "tocsr")
+        if opaque or (family.sequential and not (has_names(data) or reading.sequence)):
+            columns = Columns((), replace(reading, sequence=None, step=None))
+            if self.strict:
+                columns.refuse_absent()
+            return self._held(as_block(data, family, self.schema), columns)
+        plan = self._plan(open_in_memory(data, reading))
+        if family.sequential:
+            return self._held(self._sequences(plan, lambda work: work(plan)), plan.columns)
+        table = plan.table(next(plan.batches()), 0)
+        self._check(next(table.split()), plan.columns)
+        return self._held(table, plan.columns)
+
+    def of_files(self, files: list[File]) -> Records:
+        def open_plan(file: File, first: _Plan | None = None) -> _Plan:
+            return self._plan(open_grid(file, self.reading, self.threads), first)
+
+        first = files[0].safely(open_plan, files[0])
+
+        def each(work: Callable[[_Plan], Iterator[Any]]) -> Iterator[Any]:
+            found = False
+            for file in files:
+                plan = first if file is files[0] else file.safely(open_plan, file, first)
+                for item in file.stream(work(plan)):
+                    found = True
+                    yield item
+            if not found:
+                raise DataError("The file has column names but no records.")
+
+        if self.family.sequential:
+            return self._held(self._sequences(first, each), first.columns)
+        return Records(partial(self._blocks, first, each), self.threads, (*first.columns.absent,))
+
+    def _held(self, block: Block, columns: Columns) -> Records:
+        return Records(Source.of(block).read, self.threads, tuple(columns.absent))
+
+    def _plan(self, grid: Grid, first: _Plan | None = None) -> _Plan:
+        columns = Columns(grid.names, self.reading, getattr(self.family, "categorical", ()))
+        if columns.step and columns.step == (columns.sequence or columns.id):
+            raise DataError("--step must name another column than the sequences' own.")
+        if self.strict and first is None:
+            columns.refuse_absent()
+        if self.schema is None:
+            check_unnamed(columns.features, grid.unnamed, columns.kept)
+        features = model_columns(columns.features, grid.named, self.schema)
+        if first is None:
+            conversion = Conversion.of(features, grid.named, self.family, self.schema)
         else:
-            data = read_text_table(data, reading).to_pandas()
-    block: Any
-    if hasattr(data, "columns"):
-        roles = [reading.id, reading.sequence, reading.step, *reading.ignore]
-        block = as_table(data[[c for c in data.columns if c not in roles]], family, schema)
-        if reading.sequence:
-            codes, ids = data[reading.sequence].factorize()
-            steps = data[reading.step].astype(float) if reading.step else np.arange(len(data))
-            block = Sequences.of_lengths(block[np.lexsort([steps, codes])], np.bincount(codes))
-            block = replace(block, ids=np.array(ids.astype(str), object))
-        elif reading.id:
-            block = replace(block, ids=data[reading.id].astype(str).to_numpy(object))
-    else:
-        block = as_block(data, family, schema)
-    return Records(Source.of(block).read, threads)
+            conversion, features = first.conversion, same_columns(first.features, features)
+        pairs = zip(conversion.names, features, strict=True)
+        missing = {name: columns.missing[own] for name, own in pairs if own in columns.missing}
+        return _Plan(grid, columns, replace(conversion, missing=missing), features)
+
+    def _check(self, block: Table, columns: Columns) -> None:
+        if self.schema is None:
+            check_keys(block, columns.kept)
+            check_spellings(block.schema, columns.kept)
+
+    def _blocks(self, first: _Plan, each: _Each) -> Iterator[Table]:
+        """Blocks of the length that `Block.split` gives, however the files were batched."""
+        step = int(np.clip(BLOCK_CELLS // len(first.features), 256, BLOCK_RECORDS))
+        done = 0
+
+        def pieces(plan: _Plan) -> Iterator[Table]:
+            nonlocal done
+            row = 0
+            for batch in plan.batches():
+                start, length = 0, len(batch.columns[0])
+                while start < length:
+                    stop = min(start + step - done % step, length)
+                    done += stop - start
+                    yield plan.table(batch, row, slice(start, stop))
+                    start = stop
+                row += length
+
+        def whole() -> Iterator[Table]:
+            held = []
+            for piece in each(pieces):
+                held.append(piece)
+                if not done % step:
+                    yield concatenate(held)
+                    held = []
+            if held:
+                yield concatenate(held)
+
+        seen: dict[str, set[str]] = {}
+        for i, block in enumerate(whole()):
+            if not i:
+                self._check(block, first.columns)
+            for name, levels in block.schema.levels.items():
+                seen.setdefault(name, set()).update(levels)
+                check_levels(name, len(seen[name]))
+            yield block
+
+    def _sequences(self, first: _Plan, each: _Each) -> Block:
+        """Held in memory, since the rows of a sequence may lie anywhere."""
+        conversion, columns, split = first.conversion, first.columns, self.reading.split
+
+        def gathered(position: int) -> np.ndarray:
+            return np.concatenate([batch.columns[position] for batch in batches])
+
+        if split and len(first.features) > 1:
+            raise DataError("--split needs one column of sequences. Leave others out by --ignore.")
+        if split or (conversion.categorical == (True,) and not columns.step):
+            batches = list(each(lambda plan: plan.batches(as_text=True)))
+            cells, ids = texts(gathered(0)), texts(gathered(1), id_text) if first.key else None
+            if len(cells) and (split := spelled_out(cells, ids, split)):
+                return split_cells(cells, ids, split, conversion)
+        if not first.key:
+            raise DataError(
+                "Name the column that says which sequence a row belongs to with --sequence, and "
+                "the one that orders its rows with --step. For one row per sequence, use --split."
+            )
+
+        def pieces(plan: _Plan) -> Iterator[tuple[Table, np.ndarray]]:
+            row = 0
+            for batch in plan.batches():
+                yield plan.table(batch, row), np.asarray(batch.columns[-1])
+                row += len(batch.columns[0])
+
+        tables, steps = zip(*each(pieces), strict=True)
+        if not len(rows := concatenate(tables)):
+            raise DataError("There are no sequences.")
+        block = gather(rows, np.concatenate(steps) if columns.step else None, columns)
+        if self.schema is None:
+            check_counters(block, columns)
+        return block

@@ -1,0 +1,169 @@
+"""What one column's cells mean: numbers, levels or text. Frames and files share these rules."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DataError
+from dmc_dask.families.schema import sorted_levels
+
+MAX_LEVELS = 100_000
+MISSING = frozenset(
+    ["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
+)
+# These can be real levels, but never numbers.
+MISSING_NUMBER = MISSING | {"None", "none", "na", "Null", "missing", "-", "--", ".", "\u2013"}
+_TRUTH = {"true": "True", "false": "False"}
+_DECIMAL = re.compile(r"[-+]?(\d{1,15}\.\d{0,17}|\.\d{1,17}|\d(\.\d+)?[eE][-+]\d\d)")
+
+Where = Callable[[int], str]  # a position in the column -> how a message refers to its row
+
+
+def row_number(position: int) -> str:
+    return f"row {position + 1}"
+
+
+def as_text(value: Any) -> str:
+    """A cell as typed, without padding; "" for the missing values of NumPy and pandas."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.replace("\0", "").strip())
+    text = str(value)
+    if text in ("None", "nan", "<NA>", "NaT"):
+        return ""
+    return text.removesuffix(".0") if isinstance(value, float | np.floating) else text
+
+
+def level_name(value: Any, decimal: str | None = None) -> str:
+    """One spelling per level, so that 1, 1.0 and "1.00" agree across sites; "007" stays."""
+    text = as_text(value)
+    if _DECIMAL.fullmatch(number := text.replace(decimal or ".", ".")):
+        return as_text(float(number) + 0.0)
+    return _TRUTH.get(text.lower(), text)
+
+
+def factorize(column: Any) -> tuple[Any, np.ndarray]:
+    """The distinct cells, and which of them each cell is."""
+    if hasattr(column, "factorize"):
+        codes, distinct = column.factorize(use_na_sentinel=False)
+        return np.asarray(distinct), codes
+    array = np.asarray(column)
+    if array.dtype.kind in "fiubMm":
+        return np.unique(array, return_inverse=True)
+    cells = array.tolist()
+    try:
+        index = {cell: i for i, cell in enumerate(dict.fromkeys(cells))}
+    except TypeError:
+        raise DataError("A cell holds a list or another container, not a single value.") from None
+    return list(index), np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
+
+
+def texts(column: Any, spell: Callable[[Any], str | None] = as_text) -> np.ndarray:
+    distinct, codes = factorize(column)
+    return np.array([spell(cell) for cell in distinct], object)[codes]
+
+
+def check_levels(name: str, count: int) -> None:
+    if count > MAX_LEVELS:
+        raise DataError(
+            f"Column {name!r} has more than {MAX_LEVELS:,} different values, too many for "
+            "categories. Name it with --id, or leave it out with --ignore."
+        )
+
+
+def encode(
+    name: str, column: Any, missing: frozenset[str], decimal: str | None = None
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """A column's levels, and each cell's position among them; -1 if it is missing."""
+    distinct, codes = factorize(column)
+    check_levels(name, len(distinct))
+    spelled = [level_name(cell, decimal) for cell in distinct]
+    levels = sorted_levels(set(spelled) - {"", *(level_name(code, decimal) for code in missing)})
+    position = {level: i for i, level in enumerate(levels)}
+    return levels, np.array([position.get(level, -1) for level in spelled], np.int32)[codes]
+
+
+def numbers(
+    name: str,
+    column: Any,
+    missing: frozenset[str] = frozenset(),
+    decimal: str | None = None,
+    where: Where = row_number,
+) -> np.ndarray:
+    """A column as real numbers, NaN where missing.
+
+    missing: codes beyond the usual ones. Those that are numbers match by value.
+    decimal: the decimal mark. Only if it is known may digits be grouped, as in 1,234.
+    """
+    array = np.asarray(column)
+    if array.dtype.kind in "OUST":
+        array = _parse(name, array, missing, decimal, where)
+    elif array.dtype.kind not in "fiub":
+        raise DataError(f"Column {name!r} holds {array.dtype}, not real numbers. {_CURES}")
+    codes = [code for text in missing if (code := to_number(text, decimal)) is not None]
+    if not codes:
+        return array
+    # In the column's own precision, or -99.9 would miss a float32 cell.
+    found = np.isin(array, np.array(codes, array.dtype if array.dtype.kind == "f" else float))
+    return np.where(found, np.nan, array)
+
+
+def to_number(text: str, decimal: str | None = None) -> float | None:
+    if decimal:
+        group = "[.' \xa0\u202f]" if decimal == "," else "[,' \xa0\u202f]"
+        if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{decimal}]\d*)?", text):
+            text = re.sub(group, "", text)
+        if decimal == "," and "." in text:
+            return None
+        text = text.replace(decimal, ".")
+    try:
+        return None if "_" in text else float(text.replace("\u2212", "-"))
+    except ValueError:
+        return None
+
+
+_CURES = (
+    "Declare it with --categorical (Mixed(categorical=[...]) in Python), "
+    "name it with --id, or leave it out with --ignore."
+)
+
+
+def _parse(
+    name: str, array: np.ndarray, missing: frozenset[str], decimal: str | None, where: Where
+) -> np.ndarray:
+    with suppress(ValueError, TypeError):
+        cells = array.tolist()
+        if decimal != "," and "_" not in "".join(cells):  # float() reads 1_2 as 12
+            return np.fromiter(map(float, cells), float, len(cells))
+    distinct, codes = factorize(array)
+    absent = {text.lower() for text in MISSING_NUMBER | missing}
+    spelled = [as_text(cell).lower() for cell in distinct]
+    if set(spelled) - absent <= set(_TRUTH):
+        return np.array([np.nan if t in absent else t == "true" for t in spelled], float)[codes]
+    values = [
+        np.nan if text in absent else to_number(text, decimal if isinstance(cell, str) else None)
+        for cell, text in zip(distinct, spelled, strict=True)
+    ]
+    unread = np.array([value is None for value in values])[codes]
+    if not unread.any():
+        return np.array(values, float)[codes]
+    first = int(unread.argmax())
+    place = f"Column {name!r}, {where(first)}"
+    if any(to_number(spelled[codes[first]], mark) is not None for mark in ".,"):
+        raise DataError(
+            f"{place} has a comma, point or space that may group digits or mark decimals. "
+            "Give the decimal mark: --decimal , or --decimal ."
+        )
+    if all(value is None or np.isnan(value) for value in values):
+        raise DataError(f"{place} holds text, not a number. {_CURES}")
+    raise DataError(
+        f"{place} is not a number, though other cells are. Correct it, declare its spelling "
+        "with --missing, or give the column to --categorical or --ignore."
+    )

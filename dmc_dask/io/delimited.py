@@ -1,0 +1,247 @@
+"""Delimited text, in chunks of whole lines.
+
+DuckDB parses a chunk in which every line is a plain record. The head, and any chunk with a blank
+line, a broken row or an odd cell, is gone through row by row, which finds the line to blame.
+"""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DataError
+from dmc_dask.families.cells import MISSING_NUMBER
+from dmc_dask.io.engine import cursor
+from dmc_dask.io.files import File
+from dmc_dask.io.grid import Batch, Grid, batch_rows
+from dmc_dask.io.layout import (
+    HEAD_ROWS,
+    Body,
+    Layout,
+    Row,
+    check_last_row,
+    find_layout,
+    usual_width,
+)
+from dmc_dask.io.reading import Reading
+
+MAX_LINE = 1 << 24
+HEAD = 1 << 20
+CHUNK = 1 << 22
+SMALL = 1 << 16  # not worth starting DuckDB for
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def open_delimited(file: File, reading: Reading, threads: int) -> Grid:
+    try:
+        codecs.lookup(reading.encoding or "utf-8")
+    except LookupError:
+        raise DataError("--encoding names no known encoding. Try cp1252 or utf-16.") from None
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    with file.open_text(reading.encoding) as stream:
+        lines, size, count = [], 0, HEAD_ROWS + (reading.header or 0)
+        for line in islice(_lines(stream), count):
+            lines.append(line)
+            if (size := size + len(line)) > HEAD and len(lines) > count - HEAD_ROWS + 10:
+                break
+        if lines and 4 * lines[0].count("\0") > len(lines[0]) > 1:
+            raise UnicodeError
+        lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
+        separator = _separator(lines, file, reading)
+        head = list(_rows(lines, separator, 1, _lines(stream)))
+    layout = find_layout(head, reading)
+    text = _Text(file, reading, threads, separator, layout, head, len(lines))
+    return Grid(layout.names, text.read, unnamed=layout.unnamed)
+
+
+def _lines(stream: Any) -> Iterator[str]:
+    while line := stream.readline(MAX_LINE):
+        if len(line) == MAX_LINE:
+            raise DataError(f"A line has over {MAX_LINE:,} characters. Check that this is a table.")
+        yield line
+
+
+def _squeezed(line: str) -> str:
+    return " ".join(line.split()) + "\n"
+
+
+def _rows(
+    lines: list[str], separator: str, first_line: int, more: Iterable[str] = ()
+) -> Iterator[Row]:
+    """The rows that start in `lines`. If a quoted cell runs on, lines move there from `more`."""
+
+    def taken() -> Iterator[str]:
+        for line in more:
+            lines.append(line)
+            yield line
+
+    count, done = len(lines), 0
+    source: Iterable[str] = chain(lines[:], taken())
+    source = map(_squeezed, source) if separator == " " else source
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        while done < count:
+            yield Row(first_line + done, next(reader))
+            done = reader.line_num
+    except csv.Error:
+        raise DataError(
+            f"Line {first_line + done} has a double quote that is not closed where its cell "
+            "ends. Close it, and double any quote inside a cell."
+        ) from None
+
+
+def _separator(lines: list[str], file: File, reading: Reading) -> str:
+    """The one that gives the most rows the same number of cells."""
+    if reading.separator:
+        separator = _SEPARATORS.get(reading.separator, reading.separator)
+        if len(separator) != 1 or separator in '"\r\n':
+            raise DataError("--separator is one character, 'tab' or 'space'.")
+        return separator
+    sample = [line for line in lines[(reading.header or 1) - 1 :] if line.strip()][:60]
+
+    def support(separator: str) -> int:
+        rows: list[Row] = []
+        if 2 * sum(separator in line for line in sample) >= min(len(sample), 10) > 0:
+            with suppress(DataError):
+                rows.extend(_rows(sample, separator, 1))
+        if 2 * sum(len(row.cells) > 1 for row in rows) <= len(rows):
+            return 0
+        width, count = usual_width(rows)
+        return count * (width > 1)
+
+    best = max("\t;|,", key=support)  # a tie goes against the comma, which may mark decimals
+    if support(best):
+        return best
+    has_numbers = re.search(r"\d\s+[-.\d]", "".join(sample[-1:]))
+    return " " if (has_numbers or file.suffix != ".csv") and support(" ") else ","
+
+
+def _decimal_mark(columns: Iterable[np.ndarray], separator: str) -> str | None:
+    """The comma if some cell proves it, and else None: a point, with no grouping of digits."""
+    cells = "\n".join(cell.strip() for column in columns for cell in column)
+
+    def found(pattern: str) -> list[str]:
+        return re.findall(rf"(?m)^[-+]?({pattern})(?:[eE][-+]?\d+)?$", cells)
+
+    def proof(numbers: list[str]) -> bool:
+        return not all(
+            re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+|[1-9]\d{0,2},\d{3}", n) for n in numbers
+        )
+
+    if "," not in cells and separator != ";":
+        return None
+    points, commas = found(r"\d*\.\d+"), found(r"[\d. \xa0\u202f]*,\d+")
+    if proof(commas) and not proof(points):
+        return ","
+    if points and not proof(points) and separator == ";":
+        raise DataError(
+            "Every point in the numbers stands before three digits, so it may group thousands. "
+            "Give the decimal mark: --decimal , or --decimal ."
+        )
+    return None
+
+
+@dataclass(frozen=True, repr=False)
+class _Text:
+    file: File
+    reading: Reading
+    threads: int
+    separator: str
+    layout: Layout
+    head: list[Row]
+    head_lines: int
+
+    def read(self, chosen: dict[int, bool]) -> Iterator[Batch]:
+        body, decimal = Body(self.layout, chosen, self.reading), self.reading.decimal
+        rows = [row for row in self.head if row.line >= self.layout.start]
+        for batch in body.batch(rows, decimal):
+            numeric = (
+                c for c, wanted in zip(batch.columns, chosen.values(), strict=True) if wanted
+            )
+            decimal = decimal or _decimal_mark(numeric, self.separator)
+            yield batch._replace(decimal=decimal)
+        last, line = [row for row in rows if not row.empty][-1:], self.head_lines + 1
+        with self.file.open_text(self.reading.encoding) as stream:
+            for _ in range(self.head_lines):
+                stream.readline()
+            while text := stream.read(CHUNK * self.threads):
+                text += next(_lines(stream), "")
+                columns = None if body.gap else self._parse(text, chosen, decimal)
+                if columns is not None:
+                    count = len(columns[0])
+                    yield Batch(columns, range(line, line + count), decimal)
+                    final = text[text.rfind("\n", 0, -1) + 1 :]
+                    with suppress(DataError):
+                        last = list(_rows([final], self.separator, line + count - 1))
+                else:
+                    lines = list(_lines(io.StringIO(text)))
+                    pending = _rows(lines, self.separator, line, _lines(stream))
+                    while rows := list(islice(pending, batch_rows(8 * len(self.layout.names)))):
+                        yield from body.batch(rows, decimal)
+                        last = [row for row in rows if not row.empty][-1:] or last
+                    count = len(lines)
+                line += count
+        for row in last:
+            check_last_row(row, self.head)
+
+    def _parse(self, text: str, chosen: dict[int, bool], decimal: str | None) -> list | None:
+        """The chosen columns, or None unless each line is one plain record."""
+        if len(text) < SMALL or ('"' in text and '  "' in text):  # DuckDB would keep those quotes
+            return None
+        import duckdb
+
+        if self.separator == " ":
+            text = "".join(map(_squeezed, io.StringIO(text)))
+        # DuckDB takes a point for a decimal mark even when told of the comma.
+        typed = {i for i, wanted in chosen.items() if wanted}
+        if decimal == "," and "." in text:
+            typed = set()
+        width = len(self.layout.names)
+        codes = MISSING_NUMBER | {code for code in self.reading.missing if code.isalpha()}
+        untyped = [f"c{i}" for i in chosen if i not in typed]
+        select = (f"coalesce(c{i}, 'nan') as c{i}" if i in typed else f"c{i}" for i in chosen)
+        data = text.encode()
+        try:
+            with cursor(self.threads) as database:
+                found = database.read_csv(
+                    io.BytesIO(data),
+                    auto_detect=False,
+                    header=False,
+                    sep=self.separator,
+                    quotechar='"',
+                    escapechar='"',
+                    decimal=decimal or ".",
+                    columns={f"c{i}": "DOUBLE" if i in typed else "VARCHAR" for i in range(width)},
+                    na_values=sorted(code for code in codes if self.separator not in code),
+                    buffer_size=CHUNK,
+                    max_line_size=CHUNK // 2,
+                    **({"force_not_null": untyped} if untyped else {}),
+                )
+                columns = list(found.select(", ".join(select)).fetchnumpy().values())
+        except duckdb.Error:
+            return None
+        n_lines = np.count_nonzero(np.frombuffer(data, np.uint8) == 10) + (data[-1] != 10)
+        if len(columns[0]) != n_lines or self._doubtful(columns, chosen):
+            return None
+        return columns
+
+    def _doubtful(self, columns: list[np.ndarray], chosen: Iterable[int]) -> bool:
+        """Whether some row may be empty or a repeat of the header."""
+        rows, header = np.arange(len(columns[0])), self.layout.header
+        by_cost = sorted(zip(columns, chosen, strict=True), key=lambda c: c[0].dtype == object)
+        for column, i in by_cost:
+            if column.dtype == object:
+                blank = ("", *header[i : i + 1])
+                rows = rows[np.array([cell.strip() in blank for cell in column[rows]], bool)]
+            else:
+                rows = rows[np.isnan(column[rows])]
+        return bool(len(rows))

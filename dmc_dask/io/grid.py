@@ -1,0 +1,56 @@
+"""What every kind of file or frame looks like to the reader: named columns, read in batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dmc_dask.errors import DataError
+from dmc_dask.families.convert import check_names
+
+MAX_COLUMNS = 200_000
+BATCH_CELLS = 1 << 20
+
+
+class Batch(NamedTuple):
+    """columns: the chosen ones, as arrays of numbers or of unparsed cells.
+
+    lines: the line of the file on which each row starts, if the file has lines.
+    decimal: the decimal mark of the unparsed cells, if it is known.
+    """
+
+    columns: Any
+    lines: Sequence[int] | None = None
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """read: from {position: whether numbers are expected} to batches of those columns, in order.
+
+    names: "" for a column that is only padding.
+    named: the names are the user's own, not x0, x1, ...
+    unnamed: the names that we gave to columns under an empty heading.
+    """
+
+    names: Sequence[str]
+    read: Callable[[dict[int, bool]], Iterator[Batch]]
+    named: bool = True
+    unnamed: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        check_width(len(self.names))
+        check_names([name or f"\0{i}" for i, name in enumerate(self.names)])
+
+
+def check_width(n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise DataError(
+            f"There are more than {MAX_COLUMNS:,} columns. Check that records are rows, "
+            "or store them as a sparse matrix."
+        )
+
+
+def batch_rows(n_columns: int) -> int:
+    return max(BATCH_CELLS // max(n_columns, 1), 256)

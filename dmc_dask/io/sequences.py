@@ -1,0 +1,111 @@
+"""Sequences from a table: one row per step, or one row per sequence."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DataError
+from dmc_dask.families.blocks import Sequences, Table
+from dmc_dask.families.cells import as_text, factorize, to_number
+from dmc_dask.families.convert import Conversion
+from dmc_dask.io.columns import Columns
+from dmc_dask.io.suspects import refuse_key
+
+MIN_STRING = 30  # longer than any word that might be one symbol
+
+
+def gather(rows: Table, steps: np.ndarray | None, columns: Columns) -> Sequences:
+    """Group rows by their ids, in order of first appearance, and order each group by step."""
+    names, groups = factorize(rows.ids)
+    if "" in names:
+        row = (groups == names.index("")).argmax() + 1
+        name = columns.sequence or columns.id
+        raise DataError(f"Column {name!r}, row {row} is empty. Every row needs its sequence.")
+    ranks = np.arange(len(rows)) if steps is None else _ranks(str(columns.step), steps)
+    order = np.lexsort([ranks, groups])
+    within = np.diff(groups[order]) == 0
+    repeated = within & (np.diff(ranks[order]) == 0)
+    if repeated.any():
+        first, second = order[repeated.argmax() :][:2] + 1
+        raise DataError(
+            f"Column {columns.step!r}, rows {first} and {second} give one sequence the same "
+            "step twice. Remove one, or check --sequence and --step."
+        )
+    block = Sequences.of_lengths(replace(rows, ids=None)[order], np.bincount(groups))
+    return replace(block, ids=np.array(names, object))
+
+
+def check_counters(block: Sequences, columns: Columns) -> None:
+    """Without --step, the column that counts the steps would pass for a channel."""
+    steps = block.steps[: block.offsets[:200][-1]]
+    within = np.ones(len(steps), bool)
+    within[block.offsets[:200][:-1]] = False
+    levels = [to_number(level or "") for _, level in steps.schema.slots]
+    coded = np.array([*levels, None], float)[steps.codes]
+    names = steps.schema.numeric + steps.schema.categorical
+    counts = (np.diff(np.hstack([steps.values, coded]), axis=0)[within[1:]] == 1).all(axis=0)
+    if columns.step is None and len(names) > 1 and within.sum() >= 10:
+        for name in (names[i] for i in np.flatnonzero(counts) if names[i] not in columns.kept):
+            raise refuse_key(name, "counts each sequence's steps (name it with --step)")
+
+
+def _ranks(name: str, steps: np.ndarray) -> np.ndarray:
+    distinct, codes = factorize(steps)
+    moments = [_moment(as_text(cell)) for cell in distinct]
+    if None in moments:
+        row = np.array([moment is None for moment in moments])[codes].argmax() + 1
+        raise DataError(
+            f"Column {name!r}, row {row} is no number or date such as 2024-01-31, so the steps "
+            "cannot be ordered. Correct it, or --ignore the column to use the file's order."
+        )
+    rank = {moment: i for i, moment in enumerate(sorted(set(moments)))}
+    return np.array([rank[moment] for moment in moments])[codes]
+
+
+def _moment(text: str) -> Any:
+    if text.isdecimal() and len(text) < 30:
+        return int(text)  # nanoseconds would tie as floats
+    if (number := to_number(text.replace(",", ".", text.count(".") == 0))) is not None:
+        return number if np.isfinite(number) else None
+    try:
+        time = datetime.fromisoformat(text + "-01" * (len(text) == 7))
+    except ValueError:
+        return None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def spelled_out(cells: np.ndarray, ids: np.ndarray | None, split: str | None) -> str | None:
+    """What parts the symbols if each cell is a whole sequence; None if it is one symbol."""
+    if split or (ids is not None and len(set(ids)) < len(ids)):
+        return split
+    lengths = [len(cell) for cell in cells]
+    if np.median(lengths) >= MIN_STRING and all(cell.isalnum() for cell in cells if cell):
+        return "chars"
+    if ids is not None and max(lengths) > 1:
+        raise DataError(
+            "Each sequence has one row. If its cell holds all its symbols, say what parts them, "
+            "as in --split chars or --split ' '. If it holds one symbol, add a --step column."
+        )
+    return None
+
+
+def split_cells(
+    cells: np.ndarray, ids: np.ndarray | None, split: str, conversion: Conversion
+) -> Sequences:
+    parts = [list(c) if split == "chars" else c.split(split.strip() or None) for c in cells]
+    if not all(cells):
+        raise DataError(
+            f"Column {conversion.names[0]!r}, row {list(cells).index('') + 1} is empty. "
+            "Each sequence needs a step or more."
+        )
+    lengths = np.array([len(part) for part in parts])
+    steps = conversion.table(
+        [np.array(list(chain.from_iterable(parts)), object)],
+        where=lambda i: f"row {np.searchsorted(lengths.cumsum(), i, 'right') + 1}",
+    )
+    return replace(Sequences.of_lengths(steps, lengths), ids=ids)
