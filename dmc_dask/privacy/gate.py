@@ -8,21 +8,25 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.families.blocks import Block
+from dmc_dask.families.arrays import Components
+from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.mixture.em import Totals, m_step, over, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
+from dmc_dask.mixture.starts import search
 from dmc_dask.privacy.groups import Grouping, group
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
+
+_MAX_STRAYS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,43 +49,95 @@ class Withheld:
     smallest_group: int = 0
 
 
+class _Tally(NamedTuple):
+    """Exact sums over the groups, a hash of every record, and some of those left out."""
+
+    totals: Totals
+    sizes: np.ndarray
+    digest: bytes
+    strays: list[Block]
+    n_strays: int
+
+    def joined(self, other: _Tally) -> _Tally:
+        more = other.strays if self.n_strays < _MAX_STRAYS else []
+        return _Tally(
+            self.totals + other.totals,
+            self.sizes + other.sizes,
+            _digest(self.digest, other.digest),
+            self.strays + more,
+            self.n_strays + other.n_strays,
+        )
+
+    def noise(self) -> np.random.Generator:
+        return np.random.default_rng(int.from_bytes(self.digest))
+
+
 def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[Release, Withheld]:
     """Re-estimate a local model from the site's groups, and release it."""
-    family, n_records = local.family, records.n_records
+    n_records = records.n_records
     if not policy.gated:
         model = m_step(local, over(records.source)(local))
         bits = _bits(model, records.sample)
         return Release(records.site, n_records, model, policy, float(bits.mean())), Withheld()
 
     secret = _secret(records, local, policy, 0)
-    grouping = group(local, records.sample, policy.support, _salt(secret), merge=True)
-    if grouping is None:
+    gated = _gate_components(records.source, records.sample, local, policy, secret)
+    if gated is None:
         raise too_few(policy)
-    sample, groups = grouping(records.sample, records.sample.fingerprints())
-    model = replace(
-        grouping.model, components=family.reset(grouping.model.components, sample, groups)
-    )
-    totals, sizes, rng = _tally_groups(records.source, grouping, model, secret)
+    components, found = gated
+    sizes, rng, n_merged = found.sizes, found.noise(), local.n_components - len(components)
+    if extra := _gate_strays(found, local, policy):
+        components = components.pool([components, extra[0]], [1, 0])
+        sizes = np.append(sizes, extra[1])
 
-    statistics = family.protect(model.components, totals.counts, totals.statistics, rng)
-    components = family.maximise(model.components, totals.counts, statistics)
-    components = family.disclose(components, statistics, rng)
     # The shares are of all the records, so that they do not tell how many were left out.
     surplus = _noisy(sizes, policy, rng) - policy.min_records + 0.5
-    counts = policy.min_records + surplus / surplus.sum() * (
-        n_records - len(sizes) * policy.min_records
-    )
-    model = Model.of_counts(family, model.schema, counts, components)
+    spare = n_records - len(sizes) * policy.min_records
+    counts = policy.min_records + surplus / surplus.sum() * spare
+    model = Model.of_counts(local.family, local.schema, counts, components)
 
-    bits = _bits(model, records.sample[sample.record_weights() > 0])
-    bits = np.clip(bits, *np.quantile(bits, [0.01, 0.99], method="nearest"))
+    bits = np.sort(_bits(model, records.sample))
+    trim = min(max(policy.min_records, len(bits) // 100), len(bits) // 4)
+    bits = np.clip(bits, bits[trim], bits[-1 - trim])
     log_privacy = round(float(rng.normal(bits.mean(), bits.std() / np.sqrt(len(bits)))), 2)
-    withheld = Withheld(
-        records=n_records - int(sizes.sum()),
-        components=local.n_components - len(sizes),
-        smallest_group=int(sizes.min()),
-    )
+    withheld = Withheld(n_records - int(sizes.sum()), n_merged, smallest_group=int(sizes.min()))
     return Release(records.site, n_records, model, policy, log_privacy), withheld
+
+
+def _gate_components(
+    source: Source, sample: Block, local: Model, policy: Privacy, secret: bytes
+) -> tuple[Components, _Tally] | None:
+    grouping = group(local, sample, policy.support, _salt(secret), merge=True)
+    if grouping is None:
+        return None
+    family, model = local.family, grouping.model
+    components = family.reset(model.components, *grouping(sample, sample.fingerprints()))
+    found = _tally_groups(source, grouping, replace(model, components=components), secret)
+    counts, (rng,) = found.totals.counts, found.noise().spawn(1)
+    statistics = family.protect(components, counts, found.totals.statistics, rng)
+    return family.disclose(family.maximise(components, counts, statistics), statistics, rng), found
+
+
+def _gate_strays(
+    found: _Tally, local: Model, policy: Privacy
+) -> tuple[Components, np.ndarray] | None:
+    """Components for the records left out, where there are enough to hide each other.
+
+    They hold what the local fit's sample missed: a heavy tail, or a rare cluster at a large site.
+    """
+    stricter = replace(policy, min_records=3 * policy.min_records)
+    if found.n_strays < stricter.min_records:
+        return None
+    strays = concatenate(found.strays)
+    n_held = len(strays)
+    strays = strays[np.sort(np.unique(strays.fingerprints(), return_index=True)[1])]
+    if len(strays) < stricter.min_records:
+        return None
+    base, secret = local[np.arange(1)], _digest(found.digest, b"strays")
+    k = int(np.clip(len(strays) // local.family.records_per_component(base.components), 1, 4))
+    model = search(base, strays, k, 1, np.random.default_rng(int.from_bytes(secret))).model
+    gated = _gate_components(Source.of(strays), strays, model, stricter, secret)
+    return gated and (gated[0], gated[1].sizes * found.n_strays // n_held)
 
 
 def release_round(
@@ -103,7 +159,8 @@ def release_round(
         statistics = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
     else:
         kept = model[grouping.kept]
-        totals, sizes, rng = _tally_groups(records.source, grouping, kept, secret)
+        found = _tally_groups(records.source, grouping, kept, secret)
+        totals, sizes, rng = found.totals, found.sizes, found.noise()
         statistics = model.family.protect(kept.components, totals.counts, totals.statistics, rng)
         counts[grouping.kept] = _noisy(sizes, policy, rng)
         position = np.maximum(np.cumsum(grouping.kept) - 1, 0)
@@ -123,21 +180,23 @@ def too_few(policy: Privacy) -> TooFewRecords:
     )
 
 
-def _tally_groups(
-    source: Source, grouping: Grouping, model: Model, secret: bytes
-) -> tuple[Totals, np.ndarray, np.random.Generator]:
-    """Exact totals and sizes of the groups, and a stream of noise that depends on every record."""
+def _tally_groups(source: Source, grouping: Grouping, model: Model, secret: bytes) -> _Tally:
     k = model.n_components
 
-    def one_block(block: Block) -> tuple[Totals, np.ndarray, bytes]:
+    def one_block(block: Block) -> _Tally:
         prints = block.fingerprints()
-        block, groups = grouping(block, prints)
-        sizes = np.bincount(groups[block.record_weights() > 0], minlength=k)
-        return tally(model, block, one_hot(groups, k)), sizes, _digest(secret, prints.tobytes())
+        screened, groups = grouping(block, prints)
+        counted = screened.record_weights() > 0
+        stray = np.flatnonzero(~counted & (block.record_weights() > 0))
+        return _Tally(
+            tally(model, screened, one_hot(groups, k)),
+            np.bincount(groups[counted], minlength=k),
+            _digest(secret, prints.tobytes()),
+            [block[stray]] if len(stray) else [],
+            len(stray),
+        )
 
-    add: Callable = lambda a, b: (a[0] + b[0], a[1] + b[1], _digest(a[2], b[2]))  # noqa: E731
-    totals, sizes, digest = reduce(add, source.map(one_block))
-    return totals, sizes, np.random.default_rng(int.from_bytes(digest))
+    return reduce(_Tally.joined, source.map(one_block))
 
 
 def _secret(records: SiteRecords, model: Model, policy: Privacy, number: int) -> bytes:

@@ -79,22 +79,28 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def start(
         self, base: GaussianComponents, sample: Table, k: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, GaussianComponents]:
-        groups = kmeans(self._features(base, sample), sample.record_weights(), k, rng)
+        features = self._features(base, sample, tame=rng.random() < 0.75)
+        groups = kmeans(features, sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
         return counts, self._of_groups(base, sample, groups, len(counts))
 
-    def _features(self, base: GaussianComponents, sample: Table) -> np.ndarray:
-        """Points for k-means, free of units unless the covariance depends on them."""
+    def _features(self, base: GaussianComponents, sample: Table, tame: bool) -> np.ndarray:
+        """Points for k-means, free of units unless the covariance depends on them.
+
+        tame: draw far values in, so that outliers do not take all the centres.
+        """
         deviations = sample.values - base.means
         if not sample.complete:
             deviations = np.nan_to_num(deviations)
-        if self.covariance == "spherical":
-            return deviations
-        # Outliers would otherwise squeeze the rest of their column into one point.
         excerpt = np.sort(deviations[:: max(1, len(sample) // 2000)], axis=0)
-        trim = len(excerpt) // 100
-        variances = np.clip(excerpt, excerpt[trim], excerpt[-1 - trim]).var(axis=0)
-        return deviations / np.sqrt(variances + base.floor)
+        low, high = excerpt[len(excerpt) // 100], excerpt[-1 - len(excerpt) // 100]
+        scales = np.sqrt(np.clip(excerpt, low, high).var(axis=0) + base.floor)
+        if tame:
+            near = np.clip(deviations, low - 2 * scales, high + 2 * scales)
+            far = np.nonzero(near != deviations)
+            unit = scales[far[1]]
+            deviations[far] = near[far] + unit * np.arcsinh((deviations[far] - near[far]) / unit)
+        return deviations if self.covariance == "spherical" else deviations / scales
 
     def _of_groups(
         self, base: GaussianComponents, sample: Table, groups: np.ndarray, k: int, steps: int = 1
@@ -131,15 +137,21 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         self, components: GaussianComponents, counts: np.ndarray, statistics: Moments
     ) -> GaussianComponents:
         shifts, covariances = protection.estimate(counts, statistics)
-        floor, unknown = components.floor, components.absent.all(axis=0)
-        if self.covariance == "tied":
-            covariances = np.average(covariances, axis=0, weights=counts, keepdims=True)
-        elif self.covariance == "spherical" and not unknown.all():
-            covariances[:] = covariances[:, ~unknown].mean(axis=1, keepdims=True)
-            floor = floor[~unknown].min()
-        covariances = floored(covariances, floor).repeat(len(counts) // len(covariances), axis=0)
+        covariances = floored(*self._constrained(components, counts, covariances))
         moved = replace(components, means=components.filled[0] + shifts, covariances=covariances)
-        return moved.without(np.broadcast_to(unknown, shifts.shape))
+        return moved.without(np.broadcast_to(components.absent.all(axis=0), shifts.shape))
+
+    def _constrained(
+        self, components: GaussianComponents, counts: np.ndarray, covariances: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The nearest covariances of this family's type, and the floor that applies to them."""
+        floor, known, shape = components.floor, ~components.absent.all(axis=0), covariances.shape
+        if self.covariance == "tied":
+            covariances = np.average(covariances, axis=0, weights=counts)
+        elif self.covariance == "spherical" and known.any():
+            covariances = covariances[:, known].mean(axis=1, keepdims=True)
+            floor = np.full_like(floor, floor[known].min())
+        return np.broadcast_to(covariances, shape), floor
 
     def sample(
         self,
@@ -233,7 +245,10 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         statistics: Moments,
         rng: np.random.Generator,
     ) -> Moments:
-        return protection.blur(components.floor, counts, statistics, rng)
+        shifts, covariances = protection.estimate(counts, statistics)
+        covariances, floor = self._constrained(components, counts, covariances)
+        covariances = protection.shrink(covariances, counts, floor)
+        return protection.blur(shifts, covariances, counts, statistics.observed, rng)
 
     def disclose(
         self, components: GaussianComponents, statistics: Moments, rng: np.random.Generator

@@ -45,15 +45,17 @@ def shrink(covariances: np.ndarray, counts: np.ndarray, floor: np.ndarray) -> np
 
 
 def blur(
-    floor: np.ndarray, counts: np.ndarray, moments: Moments, rng: np.random.Generator
+    shifts: np.ndarray,
+    covariances: np.ndarray,
+    counts: np.ndarray,
+    observed: np.ndarray,
+    rng: np.random.Generator,
 ) -> Moments:
-    """Moments as a fresh sample of the same size from each shrunk group might have given them."""
-    shifts, covariances = estimate(counts, moments)
-    covariances = shrink(covariances, counts, floor)
+    """Moments as a fresh sample of the same size from each group might have given them."""
     (k, d), sizes = shifts.shape, counts[:, None]
-    seen = moments.observed > 0.5
+    seen = observed > 0.5
     # A column with missing cells rests on fewer records, and so has a larger standard error.
-    excess = np.where(seen, np.maximum(1 / np.maximum(moments.observed, 1) - 1 / sizes, 0), 0)
+    excess = np.where(seen, np.maximum(1 / np.maximum(observed, 1) - 1 / sizes, 0), 0)
     deviations = np.sqrt(diagonal(covariances))
     shifts = shifts + deviations * np.sqrt(excess) * rng.normal(size=(k, d))
     normal = rng.normal(size=(k, d)) / np.sqrt(np.maximum(sizes - 2, 1))
