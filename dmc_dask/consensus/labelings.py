@@ -112,7 +112,9 @@ def _factorise(column: Any, name: str) -> tuple[np.ndarray, list[Hashable]]:
     try:
         codes, found = pd.factorize(column)
     except TypeError:
-        raise DataError(f"Labeling {name!r} holds lists or the like. Use numbers or text.") from None
+        raise DataError(
+            f"Labeling {name!r} holds lists or the like. Use numbers or text."
+        ) from None
     check_width(len(found) - len(_MISSING), name)
     values = found.tolist()
     numbers = [-1 if value in _MISSING else code for code, value in enumerate(values)]

@@ -22,6 +22,7 @@ MAX_TABLE = 50_000_000  # input clusters times clusters
 _SOLVERS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla, "hbgf": hbgf}
 _GROUPS = {"supra": ("cspa", "hgpa", "mcla"), "auto": ("hbgf", "lwea")}
 _MAX_SPARE = 200  # clusters beyond k in a start that is merged down
+_PRICE = 0.02  # doubling k must raise ANMI by 1.4%
 
 
 def candidates(problem: Problem, settings: Settings) -> dict[str, np.ndarray]:
@@ -80,18 +81,23 @@ class _Solver:
 
     def greedy(self, k: int) -> np.ndarray:
         """The better of two starts with too many clusters, each merged down by ANMI."""
-        starts = self.run("lwea", k + min(3 * k, _MAX_SPARE)), self.run("hbgf", k + min(k, _MAX_SPARE))
+        starts = (
+            self.run("lwea", k + min(3 * k, _MAX_SPARE)),
+            self.run("hbgf", k + min(k, _MAX_SPARE)),
+        )
         return self.best([deque(descend(self.problem, start, k), 1).pop() for start in starts])
 
     def choose_k(self) -> int:
-        """The k of the highest ANMI, unless the labelings only subdivide fewer, clear groups."""
-        widest = int(np.diff(self.problem.inputs.starts).max())
+        """The k at which ANMI levels off, unless the labelings only subdivide fewer, clear groups.
+
+        It is at most that of the finest labeling: ANMI always gains from crossing two of them.
+        """
+        widest = min(int(np.diff(self.problem.inputs.starts).max()), MAX_K)
         if widest == 1 or len(self.problem) == 1:
             return 1
-        most = min(widest + min(widest, _MAX_SPARE), MAX_K)
-        starts = self.run("lwea", most), self.run("hbgf", most)
-        path = [labels for start in starts for labels in descend(self.problem, start, 2, 0.95)]
-        k = int(self.best(path[::-1]).max()) + 1
+        path = descend(self.problem, self.greedy(widest), 2, pace=0.98)
+        curve = {int(labels.max()) + 1: self.score(labels).anmi for labels in path}
+        k = max(curve, key=lambda k: curve[k] / k**_PRICE)
         lifetimes = self.tree.lifetimes()[:k]
         coarse = int(lifetimes.argmax()) + 1
         clear = lifetimes[coarse - 1] > 3 * lifetimes[-1]

@@ -18,6 +18,7 @@ from dmc_dask.errors import DmcError
 MAX_NODES = 3000
 _MAX_EDGES = 100_000
 _IMBALANCE = 0.05
+_TINY, _TRIES = 20, 8
 _WEIGHT_TOTAL = 1 << 24  # the partitioner adds weights as 32-bit integers
 _LOCK = threading.Lock()  # its state is global
 
@@ -133,7 +134,19 @@ def _cut(
         context.set_partitioning_parameters(k, _IMBALANCE, objective)
         context.set_individual_target_block_weights(room.tolist())
         context.logging = False
-        mtkahypar.set_seed(int(rng.integers(1 << 30)))
         create = partitioner.create_graph if graph else partitioner.create_hypergraph
-        made = create(context, len(sizes), len(edges), edges, sizes.tolist(), whole.tolist())
-        return np.array(made.partition(context).get_partition())
+
+        def attempt() -> tuple[tuple[bool, int], np.ndarray]:
+            names = rng.permutation(len(sizes))  # the deterministic preset varies only with these
+            renamed = names.tolist()
+            pins = [[renamed[node] for node in edge] for edge in edges]
+            loads = sizes[np.argsort(names)].tolist()
+            made = create(context, len(sizes), len(edges), pins, loads, whole.tolist())
+            cut = made.partition(context)
+            parts = np.array(cut.get_partition())[names]
+            overfull = bool((np.bincount(parts, sizes, k) > room).any())
+            return (overfull, cut.cut() if graph else cut.km1()), parts
+
+        # In a tiny graph, balance leaves no room to move a node, so the start decides.
+        attempts = [attempt() for _ in range(_TRIES if len(sizes) <= _TINY else 1)]
+    return min(attempts, key=lambda found: found[0])[1]

@@ -121,9 +121,21 @@ def judge(
         "objects": n_objects,
         "unlabelled": n_objects - int(sizes.sum()),
         "sizes": sizes.tolist(),
+        "notes": _notes(sizes, n_objects, settings.k),
     }
     shares = ratio(table, table.sum(axis=1, keepdims=True))
     return Verdict(catalogue, plan.rules[index], shares, summary)
+
+
+def _notes(sizes: np.ndarray, n_objects: int, k: int | None) -> list[str]:
+    notes = []
+    if k and len(sizes) < k:
+        notes.append(f"The labelings gave only {len(sizes)} of the {k} clusters asked for.")
+    if unlabelled := n_objects - sizes.sum():
+        notes.append(
+            f"{unlabelled:,} of {n_objects:,} objects are unlabelled everywhere, so get -1."
+        )
+    return notes
 
 
 def label(coded: Coded, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:

@@ -34,7 +34,9 @@ def refine(problem: Problem, labels: np.ndarray) -> np.ndarray:
     return labels
 
 
-def descend(problem: Problem, labels: np.ndarray, k: int, pace: float = 2 / 3) -> Iterator[np.ndarray]:
+def descend(
+    problem: Problem, labels: np.ndarray, k: int, pace: float = 0.75
+) -> Iterator[np.ndarray]:
     """Ever coarser refined clusterings, down to k clusters, each with `pace` times as many.
 
     Moves alone cannot part two groups that share a cluster, so a good start has too many.

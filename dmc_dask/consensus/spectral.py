@@ -25,7 +25,9 @@ def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
     return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
 
 
-def _centres(points: np.ndarray, counts: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, float]:
+def _centres(
+    points: np.ndarray, counts: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, float]:
     """The groups' means, and the sum of squares that they explain."""
     members = csr_array((counts, (groups, np.arange(len(groups)))))
     sizes = members.sum(axis=1)

@@ -52,7 +52,9 @@ class Survey:
         salts = scramble(np.arange(start, stop, dtype=np.uint64))
         prints, firsts = _fingerprint(coded.codes, starts, salts)
         used = firsts != _NEVER
-        clusters = [cluster for cluster, is_used in zip(coded.clusters(), used, strict=True) if is_used]
+        clusters = [
+            cluster for cluster, is_used in zip(coded.clusters(), used, strict=True) if is_used
+        ]
         drawn, kept = np.zeros((2, stop - start), bool)
         drawn[sample[slice(*np.searchsorted(sample, [start, stop]))] - start] = True
         kept[firsts[used]] = True
@@ -129,7 +131,7 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
     if not used.any():
         raise DataError("No object has a label in a labeling with any weight.")
     order = np.lexsort([signatures, -weights, ~used])
-    numbers = ranks(ranks(order)[owners] * (survey.firsts.max() + 1) + survey.firsts)
+    numbers = ranks(np.argsort(order)[owners] * (survey.firsts.max() + 1) + survey.firsts)
     columns = order[: used.sum()]
     inputs = Inputs(
         np.append(0, np.cumsum(widths[columns])), weights[columns] / weights[columns].mean()

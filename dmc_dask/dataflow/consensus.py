@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -16,7 +15,6 @@ from dmc_dask.consensus.plan import Verdict, add, count, judge, label, solve
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Survey, draw_sample, join
 from dmc_dask.dataflow.runner import FAN_IN, ClientRunner, Future, Runner, open_runner
-from dmc_dask.errors import DmcWarning
 from dmc_dask.io.atomic import Location, staged
 from dmc_dask.io.labelings import Joined, store_summary
 from dmc_dask.io.labels import (
@@ -24,6 +22,7 @@ from dmc_dask.io.labels import (
     check_labels_target,
     create_store,
     finish_store,
+    open_labels,
     write_chunk,
     write_labels,
 )
@@ -34,10 +33,10 @@ _MAX_CELLS = 1 << 24
 
 
 class Outcome(NamedTuple):
-    """labelled is None if the labels went straight to a store."""
+    """Labels that went straight to a store are its arrays, unread."""
 
     summary: dict[str, Any]
-    labelled: Labelled | None
+    labelled: Labelled
 
 
 def run_consensus(
@@ -57,14 +56,14 @@ def run_consensus(
         chunks = _Chunks(runner, matrix, names)
         verdict = _decide(chunks, weights, settings)
         summary = runner.submit("summarise", getattr, verdict, "summary").result()
-        _warn(summary, settings)
         if output is not None and not joined and _is_zarr(output):
             with staged(output, replace=replace) as draft:
                 create_store(draft, chunks.n_objects, chunks.step, with_ids=False)
                 runner.gather(list(chunks.map("label", _write, verdict, draft)))
                 store_summary(draft, summary)
                 finish_store(draft)
-            return Outcome(summary, None)
+            store = open_labels(output)
+            return Outcome(summary, Labelled(store["labels"], store["confidence"]))
         labelled = _collect(chunks, verdict)
     if joined:
         labelled = joined.in_given_order(labelled)
@@ -85,29 +84,24 @@ def _decide(chunks: _Chunks, weights: np.ndarray, settings: Settings) -> Future:
     return runner.submit("judge", judge, plan, tables, names, weights, n, settings)
 
 
-def _reduce(runner: Runner, stage: str, combine: Callable[..., Any], parts: Iterator[Future]) -> Future:
+def _reduce(
+    runner: Runner, stage: str, combine: Callable[..., Any], parts: Iterator[Future]
+) -> Future:
     """Combine parts as they are submitted, so that each can be freed before the last is made."""
     groups = iter(lambda: list(islice(parts, FAN_IN)), [])
     return runner.reduce(stage, combine, [runner.submit(stage, combine, *g) for g in groups])
 
 
 def _collect(chunks: _Chunks, verdict: Future) -> Labelled:
-    labels, confidence = np.empty(chunks.n_objects, np.int32), np.empty(chunks.n_objects, np.float32)
+    labels, confidence = (
+        np.empty(chunks.n_objects, np.int32),
+        np.empty(chunks.n_objects, np.float32),
+    )
     pending = list(chunks.map("label", _label, verdict))[::-1]
     for start in chunks.starts:
         span = slice(start, start + chunks.step)
         labels[span], confidence[span] = pending.pop().result()
     return Labelled(labels, confidence)
-
-
-def _warn(summary: dict[str, Any], settings: Settings) -> None:
-    found, notes = len(summary["sizes"]), []
-    if settings.k and found < settings.k:
-        notes.append(f"The labelings gave only {found} of the {settings.k} clusters asked for.")
-    if summary["unlabelled"]:
-        notes.append(f"Objects that no labeling labels get -1: {summary['unlabelled']:,} of them.")
-    for note in notes:
-        warnings.warn(note, DmcWarning, stacklevel=4)
 
 
 def _is_zarr(path: Location) -> bool:
@@ -135,7 +129,7 @@ class _Chunks:
         if self._delayed:
             self._parts = list(matrix.rechunk((self.step, -1)).to_delayed().ravel())
         elif isinstance(matrix, np.ndarray):  # sent to a cluster once, for all three passes
-            self._parts = [runner.submit("hold", np.asarray, matrix[span]) for span in spans]
+            self._parts = [runner.share(matrix[span]) for span in spans]
         else:
             self._parts = [_Stored(matrix, span) for span in spans]
 

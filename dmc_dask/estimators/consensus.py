@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +10,46 @@ from sklearn.base import BaseEstimator, ClusterMixin
 
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.dataflow.consensus import run_consensus
+from dmc_dask.errors import DmcWarning
 from dmc_dask.io.atomic import Location
-from dmc_dask.io.labels import open_labels
 
 
-class Consensus(ClusterMixin, BaseEstimator):
+class BaseConsensus(ClusterMixin, BaseEstimator):
+    def __init__(
+        self,
+        n_clusters: int | str = "auto",
+        *,
+        method: str = "auto",
+        refine: bool = False,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.method = method
+        self.refine = refine
+        self.random_state = random_state
+
+    def _settings(self) -> Settings:
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = np.random.default_rng(seed).integers(1 << 32)
+        return Settings(self.n_clusters, self.method, bool(self.refine), int(seed))
+
+    def _combine(
+        self, labelings: Any, settings: Settings, weights: Any, output: Location | None
+    ) -> Self:
+        summary, labelled = run_consensus(labelings, settings, weights, output)
+        for note in summary["notes"]:
+            warnings.warn(note, DmcWarning, stacklevel=3)
+        self.labels_, self.confidence_, self.ids_ = labelled
+        self.summary_ = summary
+        self.anmi_, self.candidates_ = summary["anmi"], summary["candidates"]
+        self.method_ = summary["chosen"]
+        self.agreement_ = np.array([each["agreement"] for each in summary["inputs"]], float)
+        self.n_clusters_, self.n_unlabelled_ = len(summary["sizes"]), summary["unlabelled"]
+        return self
+
+
+class Consensus(BaseConsensus):
     """One clustering from several labelings of the same objects.
 
     Runs on the current Dask client, or else on threads in this process.
@@ -33,19 +69,6 @@ class Consensus(ClusterMixin, BaseEstimator):
     summary_: all but the arrays, as plain data.
     """
 
-    def __init__(
-        self,
-        n_clusters: int | str = "auto",
-        *,
-        method: str = "auto",
-        refine: bool = False,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.method = method
-        self.refine = refine
-        self.random_state = random_state
-
     def fit(
         self, labelings: Any, y: None = None, *, weights: Any = None, output: Location | None = None
     ) -> Self:
@@ -56,25 +79,3 @@ class Consensus(ClusterMixin, BaseEstimator):
             labels_ and confidence_ are then its arrays, so nothing large is held in memory.
         """
         return self._combine(labelings, self._settings(), weights, output)
-
-    def _settings(self) -> Settings:
-        seed = self.random_state
-        if not isinstance(seed, int | np.integer):
-            seed = np.random.default_rng(seed).integers(1 << 32)
-        return Settings(self.n_clusters, self.method, bool(self.refine), int(seed))
-
-    def _combine(
-        self, labelings: Any, settings: Settings, weights: Any, output: Location | None
-    ) -> Self:
-        summary, labelled = run_consensus(labelings, settings, weights, output)
-        if labelled is None:
-            assert output is not None
-            store = open_labels(output)
-            labelled = (store["labels"], store["confidence"], None)
-        self.labels_, self.confidence_, self.ids_ = labelled
-        self.summary_ = summary
-        self.anmi_, self.candidates_ = summary["anmi"], summary["candidates"]
-        self.method_ = summary["chosen"]
-        self.agreement_ = np.array([each["agreement"] for each in summary["inputs"]], float)
-        self.n_clusters_, self.n_unlabelled_ = len(summary["sizes"]), summary["unlabelled"]
-        return self

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,28 @@ import numpy as np
 
 from dmc_dask.consensus.labelings import encode
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.io.atomic import Location
+from dmc_dask.families.cells import texts
+from dmc_dask.io.atomic import Location, absolute
+from dmc_dask.io.columns import Columns, id_text
 from dmc_dask.io.labels import Labelled, read_labels
 from dmc_dask.io.reading import Reading
+from dmc_dask.io.records import refuse_absent
+from dmc_dask.io.suspects import refuse_key
 from dmc_dask.io.tables import read_text_table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Labelings:
-    """One owner's labelings. codes: (objects, labelings) integers, -1 where missing."""
+    """One owner's labelings. codes: (objects, labelings) integers, -1 where missing.
+
+    absent: the columns named in options that this owner lacks.
+    """
 
     owner: str
     names: list[str]
     codes: np.ndarray
     ids: np.ndarray | None = None
+    absent: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.codes.size:
@@ -41,7 +49,9 @@ class Labelings:
             raise DataError(f"Row {blank[0] + 1} of {self.owner} has no id. Give every row one.")
         if ids.has_duplicates:
             repeated = ids[ids.duplicated()][0]
-            raise DataError(f"The id {repeated!r} is repeated in {self.owner}. Keep one row for it.")
+            raise DataError(
+                f"The id {repeated!r} is repeated in {self.owner}. Keep one row for it."
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,44 +109,30 @@ def _check_linked(parts: Sequence[Labelings], codes: np.ndarray) -> None:
 
 
 def open_labelings(paths: Sequence[Location], reading: Reading) -> Any:
-    """`Joined` files, or the array itself if there is just one, so that it can be streamed."""
-    if len(paths) == 1 and (array := _open_array(paths[0])) is not None and array.ndim == 2:
-        _refuse_id(paths[0], reading)
+    """`Joined` files, or a lone array as it is, so that it can be streamed."""
+    array = _open_array(paths[0]) if len(paths) == 1 else None
+    if array is not None and array.ndim == 2 and reading == Reading():
         return array
-    return join_labelings(read_labelings(paths, reading), reading.id)
+    parts = read_labelings(paths, reading)
+    refuse_absent(part.absent for part in parts)
+    return join_labelings(parts, reading.id)
 
 
-def read_labelings(paths: Sequence[Location], reading: Reading) -> list[Labelings]:
-    """From tables with a column per labeling, arrays, or this program's own label files."""
-    if len({os.path.normpath(path) for path in paths}) < len(paths):
+def read_labelings(sources: Sequence[Any], reading: Reading) -> list[Labelings]:
+    """From files, frames or arrays with a column per labeling, or from our own label files."""
+    paths = [os.path.normpath(s) for s in sources if isinstance(s, str | os.PathLike)]
+    if len(set(paths)) < len(paths):
         raise DmcError("A file is named twice. To make it count for more, give it a weight.")
-    stems = Counter(Path(path).stem for path in paths)
-    return [
-        _read(path, Path(path).stem if stems[Path(path).stem] == 1 else str(path), reading)
-        for path in paths
-    ]
-
-
-def frame_labelings(frame: Any, owner: str, id_name: str | None) -> Labelings:
-    ids = None
-    if id_name is not None:
-        if id_name not in frame.columns:
-            raise DataError(f"{owner} has no column {id_name!r} to join on.")
-        ids = frame[id_name].astype("string").to_numpy(object, na_value=None)
-        frame = frame.drop(columns=id_name)
-    if list(frame.columns) == ["label", "confidence"]:  # as `write_labels` leaves them
-        frame = frame[["label"]].set_axis([owner], axis=1)
-    names = [str(name) for name in frame.columns]
-    if not names:
-        raise DataError(f"{owner} has no column of labels.")
-    codes = encode(frame, names).codes
-    for name, column in zip(names, codes.T, strict=True):
-        if ids is None and len(column) > 2 and len(np.unique(column)) == len(column):
-            raise DataError(
-                f"Every row of column {name!r} in {owner} differs. If it holds ids, pass it as "
-                "--id; otherwise leave it out with --ignore."
-            )
-    return Labelings(owner, names, codes, ids)
+    stems, parts = Counter(Path(path).stem for path in paths), []
+    for i, source in enumerate(sources):
+        if isinstance(source, str | os.PathLike):
+            stem = Path(source).stem
+            parts.append(_read(source, stem if stems[stem] == 1 else str(source), reading))
+        elif hasattr(source, "columns"):
+            parts.append(_of_frame(source, f"segmentation{i}", reading))
+        else:
+            parts.append(_of_array(source, f"segmentation{i}"))
+    return parts
 
 
 def store_summary(path: Location, summary: dict[str, Any]) -> None:
@@ -147,15 +143,44 @@ def store_summary(path: Location, summary: dict[str, Any]) -> None:
 
 def _read(path: Location, owner: str, reading: Reading) -> Labelings:
     if (array := _open_array(path)) is not None:
-        _refuse_id(path, reading)
-        matrix = np.asarray(array).reshape(array.shape[0], -1)
-        names = [f"{owner}:{q}" for q in range(matrix.shape[1])]
-        return Labelings(owner, names, encode(matrix, names).codes)
+        return replace(_of_array(array, owner), absent=reading.ignore)
     if Path(path).suffix.lower() == ".zarr":
         labels, _, ids = read_labels(path)
-        return Labelings(owner, [owner], labels[:, None], ids)
-    table = read_text_table(path, reading)
-    return frame_labelings(table.to_pandas(), owner, reading.id)
+        return Labelings(owner, [owner], labels[:, None], ids, reading.ignore)
+    # Ignored columns are dropped afterwards, to learn which of them the file has.
+    whole = replace(reading, ignore=(), keep=reading.keep + reading.ignore)
+    try:
+        table = read_text_table(path, whole, one_of_many=True)
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
+    return _of_frame(table.to_pandas(), owner, reading)
+
+
+def _of_array(array: Any, owner: str) -> Labelings:
+    matrix = np.asarray(array, None if hasattr(array, "dtype") else object)
+    if matrix.ndim not in (1, 2) or not matrix.size:
+        raise DataError(f"{owner} needs a row for each object and a column for each labeling.")
+    names = [owner] if matrix.ndim == 1 else [f"{owner}:{q}" for q in range(matrix.shape[1])]
+    return Labelings(owner, names, encode(matrix.reshape(len(matrix), -1), names).codes)
+
+
+def _of_frame(frame: Any, owner: str, reading: Reading) -> Labelings:
+    if reading.id is not None and frame.index.name == reading.id:
+        frame = frame.reset_index()
+    frame = frame.rename(columns=str)
+    columns = Columns(list(frame.columns), reading)
+    ids = texts(frame[columns.id], id_text) if columns.id else None
+    names = features = columns.features
+    if features == ["label", "confidence"]:  # as `write_labels` leaves them
+        names, features = [owner], ["label"]
+    if not names:
+        raise DataError(f"{owner} has no column of labels.")
+    codes = encode(frame[features], names).codes
+    if ids is None and len(codes) > 2:
+        for name, width in zip(features, codes.max(axis=0) + 1, strict=True):
+            if width == len(codes) and name not in columns.kept:
+                raise refuse_key(name, f"of {owner} differs in every row, like a key")
+    return Labelings(owner, names, codes, ids, tuple(columns.absent))
 
 
 def _open_array(path: Location) -> Any:
@@ -164,19 +189,14 @@ def _open_array(path: Location) -> Any:
     if suffix == ".npy":
         try:
             return np.load(path, mmap_mode="r")
-        except ValueError:
+        except (ValueError, EOFError):
             raise DataError(f"{path} is no array of numbers or text.") from None
     if suffix == ".zarr":
         import zarr
 
         try:
-            node = zarr.open(os.fspath(path), mode="r")
+            node = zarr.open(absolute(path), mode="r")
         except (FileNotFoundError, ValueError):
             raise DataError(f"There is no zarr store at {path}.") from None
         return node if isinstance(node, zarr.Array) else None
     return None
-
-
-def _refuse_id(path: Location, reading: Reading) -> None:
-    if reading.id is not None:
-        raise DataError(f"{path} is a bare array, with no column {reading.id!r} to join on.")

@@ -1,0 +1,214 @@
+"""`dmc consensus` and `dmc ensemble`: the commands that share labels, not models."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dmc_dask.cli import options as opt
+from dmc_dask.cli.fit import chosen_sites
+from dmc_dask.cli.reading import with_reading
+from dmc_dask.consensus.settings import METHODS, Settings
+from dmc_dask.errors import DmcError
+
+Output = Annotated[
+    str, typer.Option("-o", metavar="OUT", help="The result: a .zarr, .csv or .parquet path.")
+]
+Method = Annotated[str, typer.Option("--method", metavar="NAME", help=f"{', '.join(METHODS)}.")]
+Refine = Annotated[
+    bool, typer.Option("--refine", help="Also move objects to raise agreement, as auto does.")
+]
+Weights = Annotated[
+    list[str] | None,
+    typer.Option("--weight", metavar="NAME=W,...", help="An input's importance; 1 by default."),
+]
+Segmentations = Annotated[
+    list[str] | None,
+    typer.Option("--segmentation", metavar="FILE", help="Old labelings to combine as well."),
+]
+Clusterer = Annotated[
+    str | None,
+    typer.Option(
+        "--clusterer",
+        metavar="NAME[:ARG=V,...]",
+        help="A scikit-learn clusterer in place of mixtures, such as DBSCAN:eps=0.3.",
+        rich_help_panel="Model",
+    ),
+]
+
+
+@with_reading
+def consensus(
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Tables or arrays with a column per labeling."),
+    ],
+    *,
+    k: opt.K,
+    output: Output,
+    method: Method = "auto",
+    refine: Refine = False,
+    weight: Weights = None,
+    seed: opt.Seed = 0,
+    force: opt.Force = False,
+    scheduler: opt.Scheduler = None,
+    reading: Any,
+) -> None:
+    """Combine labelings of the same objects into one, joining the files on --id."""
+    from contextlib import nullcontext
+
+    from dmc_dask.io.labelings import open_labelings
+
+    settings = Settings(opt.count(k), method.lower(), refine, seed)
+    _check_output(output, force, files)
+    labelings = open_labelings(files, reading)
+    with _connect(scheduler) if scheduler else nullcontext():
+        _combine(labelings, settings, _weights(weight), output, force)
+
+
+@with_reading
+@opt.with_family
+def ensemble(
+    context: typer.Context,
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="FILE...", help="One file per view.")
+    ] = None,
+    *,
+    k: opt.K,
+    output: Output,
+    segmentation: Segmentations = None,
+    local_k: opt.LocalK = "auto",
+    clusterer: Clusterer = None,
+    method: Method = "auto",
+    refine: Refine = False,
+    weight: Weights = None,
+    seed: opt.Seed = 0,
+    force: opt.Force = False,
+    scheduler: opt.Scheduler = None,
+    site: opt.Sites = None,
+    family: Any,
+    reading: Any,
+) -> None:
+    """Cluster each view of the same objects at its site, and combine the labelings."""
+    from dataclasses import replace
+
+    from dmc_dask.cli.display import announce_compilation, progress_bars
+    from dmc_dask.dataflow.ensemble import label_views, make_recipes
+    from dmc_dask.dataflow.progress import Progress
+
+    views, old = chosen_sites(files, site, scheduler), segmentation or []
+    if files and not (reading.id or reading.sequence):
+        raise DmcError("Name the column that says which object a row is about, with --id.")
+    settings = Settings(opt.count(k), method.lower(), refine, seed)
+    _check_output(output, force, [*(files or ()), *old])
+    if all(value in (None, ()) for name, value in context.params.items() if "family__" in name):
+        family = None
+    recipes = make_recipes(len(views), settings, opt.local_counts(local_k), family, None)
+    if clusterer:
+        recipes = [replace(each, clusterer=_clusterer(clusterer, each.k)) for each in recipes]
+    with _connect(scheduler, views), announce_compilation(), progress_bars() as listener:
+        joined, weights = label_views(
+            views, recipes, old, reading, _weights(weight), seed, Progress(listener)
+        )
+    if joined.ids is None and len(views) + len(old) > 1:
+        raise DmcError("The sites sent no ids to match their rows by. Name the column with --id.")
+    _combine(joined, settings, weights, output, force)
+
+
+def show_consensus(summary: Mapping[str, Any]) -> None:
+    from dmc_dask.cli.display import say, show_table
+
+    sizes, inputs = summary["sizes"], summary["inputs"]
+    say(
+        f"\n{len(sizes)} clusters of {sum(sizes):,} objects from {len(inputs)} labelings, "
+        f"with ANMI {summary['anmi']:.3f}.\n"
+    )
+    show_table(
+        "Candidates",
+        ["Method", "ANMI", ""],
+        [
+            (name, f"{anmi:.4f}", "chosen" * (name == summary["chosen"]))
+            for name, anmi in summary["candidates"].items()
+        ],
+    )
+    show_table(
+        "Labelings",
+        ["Name", "Objects", "Clusters", "Weight", "Agreement (NMI)"],
+        [
+            (
+                each["name"],
+                f"{each['objects']:,}",
+                each["clusters"],
+                f"{each['weight']:g}",
+                "-" if each["agreement"] is None else f"{each['agreement']:.3f}",
+            )
+            for each in inputs
+        ],
+    )
+    rows = [(label, f"{size:,}", f"{size / sum(sizes):.1%}") for label, size in enumerate(sizes)]
+    show_table("Clusters", ["Label", "Objects", "Share"], rows)
+    for note in summary["notes"]:
+        say(f"Note: {note}")
+
+
+def _combine(labelings: Any, settings: Settings, weights: Any, output: str, force: bool) -> None:
+    from dmc_dask.cli.display import announce_compilation, say
+    from dmc_dask.dataflow.consensus import run_consensus
+
+    with announce_compilation():
+        summary, _ = run_consensus(labelings, settings, weights, output, replace=force)
+    show_consensus(summary)
+    say(f"The labels are in {output}")
+
+
+def _connect(scheduler: str | None, views: Any = ()) -> Any:
+    from dmc_dask.dataflow.cluster import connect
+
+    return connect(scheduler, views)
+
+
+def _check_output(output: str, force: bool, inputs: list[str]) -> None:
+    from dmc_dask.io.labels import check_labels_target, open_labels
+
+    opt.refuse_input_as_output(output, *inputs)
+    check_labels_target(output, force)
+    if Path(output).is_dir() and any(Path(output).iterdir()):
+        open_labels(output)  # --force replaces an earlier result, never other data
+
+
+def _weights(given: list[str] | None) -> dict[str, float]:
+    weights = {}
+    for entry in opt.split_names(given):
+        name, _, number = entry.rpartition("=")
+        try:
+            weights[name] = float(number)
+        except ValueError:
+            raise DmcError(f"Write --weight {entry} as NAME=NUMBER.") from None
+    return weights
+
+
+def _clusterer(text: str, k: int | None) -> Any:
+    from ast import literal_eval
+    from contextlib import suppress
+
+    from sklearn.utils import all_estimators
+
+    name, _, arguments = text.partition(":")
+    kinds = {n: kind for n, kind in all_estimators("cluster") if hasattr(kind, "fit_predict")}
+    kinds.pop("FeatureAgglomeration", None)  # it clusters columns
+    if name not in kinds:
+        raise DmcError(f"There is no clusterer {name!r}. Choose from {', '.join(kinds)}.")
+    clusterer = kinds[name]()
+    known, given = clusterer.get_params(), {}
+    for entry in opt.split_names([arguments]):
+        key, _, given[key] = entry.partition("=")
+        if key not in known:
+            raise DmcError(f"{name} has no argument {key!r}. Choose from {', '.join(known)}.")
+        with suppress(ValueError, SyntaxError):  # a bare word is text
+            given[key] = literal_eval(given[key])
+    if "n_clusters" in known and "n_clusters" not in given:
+        if k is None:
+            raise DmcError(f"{name} needs a number of clusters. Give --local-k.")
+        given["n_clusters"] = k
+    return clusterer.set_params(**given)

@@ -1,0 +1,111 @@
+"""Cluster each view of the objects at its site. Only ids and labels leave."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.consensus.labelings import as_weights
+from dmc_dask.consensus.settings import MAX_K, Settings
+from dmc_dask.consensus.views import Recipe, cluster_view
+from dmc_dask.dataflow.progress import Progress
+from dmc_dask.dataflow.runner import open_runner
+from dmc_dask.dataflow.settings import check_count, check_family, or_none
+from dmc_dask.dataflow.sites import Holding, Site
+from dmc_dask.errors import DataError, DmcError
+from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.io.labelings import Joined, Labelings, join_labelings, read_labelings
+from dmc_dask.io.reading import Reading
+from dmc_dask.io.records import read_records, refuse_absent
+from dmc_dask.mixture.fitting import CACHED_CELLS
+from dmc_dask.mixture.starts import stream
+
+
+def make_recipes(
+    n_views: int, settings: Settings, local_clusters: Any, family: Any, clusterer: Any
+) -> list[Recipe]:
+    """Each of the last three is one value for all views, or a list with one for each."""
+
+    def each(name: str, value: Any) -> Sequence[Any]:
+        values = value if isinstance(value, list | tuple | np.ndarray) else [value] * n_views
+        if len(values) != n_views:
+            raise DmcError(f"{name} has {len(values)} entries for {n_views} views.")
+        return list(values)
+
+    recipes = []
+    given = (
+        each("local_clusters", local_clusters),
+        each("family", family),
+        each("clusterer", clusterer),
+    )
+    for k, own_family, own_clusterer in zip(*given, strict=True):
+        check_count("local_clusters", k, 1, MAX_K, auto=True)
+        if own_family is not None:
+            check_family(own_family)
+        if own_clusterer is not None and not hasattr(own_clusterer, "fit_predict"):
+            raise DmcError("clusterer must be a scikit-learn estimator with fit_predict.")
+        recipes.append(Recipe(or_none(k) or settings.k, own_family, own_clusterer))
+    return recipes
+
+
+def label_views(
+    views: Sequence[Site],
+    recipes: Sequence[Recipe],
+    segmentations: Sequence[Any],
+    reading: Reading,
+    weights: Mapping[str, float] | None,
+    seed: int,
+    progress: Progress,
+) -> tuple[Joined, np.ndarray]:
+    """The labelings of all views and old segmentations, and a weight for each.
+
+    A view counts as much as one segmentation, however many labelings it gives.
+    """
+    _refuse_unaligned([*(view.data for view in views), *segmentations], reading)
+    old = read_labelings(segmentations, Reading(id=reading.id or reading.sequence))
+    voices = [view.name for view in views] + [name for part in old for name in part.names]
+    own = {view.name: view.weight for view in views if view.weight is not None}
+    shares = as_weights(own | dict(weights or {}), voices)
+    by_name = {view.name: recipe for view, recipe in zip(views, recipes, strict=True)}
+    with open_runner() as runner:
+        pending = runner.at_sites(
+            "cluster-view", views, reading, view_task, lambda view: (by_name[view.name], seed)
+        )
+        new = progress.gather("Clustering each view", runner, pending)
+    refuse_absent(part.absent for part in new)
+    widths = np.ones(len(voices), int)
+    widths[: len(new)] = [len(part.names) for part in new]
+    return join_labelings(new + old, reading.id), np.repeat(shares / widths, widths)
+
+
+def view_task(holding: Holding, recipe: Recipe, seed: int) -> Labelings:
+    """All that leaves the site is what this returns."""
+    family = recipe.family or Gaussian()
+    records = read_records(
+        holding.data, family, holding.reading, threads=holding.threads, one_of_many=True
+    )
+    source = records.cached(CACHED_CELLS)
+    ids = [block.ids for block in source.read() if block.ids is not None]
+    codes = cluster_view(source, recipe, stream(seed, "view", holding.name))
+    name, width = holding.name, codes.shape[1]
+    names = [f"{name}:{i + 1}" for i in range(width)] if width > 1 else [name]
+    labelings = Labelings(name, names, codes, np.concatenate(ids) if ids else None, records.absent)
+    if holding.home is not None:
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        entry = {"time": time, "labelings": width, "records": len(codes), "id": holding.reading.id}
+        with (holding.home / "releases.log").open("a") as log:
+            log.write(json.dumps(entry) + "\n")
+    return labelings
+
+
+def _refuse_unaligned(sources: Sequence[Any], reading: Reading) -> None:
+    """Without ids, rows are matched by position."""
+    if reading.id or reading.sequence:
+        return
+    indexes = [source.index for source in sources if hasattr(source, "iloc")]
+    if not all(index.equals(indexes[0]) for index in indexes):
+        raise DataError("The frames' indexes differ. Name their id column: Reading(id=...).")

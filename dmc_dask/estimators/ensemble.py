@@ -1,0 +1,75 @@
+"""The scikit-learn face of `dmc ensemble`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from dmc_dask.dataflow.ensemble import label_views, make_recipes
+from dmc_dask.dataflow.progress import Progress
+from dmc_dask.dataflow.sites import as_sites
+from dmc_dask.estimators.consensus import BaseConsensus
+from dmc_dask.io.atomic import Location
+from dmc_dask.io.labels import check_labels_target
+from dmc_dask.io.reading import Reading
+
+
+class Ensemble(BaseConsensus):
+    """Cluster each view of the same objects where it is held, and combine the labelings.
+
+    Takes the arguments of `Consensus` and has its fitted attributes, with the objects' `ids_`.
+    Each of the next three is one value for all views, or a list with one for each.
+
+    family: of the mixtures. By default, Gaussians on a view's principal axes.
+    clusterer: a scikit-learn clusterer to use in place of mixtures.
+    local_clusters: components per mixture. "auto" is n_clusters, or else chosen by BIC.
+    reading: how to read the views. Reading(id="...") joins them on that column; without it,
+        their rows are matched by position.
+    """
+
+    def __init__(
+        self,
+        n_clusters: int | str = "auto",
+        *,
+        family: Any = None,
+        clusterer: Any = None,
+        local_clusters: Any = "auto",
+        method: str = "auto",
+        refine: bool = False,
+        reading: Reading | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        super().__init__(n_clusters, method=method, refine=refine, random_state=random_state)
+        self.family = family
+        self.clusterer = clusterer
+        self.local_clusters = local_clusters
+        self.reading = reading
+
+    def fit(
+        self,
+        views: Sequence[Any],
+        y: None = None,
+        *,
+        segmentations: Sequence[Any] = (),
+        weights: Mapping[str, float] | None = None,
+        output: Location | None = None,
+    ) -> Self:
+        """views: a list of Site, paths, frames or arrays.
+
+        segmentations: a list of paths, frames or arrays of further labelings.
+        weights: by the name of a view, or of a column of segmentations.
+        output: a new .zarr, .csv or .parquet path.
+        """
+        sites, settings = as_sites(views), self._settings()
+        if output is not None:
+            check_labels_target(output)
+        if not isinstance(segmentations, list | tuple):
+            segmentations = [segmentations]
+        recipes = make_recipes(
+            len(sites), settings, self.local_clusters, self.family, self.clusterer
+        )
+        reading = self.reading or Reading()
+        joined, shares = label_views(
+            sites, recipes, segmentations, reading, weights, settings.seed, Progress()
+        )
+        return self._combine(joined, settings, shares, output)
