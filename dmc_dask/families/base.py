@@ -13,7 +13,7 @@ import numpy as np
 from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Components, Statistics
 from dmc_dask.families.blocks import Block
-from dmc_dask.families.posterior import posterior
+from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.schema import Schema
 
 B = TypeVar("B", bound=Block)
@@ -97,6 +97,10 @@ class Family(ABC, Generic[B, C, S]):
     def inherit(self, released: C, weights: np.ndarray, virtual: B) -> C:
         """The base of a global model, from the mean model and some of its virtual records."""
         return self.survey(virtual, 0)
+
+    def excerpt(self, sample: B, k: int, rng: np.random.Generator) -> B:
+        """As much of a sample as is worth spending on starts, where records can be very large."""
+        return sample
 
     @abstractmethod
     def start(self, base: C, sample: B, k: int, rng: np.random.Generator) -> tuple[np.ndarray, C]:
@@ -188,6 +192,11 @@ class Family(ABC, Generic[B, C, S]):
         """Components that owe nothing to screened-out records, if `statistics` would echo them."""
         return components
 
+    def group_statistics(self, components: C, block: B, groups: np.ndarray) -> S:
+        """What `protect` is given. It may hold more than `statistics`, as long as it adds."""
+        shares = one_hot(groups, len(components)) * block.record_weights()
+        return self.statistics(components, block, shares)
+
     @abstractmethod
     def protect(
         self, components: C, counts: np.ndarray, statistics: S, rng: np.random.Generator
@@ -215,7 +224,7 @@ def fences(values: np.ndarray, support: Support, least_width: Any = 0.0) -> np.n
     count = np.maximum((~np.isnan(values)).sum(axis=0, keepdims=True), 1)
     rank = np.minimum(support.records - 1, count // 4)
     low, high = (np.take_along_axis(ordered, at, axis=0)[0] for at in (rank, count - 1 - rank))
-    reach = 2 * np.maximum(high - low, least_width)
+    reach = 3 * np.maximum(high - low, least_width)
     return np.array([low - reach, high + reach])
 
 

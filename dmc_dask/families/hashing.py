@@ -6,6 +6,7 @@ from dmc_dask.families.jit import kernel
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _NAN_BITS = np.float64(np.nan).view(np.uint64)
+_PATTERN = 0.25  # a record that this share of a site repeats is a pattern, not a person
 
 
 @kernel
@@ -37,3 +38,16 @@ def hash_rows(values: np.ndarray) -> np.ndarray:
 
 def scramble(words: np.ndarray) -> np.ndarray:
     return hash_runs(words, np.arange(len(words) + 1))
+
+
+def count_votes(prints: np.ndarray) -> np.ndarray:
+    """1 for each record that counts towards a group's size.
+
+    Where most records are unique, copies of one are the same person, and count once.
+    """
+    _, first, inverse, copies = np.unique(prints, True, True, True)
+    if (copies == 1).sum() < len(prints) / 2:
+        return np.ones(len(prints))
+    votes = (copies[inverse] >= _PATTERN * len(prints)).astype(float)
+    votes[first] = 1
+    return votes

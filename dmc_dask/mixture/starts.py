@@ -57,4 +57,5 @@ def search(
     base: Model, sample: Block, k: int, n_init: int, rng: np.random.Generator, threads: int = 1
 ) -> Fit:
     """The best trial of n_init starts."""
+    sample = base.family.excerpt(sample, k, rng)
     return best(trial(start(base, sample, k, own), sample, threads) for own in rng.spawn(n_init))

@@ -17,7 +17,6 @@ import numpy as np
 from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.families.arrays import Components
 from dmc_dask.families.blocks import Block, concatenate
-from dmc_dask.families.posterior import one_hot
 from dmc_dask.mixture.em import Totals, m_step, over, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
@@ -188,8 +187,9 @@ def _tally_groups(source: Source, grouping: Grouping, model: Model, secret: byte
         screened, groups = grouping(block, prints)
         counted = screened.record_weights() > 0
         stray = np.flatnonzero(~counted & (block.record_weights() > 0))
+        statistics = model.family.group_statistics(model.components, screened, groups)
         return _Tally(
-            tally(model, screened, one_hot(groups, k)),
+            Totals(np.bincount(groups, screened.record_weights(), k), 0.0, statistics),
             np.bincount(groups[counted], minlength=k),
             _digest(secret, prints.tobytes()),
             [block[stray]] if len(stray) else [],

@@ -12,13 +12,11 @@ import numpy as np
 
 from dmc_dask.families.base import Screen, Support
 from dmc_dask.families.blocks import Block
-from dmc_dask.families.hashing import scramble
+from dmc_dask.families.hashing import count_votes, scramble
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import posterior
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.support import Censor, censor
-
-_PATTERN = 0.25  # a record that this share of a site repeats is a pattern, not a person
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +50,7 @@ def group(
     With `merge`, the records of a component that is too small join others; else they are left out.
     """
     prints = sample.fingerprints()
-    votes, uniforms = _votes(prints), _uniforms(prints, salt)
+    votes, uniforms = count_votes(prints), _uniforms(prints, salt)
     scores = model.family.log_density(model.components, sample)
     kept = np.ones(model.n_components, bool)
     while kept.any():
@@ -77,19 +75,6 @@ def group(
         small = np.argsort(sizes, kind="stable")[: -(-(sizes < support.records).sum() // 2)]
         kept[np.flatnonzero(kept)[small]] = False
     return None
-
-
-def _votes(prints: np.ndarray) -> np.ndarray:
-    """1 for each record that counts towards a group's size.
-
-    Where most records are unique, copies of one are the same person, and count once.
-    """
-    _, first, inverse, copies = np.unique(prints, True, True, True)
-    if (copies == 1).sum() < len(prints) / 2:
-        return np.ones(len(prints))
-    votes = (copies[inverse] >= _PATTERN * len(prints)).astype(float)
-    votes[first] = 1
-    return votes
 
 
 def _uniforms(prints: np.ndarray, salt: np.uint64) -> np.ndarray:

@@ -79,12 +79,12 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def start(
         self, base: GaussianComponents, sample: Table, k: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, GaussianComponents]:
-        features = self._features(base, sample, tame=rng.random() < 0.75)
+        features = self.features(base, sample, tame=rng.random() < 0.75)
         groups = kmeans(features, sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
         return counts, self._of_groups(base, sample, groups, len(counts))
 
-    def _features(self, base: GaussianComponents, sample: Table, tame: bool) -> np.ndarray:
+    def features(self, base: GaussianComponents, sample: Table, tame: bool) -> np.ndarray:
         """Points for k-means, free of units unless the covariance depends on them.
 
         tame: draw far values in, so that outliers do not take all the centres.
