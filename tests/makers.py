@@ -23,12 +23,36 @@ def gaussian(covariance, missing=0.0):
     return make
 
 
+def symbols(labels, rng):
+    """Sticky, alternating and cycling sequences of unequal length."""
+    letters = np.array(["a", "b", "c", "d"])
+    moves = np.array([[0.91, 0.03, 0.03, 0.03], [0.03, 0.03, 0.91, 0.03], [0.03, 0.91, 0.03, 0.03]])
+    paths = (rng.choice(4, rng.integers(12, 30), p=moves[label]) for label in labels)
+    return dmc_dask.CategoricalHMM(4), [letters[(p.cumsum() + rng.integers(4)) % 4] for p in paths]
+
+
+def signals(n_mix, missing=0.0):
+    def make(labels, rng):
+        levels = np.array([[[0, 0], [4, 4]], [[0, 4], [4, 0]], [[8, 0], [8, 4]]])
+        sequences = []
+        for label in labels:
+            states = (rng.random(rng.integers(8, 20)) < 0.2).cumsum() + rng.integers(2)
+            steps = levels[label, states % 2] + rng.normal(size=(len(states), 2))
+            sequences.append(np.where(rng.random(steps.shape) < missing, np.nan, steps))
+        return dmc_dask.GaussianHMM(2, n_mix), sequences
+
+    return make
+
+
 MAKERS = {
     "gaussian-full": gaussian("full"),
     "gaussian-tied": gaussian("tied"),
     "gaussian-diag": gaussian("diag"),
     "gaussian-spherical": gaussian("spherical"),
     "gaussian-gaps": gaussian("full", missing=0.2),
+    "categorical-hmm": symbols,
+    "gaussian-hmm": signals(n_mix=1),
+    "gaussian-hmm-mixed-gaps": signals(n_mix=2, missing=0.1),
 }
 
 

@@ -1,0 +1,220 @@
+"""Hidden Markov models of sequences of symbols."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DataError, DmcError
+from dmc_dask.families.arrays import axes
+from dmc_dask.families.base import Trait, top_traits
+from dmc_dask.families.blocks import Sequences, Table
+from dmc_dask.families.cells import level_name
+from dmc_dask.families.hmm.chain import (
+    ChainCounts,
+    Chains,
+    HiddenMarkov,
+    check_distributions,
+    distributions,
+    occupancy,
+)
+from dmc_dask.families.hmm.protection import blur_counts, divide
+from dmc_dask.families.hmm.recursions import LEAST
+from dmc_dask.families.hmm.sampling import draw
+from dmc_dask.families.hmm.sweep import Emitter, Sums
+from dmc_dask.families.schema import Schema
+
+MAX_SYMBOLS = 100_000
+_FREQUENT = 12  # symbols whose pairs describe a sequence for the start
+_BUCKETS = 256  # rarer symbols share a feature
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolChains(Chains):
+    """emissions: each state's probability of each symbol, and last of any other."""
+
+    emissions: np.ndarray = axes("component", "state", "slot", absent=1e-10)
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolCounts(ChainCounts):
+    emissions: np.ndarray = axes("component", "state", "slot")
+
+
+@dataclass(frozen=True)
+class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
+    """Each component is a hidden Markov model of sequences of symbols: strings or integers.
+
+    Sequences may differ in length. None and NaN are missing steps, and are marginalised.
+    """
+
+    name = "categorical-hmm"
+    components_type = SymbolChains
+    statistics_type = SymbolCounts
+
+    def is_categorical(self, column: str) -> bool:
+        return True
+
+    def survey(self, sample: Sequences, min_support: int) -> SymbolChains:
+        if len(sample.schema.columns) != 1:
+            raise DataError(
+                f"A step must be one symbol, but has {len(sample.schema.columns)} columns. "
+                "Leave out the others (--ignore), or use the gaussian-hmm family for numbers."
+            )
+        if len(sample.schema.slots) > MAX_SYMBOLS + 1:
+            raise DataError(
+                f"There are more than {MAX_SYMBOLS:,} symbols. For numbers use gaussian-hmm."
+            )
+        frequencies = _frequencies(sample, np.zeros(len(sample), np.intp))
+        return SymbolChains(
+            *self._flat_chain(sample), frequencies[:, None].repeat(self.n_states, 1)
+        )
+
+    def _emitter(self, components: SymbolChains, steps: Table) -> Emitter:
+        k, n_states, n_slots = components.emissions.shape
+        tables = np.ones((k, 1 + n_slots, n_states))
+        np.maximum(components.emissions.swapaxes(1, 2), LEAST, out=tables[:, 1:])
+        codes = np.require(steps.codes[:, 0], np.int32, ["C", "W"])
+        return Emitter(tables[0].size, symbols=(codes, tables))
+
+    def _named(self, sums: Sums, histograms: np.ndarray) -> SymbolCounts:
+        n_rows, size = sums.emitted.shape
+        emitted = sums.emitted.reshape(n_rows, size // self.n_states, self.n_states)
+        return SymbolCounts(
+            sums.starts, sums.transitions, histograms, emitted[:, 1:].swapaxes(1, 2)
+        )
+
+    def _emit(
+        self, components: SymbolChains, schema: Schema, states: np.ndarray, rng: np.random.Generator
+    ) -> Table:
+        codes = draw(components.emissions, states, rng).astype(np.int32)
+        return Table(schema, np.empty((len(states), 0)), codes[:, None])
+
+    def _features(self, base: SymbolChains, sample: Sequences) -> np.ndarray:
+        """The roots of each sequence's frequencies of symbols, and of pairs of them."""
+        ranks = np.argsort(np.argsort(-base.emissions[0, 0]))
+        ranked = np.append(ranks, len(ranks))[sample.steps.codes[:, 0]]
+        owners, n = np.arange(len(sample)).repeat(sample.lengths), len(sample)
+
+        def roots(owners: np.ndarray, items: np.ndarray, size: int) -> np.ndarray:
+            counts = np.bincount(owners * size + items, minlength=n * size).reshape(n, size)
+            return np.sqrt(divide(counts, counts.sum(axis=1, keepdims=True)))
+
+        seen, size = ranked < len(ranks), min(len(ranks), _FREQUENT)
+        singles = roots(owners[seen], ranked[seen] % _BUCKETS, min(len(ranks), _BUCKETS))
+        paired = (owners[1:] == owners[:-1]) & seen[1:] & seen[:-1]
+        coarse = np.minimum(ranked, size - 1)
+        pairs = roots(owners[1:][paired], (coarse[:-1] * size + coarse[1:])[paired], size**2)
+        return np.hstack([singles, pairs])
+
+    def _guess(
+        self, base: SymbolChains, sample: Sequences, groups: np.ndarray, rng: np.random.Generator
+    ) -> SymbolChains:
+        """Each state favours one of the group's frequent symbols, so EM starts near their chain."""
+        frequencies = _frequencies(sample, groups)
+        (k, n_slots), states = frequencies.shape, np.arange(self.n_states)
+        ranked = np.argsort(-frequencies * rng.gamma(4, size=(k, n_slots)), axis=1)
+        n_present = np.maximum((frequencies > 1e-3).sum(axis=1, keepdims=True), 1)
+        favoured = np.take_along_axis(ranked, states % n_present, axis=1)
+        emissions = frequencies[:, None] * rng.gamma(4, 1 / 4, (k, self.n_states, n_slots))
+        emissions[np.arange(k)[:, None], states, favoured] += 1
+        return replace(
+            base[np.zeros(k, np.intp)],
+            transitions=distributions(rng.gamma(4, size=(k, self.n_states, self.n_states))),
+            emissions=distributions(emissions),
+        )
+
+    def maximise(
+        self, components: SymbolChains, counts: np.ndarray, statistics: SymbolCounts
+    ) -> SymbolChains:
+        # A state that was never visited emits what the others do.
+        emitted = statistics.emissions
+        unused = ~emitted.any(axis=2, keepdims=True)
+        emitted = emitted + unused * emitted.sum(axis=1, keepdims=True)
+        return replace(
+            self._maximise_chain(components, statistics), emissions=distributions(emitted)
+        )
+
+    def n_parameters(self, components: SymbolChains) -> int:
+        k, n_states, n_slots = components.emissions.shape
+        return k * (self._n_chain_parameters() + n_states * max(n_slots - 2, 0))
+
+    def validate(self, components: SymbolChains, schema: Schema) -> None:
+        super().validate(components, schema)
+        if len(schema.columns) != 1 or not schema.levels:
+            raise DmcError("the steps are not one categorical column")
+        check_distributions("emissions", components.emissions)
+
+    def profile(
+        self, components: SymbolChains, weights: np.ndarray, schema: Schema, top: int = 5
+    ) -> list[list[Trait]]:
+        """The share of steps with each symbol, and of steps that repeat the one before."""
+        visits, emissions = occupancy(components), components.emissions
+        shares = np.einsum("ki,kis->ks", visits, emissions)[:, :-1]
+        repeats = np.einsum(
+            "ki,kij,kij->k", visits, components.transitions, emissions @ emissions.mT
+        )
+        values = np.column_stack([shares, repeats])
+        overall = weights @ values
+        scores = (values - overall) / np.sqrt(values + overall)
+        scores[:, -1] = np.abs(scores[:, -1])
+        names = [*schema.levels[schema.columns[0]], "(same as the step before)"]
+        return top_traits(names, values, weights, scores, top)
+
+    def protect(
+        self,
+        components: SymbolChains,
+        counts: np.ndarray,
+        statistics: SymbolCounts,
+        rng: np.random.Generator,
+    ) -> SymbolCounts:
+        emissions = blur_counts(statistics.emissions, rng)
+        return self._protect_chain(replace(statistics, emissions=emissions), counts, rng)
+
+    def _to_hmmlearn(self, component: SymbolChains, schema: Schema) -> Any:
+        from hmmlearn import hmm
+
+        levels = schema.levels[schema.columns[0]]
+        symbols: list[str | None] = list(levels)
+        # hmmlearn's symbols are small whole numbers, so those keep their meaning.
+        if levels and all(_is_index(level) for level in levels):
+            symbols = [None] * (int(levels[-1]) + 1)
+            for level in levels:
+                symbols[int(level)] = level
+        model = hmm.CategoricalHMM(self.n_states, n_features=len(symbols) + 1, init_params="")
+        model.emissionprob_ = np.zeros((self.n_states, len(symbols) + 1))
+        model.emissionprob_[:, [*(s is not None for s in symbols), True]] = component.emissions[0]
+        model.symbols_ = [*symbols, None]
+        return model
+
+    def _from_hmmlearn(self, fitted: Any, base: SymbolChains, schema: Schema) -> SymbolChains:
+        if not hasattr(fitted, "emissionprob_") or hasattr(fitted, "n_trials"):
+            raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
+        given = np.array(fitted.emissionprob_, float)
+        slots = {level: i for i, (_, level) in enumerate(schema.slots)}
+        symbols = getattr(fitted, "symbols_", range(given.shape[1]))
+        names = [None if symbol is None else level_name(symbol) for symbol in symbols]
+        if len(names) != given.shape[1] or (
+            len(slots) > 1 and not set(names) & set(slots) - {None}
+        ):
+            raise DmcError(
+                "The fitted model's symbols are not the site's. Give the records as its integers, "
+                "or set its `symbols_` to the symbol of each column of `emissionprob_`."
+            )
+        emissions = np.zeros((len(slots), self.n_states))
+        np.add.at(emissions, [slots.get(name, -1) for name in names], given.T)
+        return replace(base, emissions=distributions(emissions.T[None]))
+
+
+def _is_index(level: str) -> bool:
+    return level.isdecimal() and len(level) < 7 and level == str(int(level))
+
+
+def _frequencies(sample: Sequences, groups: np.ndarray) -> np.ndarray:
+    """Each group's distribution of symbols."""
+    k, size = groups.max() + 1, len(sample.schema.slots) + 1
+    cells = groups.repeat(sample.lengths) * size + sample.steps.codes[:, 0] + 1
+    counts = np.bincount(cells, sample.record_weights().repeat(sample.lengths), k * size)
+    return distributions(counts.reshape(k, size)[:, 1:])

@@ -1,0 +1,320 @@
+"""What all hidden Markov families share: everything but the emissions."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.arrays import Components, Statistics, axes
+from dmc_dask.families.base import Family, Screen, Support, fences
+from dmc_dask.families.blocks import BLOCK_CELLS, Sequences, Table
+from dmc_dask.families.hashing import count_votes
+from dmc_dask.families.hmm import lengths
+from dmc_dask.families.hmm.protection import Ratios, blur_counts, divide, jitter
+from dmc_dask.families.hmm.sampling import draw, walk
+from dmc_dask.families.hmm.sweep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Emitter, Sums, sweep
+from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.posterior import one_hot
+from dmc_dask.families.schema import Schema
+
+MAX_STATES = 256
+_LEAST_MASS = 1e-6  # what a distribution keeps, in all, for outcomes that were never seen
+_SHORT = 100  # steps; the shares of longer sequences are mostly zero, which two passes exploit
+_SEARCH_STEPS = 300_000
+_VIRTUAL_STEPS = 500_000
+
+
+@dataclass(frozen=True, eq=False)
+class Chains(Components):
+    """lengths: the share of sequences in each bin of `lengths.EDGES`."""
+
+    starts: np.ndarray = axes("component", "state")
+    transitions: np.ndarray = axes("component", "state", "state")
+    lengths: np.ndarray = axes("component", "length")
+
+
+@dataclass(frozen=True, eq=False)
+class ChainCounts(Statistics):
+    starts: np.ndarray = axes("component", "state")
+    transitions: np.ndarray = axes("component", "state", "state")
+    lengths: np.ndarray = axes("component", "length")
+
+
+C = TypeVar("C", bound=Chains)
+S = TypeVar("S", bound=ChainCounts)
+
+
+@dataclass(frozen=True)
+class HiddenMarkov(Family[Sequences, C, S]):
+    n_states: int = 5
+
+    sequential = True
+    allows_missing = True
+
+    def __post_init__(self) -> None:
+        check_size("n_states", self.n_states, MAX_STATES)
+
+    # What each kind of emission supplies
+
+    @abstractmethod
+    def _emitter(self, components: C, steps: Table) -> Emitter: ...
+
+    @abstractmethod
+    def _named(self, sums: Sums, histograms: np.ndarray) -> S:
+        """The kernels' sums as statistics."""
+
+    @abstractmethod
+    def _emit(
+        self, components: C, schema: Schema, states: np.ndarray, rng: np.random.Generator
+    ) -> Table:
+        """A step from each state; states are numbered through all the components."""
+
+    @abstractmethod
+    def _features(self, base: C, sample: Sequences) -> np.ndarray:
+        """A point for each sequence, near those of sequences that behave alike."""
+
+    @abstractmethod
+    def _guess(self, base: C, sample: Sequences, groups: np.ndarray, rng: np.random.Generator) -> C:
+        """A rough component for each group, with states that differ."""
+
+    def _bottoms(self, statistics: S) -> dict[str, np.ndarray]:
+        """What the M-step divides each statistic by."""
+        return {name: array.sum(axis=-1, keepdims=True) for name, array in statistics.items()}
+
+    # Fitting
+
+    def _flat_chain(self, sample: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        histogram = lengths.histograms(sample, sample.record_weights()[None])
+        even = np.full((1, self.n_states, self.n_states), 1 / self.n_states)
+        return even[:, 0], even, histogram / histogram.sum()
+
+    def excerpt(self, sample: Sequences, k: int, rng: np.random.Generator) -> Sequences:
+        budget = max(_SEARCH_STEPS, 20_000 * k)
+        if len(sample.steps) <= budget:
+            return sample
+        most = int(budget / np.minimum(sample.lengths, 300).mean())
+        if len(sample) > most:
+            sample = sample[np.sort(rng.choice(len(sample), most, replace=False))]
+        return lengths.cropped(sample, lengths.even_cap(sample.lengths, budget))
+
+    def start(
+        self, base: C, sample: Sequences, k: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, C]:
+        weights, features = sample.record_weights(), self._features(base, sample)
+        groups = kmeans(features - features.mean(axis=0), weights, k, rng)
+        guess = self._guess(base, sample, groups, rng)
+        return np.bincount(groups, weights), self._of_groups(guess, sample, groups, 10)
+
+    def _of_groups(self, components: C, sample: Sequences, groups: np.ndarray, steps: int) -> C:
+        """Some EM steps in which every sequence stays in its group."""
+        shares = one_hot(groups, len(components)) * sample.record_weights()
+        for _ in range(steps):
+            statistics = self.statistics(components, sample, shares)
+            components = self.maximise(components, shares.sum(axis=1), statistics)
+        return components
+
+    def _sweep(
+        self, mode: int, components: C, block: Sequences, order: np.ndarray, *shares: np.ndarray
+    ) -> tuple[float, Sums]:
+        chain = components.starts, components.transitions
+        return sweep(mode, *chain, self._emitter(components, block.steps), block, order, *shares)
+
+    def log_density(self, components: C, block: Sequences) -> np.ndarray:
+        scores = np.empty((len(components), len(block)))
+        self._sweep(SCORE, components, block, _longest_first(block), scores)
+        return scores
+
+    def statistics(self, components: C, block: Sequences, shares: np.ndarray) -> S:
+        order, shares = _longest_first(block), np.ascontiguousarray(shares)
+        active = (shares > NEGLIGIBLE * block.record_weights())[:, order]
+        emitter, parts = self._emitter(components, block.steps), []
+        for j, own in enumerate(active):
+            one = slice(j, j + 1)
+            chain = components.starts[one], components.transitions[one]
+            parts.append(sweep(TALLY, *chain, emitter.of(one), block, order[own], shares[one])[1])
+        sums = Sums(*map(np.concatenate, zip(*parts, strict=True)))
+        return self._named(sums, lengths.histograms(block, shares))
+
+    def expect(
+        self, components: C, log_weights: np.ndarray, block: Sequences
+    ) -> tuple[np.ndarray, float, S]:
+        if len(components) > 2 and len(block.steps) > _SHORT * len(block):
+            return super().expect(components, log_weights, block)
+        shares, order = np.empty((len(components), len(block))), _longest_first(block)
+        log_likelihood, sums = self._sweep(BOTH, components, block, order, shares, log_weights)
+        statistics = self._named(sums, lengths.histograms(block, shares))
+        return shares.sum(axis=1), log_likelihood, statistics
+
+    def _maximise_chain(self, components: C, statistics: S) -> C:
+        return replace(
+            components,
+            starts=distributions(statistics.starts),
+            transitions=distributions(statistics.transitions),
+            lengths=divide(statistics.lengths, statistics.lengths.sum(axis=1, keepdims=True)),
+        )
+
+    def sample(
+        self,
+        components: C,
+        schema: Schema,
+        labels: np.ndarray,
+        rng: np.random.Generator,
+        longest: int | None = None,
+    ) -> Sequences:
+        sizes = lengths.within(draw(components.lengths, labels, rng), rng).clip(None, longest)
+        states = walk(components.starts, components.transitions, labels, sizes, rng)
+        return Sequences.of_lengths(self._emit(components, schema, states, rng), sizes)
+
+    def _n_chain_parameters(self) -> int:
+        return (self.n_states + 1) * (self.n_states - 1)
+
+    def validate(self, components: C, schema: Schema) -> None:
+        if components.starts.shape[1] != self.n_states:
+            raise DmcError(f"starts do not have {self.n_states} states")
+        if components.lengths.shape[1] != lengths.N_BINS:
+            raise DmcError(f"lengths do not have {lengths.N_BINS} bins")
+        for name in ("starts", "transitions", "lengths"):
+            check_distributions(name, getattr(components, name))
+
+    # Merging
+
+    def representatives(
+        self, components: C, schema: Schema, rng: np.random.Generator
+    ) -> tuple[Sequences, int]:
+        longest = 200
+        steps = np.minimum(lengths.typical(components.lengths), longest).mean()
+        m = int(np.clip(1000 / steps, 8, 64))
+        labels = np.arange(len(components)).repeat(m)
+        return self.sample(components, schema, labels, rng, longest), m
+
+    def virtual_size(self, components: C) -> int:
+        k, steps = len(components), lengths.typical(components.lengths).mean()
+        wanted = min(super().virtual_size(components), max(_VIRTUAL_STEPS, 30_000 * k) / steps)
+        # However long they are, it takes some sequences to tell the components' shares.
+        return int(max(wanted, min(100 * k, 10 * _VIRTUAL_STEPS / steps), 4 * k))
+
+    # The gate
+
+    def screen(
+        self, components: C, sample: Sequences, groups: np.ndarray, support: Support
+    ) -> Screen[Sequences]:
+        """Leave out what is unlikely step for step, and crop what is long enough to dominate."""
+        own = self.log_density(components, sample)[groups, np.arange(len(sample))] / sample.lengths
+        members = [groups == j for j in range(len(components))]
+        lowest = np.array([fences(own[member], support, 0.5)[0] for member in members])
+        caps = np.array([2 * _common_length(sample.lengths[m], support) for m in members])
+        return lambda block, groups, own: lengths.cropped(
+            block.reweighted(own >= lowest[groups] * block.lengths), caps[groups]
+        )
+
+    def reset(self, components: C, sample: Sequences, groups: np.ndarray) -> C:
+        # States that served only screened-out sequences get no visits, and lose their parameters.
+        return self._of_groups(components, sample, groups, 5)
+
+    def group_statistics(self, components: C, block: Sequences, groups: np.ndarray) -> S:
+        """Each statistic gets a last axis, with the five sums of `Ratios`."""
+        order, own_bins = _longest_first(block), lengths.bins(block.lengths)
+        shares = (block.record_weights() * count_votes(block.fingerprints()))[None]
+        emitter, per_group = self._emitter(components, block.steps), []
+        size = max(8, BLOCK_CELLS // (emitter.size + self.n_states**2 + lengths.N_BINS))
+        for j in range(len(components)):
+            members, one = order[((groups == j) & (shares[0] > 0))[order]], slice(j, j + 1)
+            chain, sums = (components.starts[one], components.transitions[one]), {}
+            for some in np.array_split(members, len(members) // size + 1):
+                apart = sweep(APART, *chain, emitter.of(one), block, some, shares)[1]
+                each = self._named(apart, np.eye(lengths.N_BINS)[own_bins[some]])
+                bottoms = self._bottoms(each)
+                for name, top in each.items():
+                    sums[name] = sums.get(name, 0) + Ratios.sums(top, bottoms[name])
+            per_group.append(sums)
+        return replace(each, **{name: np.array([g[name] for g in per_group]) for name in sums})
+
+    def _protect_chain(self, statistics: S, counts: np.ndarray, rng: np.random.Generator) -> S:
+        """Blur the chain's statistics, given those of the emissions blurred."""
+        histograms = Ratios.of(statistics.lengths).top
+        coarse = np.array([lengths.coarsened(histogram) for histogram in histograms])
+        blurred = replace(
+            statistics,
+            starts=blur_counts(statistics.starts, rng),
+            transitions=blur_counts(statistics.transitions, rng),
+            lengths=jitter(coarse, coarse, rng),
+        )
+        return blurred.scaled(divide(counts, histograms.sum(axis=1)))  # copies counted once
+
+    # hmmlearn
+
+    @abstractmethod
+    def _to_hmmlearn(self, component: C, schema: Schema) -> Any:
+        """A model with the emissions of one component."""
+
+    @abstractmethod
+    def _from_hmmlearn(self, fitted: Any, base: C, schema: Schema) -> C:
+        """`base` with the model's emissions."""
+
+    def to_hmmlearn(self, components: C, schema: Schema) -> list[Any]:
+        """An hmmlearn model for each component, which gives every sequence the same score."""
+        models = [self._to_hmmlearn(components[[j]], schema) for j in range(len(components))]
+        for j, model in enumerate(models):
+            model.startprob_ = components.starts[j].copy()
+            model.transmat_ = components.transitions[j].copy()
+        return models
+
+    def from_external(self, fitted: Any, base: C, schema: Schema) -> tuple[np.ndarray, C]:
+        """From one fitted hmmlearn model, or a list of them. The gate counts their shares."""
+        models = list(fitted) if isinstance(fitted, list | tuple) else [fitted]
+        parts = []
+        for model in models or [fitted]:
+            if not (hasattr(model, "startprob_") and hasattr(model, "transmat_")):
+                return super().from_external(model, base, schema)
+            if len(model.startprob_) != self.n_states:
+                n_states = len(model.startprob_)
+                raise DmcError(f"The fitted model has {n_states} states: set n_states={n_states}.")
+            chain = (
+                distributions(np.array([p], float)) for p in (model.startprob_, model.transmat_)
+            )
+            part = replace(base, **dict(zip(("starts", "transitions"), chain, strict=True)))
+            parts.append(self._from_hmmlearn(model, part, schema))
+            self.validate(parts[-1], schema)
+        return np.ones(len(parts)), type(base).pool(parts, [1.0] * len(parts))
+
+
+def distributions(counts: np.ndarray) -> np.ndarray:
+    """The likeliest distributions along the last axis among those that rule nothing out."""
+    shares = divide(counts, counts.sum(axis=-1, keepdims=True))
+    shares = np.maximum(shares, _LEAST_MASS / counts.shape[-1])
+    return shares / shares.sum(axis=-1, keepdims=True)
+
+
+def occupancy(components: Chains) -> np.ndarray:
+    """The share of its steps that a sequence of typical length spends in each state."""
+    shares = []
+    for j, steps in enumerate(np.rint(lengths.typical(components.lengths)).astype(int)):
+        # A power of this matrix holds the sum of the transition matrix's lower powers.
+        n = len(components.starts[j])
+        summing = np.block([[components.transitions[j], np.eye(n)], [np.zeros((n, n)), np.eye(n)]])
+        shares.append(components.starts[j] @ np.linalg.matrix_power(summing, steps)[:n, n:] / steps)
+    return np.array(shares)
+
+
+def check_size(name: str, value: Any, most: int) -> None:
+    if not isinstance(value, Integral) or not 1 <= value <= most:
+        raise DmcError(f"{name} must be a whole number from 1 to {most}.")
+
+
+def check_distributions(name: str, array: np.ndarray) -> None:
+    if not ((array >= 0).all() and (np.abs(array.sum(axis=-1) - 1) < 1e-4).all()):
+        raise DmcError(f"{name} are not probabilities that sum to 1")
+
+
+def _longest_first(block: Sequences) -> np.ndarray:
+    return np.argsort(-block.lengths, kind="stable")
+
+
+def _common_length(sizes: np.ndarray, support: Support) -> int:
+    """A length that several sequences reach."""
+    return int(np.sort(sizes)[-1 - min(support.records - 1, len(sizes) // 4)])

@@ -1,0 +1,333 @@
+"""Hidden Markov models whose states emit a Gaussian, or a mixture of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.arrays import axes
+from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
+from dmc_dask.families.blocks import Sequences, Table
+from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.families.gaussian.parameters import GaussianComponents
+from dmc_dask.families.hmm.chain import (
+    ChainCounts,
+    Chains,
+    HiddenMarkov,
+    check_distributions,
+    check_size,
+    distributions,
+    occupancy,
+)
+from dmc_dask.families.hmm.protection import blur_counts, blur_moments, divide
+from dmc_dask.families.hmm.recursions import LEAST
+from dmc_dask.families.hmm.sampling import draw
+from dmc_dask.families.hmm.sweep import Emitter, Sums
+from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.schema import Schema
+
+MAX_MIX = 64
+_STEPS = Gaussian("diag")  # what holds for its rows holds for steps: floors, units, absent columns
+_SURVEYED = 50_000  # steps
+_CLUSTERED = 1500  # steps of each group, from which its states are guessed
+
+
+@dataclass(frozen=True, eq=False)
+class NormalChains(Chains):
+    """Each state mixes normals with independent columns. The rest is as in GaussianComponents."""
+
+    mixing: np.ndarray = axes("component", "state", "mix")
+    means: np.ndarray = axes("component", "state", "mix", "column", absent=np.nan)
+    variances: np.ndarray = axes("component", "state", "mix", "column", absent=np.nan)
+    floor: np.ndarray = axes("column")
+    constant: np.ndarray = axes("column")
+
+    @cached_property
+    def normals(self) -> GaussianComponents:
+        """The normals of all states and components, one after another."""
+        means, variances = (a.reshape(-1, len(self.floor)) for a in (self.means, self.variances))
+        return GaussianComponents(means, variances, self.floor, self.constant)
+
+    @property
+    def filled(self) -> tuple[np.ndarray, np.ndarray]:
+        means, variances = self.normals.filled
+        return means.reshape(self.means.shape), variances.reshape(self.means.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class NormalMoments(ChainCounts):
+    """Visits to each normal, and the sums of `Moments` over them."""
+
+    mixing: np.ndarray = axes("component", "state", "mix")
+    first: np.ndarray = axes("component", "state", "mix", "column")
+    second: np.ndarray = axes("component", "state", "mix", "column")
+    observed: np.ndarray = axes("component", "state", "mix", "column")
+
+
+@dataclass(frozen=True)
+class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
+    """Each component is a hidden Markov model of (steps, channels) arrays.
+
+    A state emits a mixture of n_mix Gaussians with diagonal covariances. Sequences may differ in
+    length, and NaN cells are marginalised.
+    """
+
+    n_mix: int = 1
+
+    name = "gaussian-hmm"
+    components_type = NormalChains
+    statistics_type = NormalMoments
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_size("n_mix", self.n_mix, MAX_MIX)
+
+    def prepare(self, components: NormalChains, block: Sequences) -> Sequences:
+        steps = _STEPS.prepare(components.normals, block.steps)
+        return block if steps is block.steps else replace(block, steps=steps)
+
+    def survey(self, sample: Sequences, min_support: int) -> NormalChains:
+        return self._base(sample, _STEPS.survey(_some_steps(sample, _SURVEYED), min_support))
+
+    def inherit(
+        self, released: NormalChains, weights: np.ndarray, virtual: Sequences
+    ) -> NormalChains:
+        steps = _some_steps(virtual, _SURVEYED)
+        return self._base(virtual, _STEPS.inherit(released.normals, weights, steps))
+
+    def _base(self, sample: Sequences, steps: GaussianComponents) -> NormalChains:
+        shape = (1, self.n_states, self.n_mix)
+        means, variances = (np.tile(a, (*shape, 1)) for a in (steps.means, steps.variances))
+        mixing = np.full(shape, 1 / self.n_mix)
+        chain = self._flat_chain(sample)
+        return NormalChains(*chain, mixing, means, variances, steps.floor, steps.constant)
+
+    def _emitter(self, components: NormalChains, steps: Table) -> Emitter:
+        (means, variances), k = components.normals.filled, len(components)
+        normalisers = -np.log(2 * np.pi * variances) / 2
+        peaks = np.log(np.maximum(components.mixing, LEAST)).ravel()
+        if steps.complete:
+            peaks += normalisers.sum(axis=1)
+        d = means.shape[1]
+        normals = np.stack([means, 0.5 / variances, normalisers], axis=-1).reshape(k, -1, d, 3)
+        values = np.require(steps.values, np.float64, ["C", "W"])
+        packed = (values, steps.complete, np.ascontiguousarray(normals), peaks.reshape(k, -1))
+        return Emitter(normals.shape[1] * (1 + 3 * d), normals=packed)
+
+    def _named(self, sums: Sums, histograms: np.ndarray) -> NormalMoments:
+        (n_rows, size), shape = sums.emitted.shape, (self.n_states, self.n_mix)
+        emitted = sums.emitted.reshape(n_rows, *shape, size // (self.n_states * self.n_mix))
+        moments = (emitted[..., i::3] for i in (1, 2, 3))
+        return NormalMoments(sums.starts, sums.transitions, histograms, emitted[..., 0], *moments)
+
+    def _bottoms(self, statistics: NormalMoments) -> dict[str, np.ndarray]:
+        moments = dict.fromkeys(("first", "second"), statistics.observed)
+        return super()._bottoms(statistics) | moments
+
+    def _emit(
+        self, components: NormalChains, schema: Schema, states: np.ndarray, rng: np.random.Generator
+    ) -> Table:
+        if self.n_mix > 1:
+            states = states * self.n_mix + draw(components.mixing, states, rng)
+        return _STEPS.sample(components.normals, schema, states, rng)
+
+    def _features(self, base: NormalChains, sample: Sequences) -> np.ndarray:
+        """Each column's mean, deviation and typical move from step to step, free of units."""
+        points = _STEPS.features(base.normals[:1], sample.steps, tame=True)
+        firsts, sizes = sample.offsets[:-1], sample.lengths[:, None]
+        means = np.add.reduceat(points, firsts) / sizes
+        variances = np.maximum(np.add.reduceat(points**2, firsts) / sizes - means**2, 0)
+        moves = np.diff(points, axis=0, prepend=0) ** 2
+        moves[firsts] = 0
+        moves = np.add.reduceat(moves, firsts) / np.maximum(2 * sizes - 2, 1)
+        return np.hstack([means, np.sqrt(variances), np.sqrt(moves)])
+
+    def _guess(
+        self, base: NormalChains, sample: Sequences, groups: np.ndarray, rng: np.random.Generator
+    ) -> NormalChains:
+        """Each state is a cluster of the group's steps, and each normal a cluster within it."""
+        guess = base[np.zeros(groups.max() + 1, np.intp)]
+        owners = groups.repeat(sample.lengths)
+        for j in range(len(guess)):
+            steps = sample.steps[rng.permutation(np.flatnonzero(owners == j))[:_CLUSTERED]]
+            points = _STEPS.features(base.normals[:1], steps, tame=True)
+            values = np.where(np.isnan(steps.values), base.means[0, 0, 0], steps.values)
+            guess.variances[j] = np.maximum(values.var(axis=0) / 2, base.floor)
+            for i, state in enumerate(_clusters(points, self.n_states, rng)):
+                for m, part in enumerate(_clusters(points[state], self.n_mix, rng)):
+                    guess.means[j, i, m] = values[state[part]].mean(axis=0)
+        return guess
+
+    def maximise(
+        self, components: NormalChains, counts: np.ndarray, statistics: NormalMoments
+    ) -> NormalChains:
+        observed, normals = statistics.observed, (1, 2)
+        shifts = divide(statistics.first, observed)
+        means = components.filled[0] + shifts
+        variances = np.maximum(divide(statistics.second, observed) - shifts**2, 0)
+        shares = divide(observed, observed.sum(axis=normals, keepdims=True))
+        used = shares > 1e-12
+        shares *= used
+        centre = (shares * means).sum(axis=normals, keepdims=True)
+        within = (shares * variances).sum(axis=normals, keepdims=True)
+        between = (shares * (means - centre) ** 2).sum(axis=normals, keepdims=True)
+        # A normal cannot close in on a few steps; one without any becomes the whole component's.
+        variances = np.maximum(variances, within * 4 / np.maximum(observed, 2) ** 2)
+        means, variances = (
+            np.where(used, means, centre),
+            np.where(used, variances, within + between),
+        )
+        known = used.any(axis=normals, keepdims=True)
+        return replace(
+            self._maximise_chain(components, statistics),
+            mixing=distributions(statistics.mixing),
+            means=np.where(known, means, np.nan),
+            variances=np.where(known, np.maximum(variances, components.floor), np.nan),
+        )
+
+    def n_parameters(self, components: NormalChains) -> int:
+        mixing = self.n_states * (self.n_mix - 1)
+        normals = _STEPS.n_parameters(components.normals)
+        return len(components) * (self._n_chain_parameters() + mixing) + normals
+
+    def validate(self, components: NormalChains, schema: Schema) -> None:
+        super().validate(components, schema)
+        if components.mixing.shape[2] != self.n_mix or schema.levels or not schema.numeric:
+            raise DmcError(f"the states do not mix {self.n_mix} normals of numeric columns")
+        check_distributions("mixing", components.mixing)
+        _STEPS.validate(components.normals, schema)
+
+    def profile(
+        self, components: NormalChains, weights: np.ndarray, schema: Schema, top: int = 5
+    ) -> list[list[Trait]]:
+        """Each column's mean over the steps, its deviation, and its typical change in a step."""
+        (means, variances), visits = components.filled, occupancy(components)
+        mixing, transitions = components.mixing[..., None], components.transitions
+        levels = (mixing * means).sum(axis=2)
+        within = (mixing * (variances + (means - levels[:, :, None]) ** 2)).sum(axis=2)
+        mean = np.einsum("ki,kid->kd", visits, levels)
+        variance = np.einsum("ki,kid->kd", visits, within + (levels - mean[:, None]) ** 2)
+        jumps = (levels[:, :, None] - levels[:, None]) ** 2 + within[:, :, None] + within[:, None]
+        change = np.einsum("ki,kij,kijd->kd", visits, transitions, jumps)
+        values = np.hstack([mean, np.sqrt(variance), np.sqrt(change)])
+        units = np.outer([1, 1, 2], weights @ (variance + (mean - weights @ mean) ** 2)).ravel()
+        known = np.tile(~np.isnan(components.means[:, 0, 0]), 3)
+        scores = (values - weights @ values) ** 2 / units * known
+        kinds = ("", " (deviation)", " (change per step)")
+        names = [name + kind for kind in kinds for name in schema.numeric]
+        return top_traits(names, values, weights, scores, top)
+
+    def screen(
+        self, components: NormalChains, sample: Sequences, groups: np.ndarray, support: Support
+    ) -> Screen[Sequences]:
+        """Also leave out a sequence with an extreme step, for which a state may have formed."""
+        (lows, highs), boxes = _ranges(sample), []
+        for j in range(len(components)):
+            low, high = lows[groups == j], highs[groups == j]
+            least_width = np.fmax(_middle(high - low) / 4, 3 * np.sqrt(components.floor))
+            boxes.append(
+                [fences(low, support, least_width)[0], fences(high, support, least_width)[1]]
+            )
+        box, rest = np.array(boxes), super().screen(components, sample, groups, support)
+
+        def screen(block: Sequences, groups: np.ndarray, own: np.ndarray) -> Sequences:
+            low, high = _ranges(block)
+            outside = (low < box[groups, 0]) | (high > box[groups, 1])
+            return rest(block.reweighted(~outside.any(axis=1)), groups, own)
+
+        return screen
+
+    def reset(
+        self, components: NormalChains, sample: Sequences, groups: np.ndarray
+    ) -> NormalChains:
+        base = self.survey(sample[sample.record_weights() > 0], 0)
+        return super().reset(components.sharing(base), sample, groups)
+
+    def protect(
+        self,
+        components: NormalChains,
+        counts: np.ndarray,
+        statistics: NormalMoments,
+        rng: np.random.Generator,
+    ) -> NormalMoments:
+        first, second, observed = blur_moments(
+            components.filled[0], components.floor, statistics.first, statistics.second, counts, rng
+        )
+        mixing = blur_counts(statistics.mixing, rng)
+        blurred = replace(statistics, mixing=mixing, first=first, second=second, observed=observed)
+        return self._protect_chain(blurred, counts, rng)
+
+    def disclose(
+        self, components: NormalChains, statistics: NormalMoments, rng: np.random.Generator
+    ) -> NormalChains:
+        known = ~components.normals.absent.all(axis=0)
+        floor = np.where(known, components.floor, 0) * rng.lognormal(-0.25, 0.25, len(known))
+        return replace(components, floor=floor, constant=components.constant * known)
+
+    def _to_hmmlearn(self, component: NormalChains, schema: Schema) -> Any:
+        from hmmlearn import hmm
+
+        (means, variances), settings = component.filled, {"init_params": ""}
+        if self.n_mix == 1:
+            model = hmm.GaussianHMM(self.n_states, "diag", **settings)
+            means, variances = means[:, :, 0], variances[:, :, 0]
+        else:
+            model = hmm.GMMHMM(self.n_states, self.n_mix, covariance_type="diag", **settings)
+            model.weights_ = component.mixing[0].copy()
+        model.n_features = len(component.floor)
+        model.means_, model.covars_ = means[0].copy(), variances[0].copy()
+        return model
+
+    def _from_hmmlearn(self, fitted: Any, base: NormalChains, schema: Schema) -> NormalChains:
+        if not hasattr(fitted, "means_"):
+            raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
+        means, d = np.array(fitted.means_, float), len(base.floor)
+        mixing = np.array(getattr(fitted, "weights_", np.ones((self.n_states, 1))), float)
+        if means.shape[-1] != d:
+            raise DmcError(f"The fitted model has {means.shape[-1]} columns and the records {d}.")
+        if mixing.shape[1] != self.n_mix:
+            raise DmcError(f"The fitted model needs n_mix={mixing.shape[1]}.")
+        variances = np.array(fitted.covars_, float)
+        if means.ndim == 2 or fitted.covariance_type in ("full", "tied"):
+            # hmmlearn repeats a fitted spherical matrix for each column.
+            variances = variances.diagonal(0, -2, -1)[:: len(variances) // self.n_states]
+        shape = base.means.shape
+        width = 1 if means.ndim == 3 and fitted.covariance_type == "spherical" else d
+        variances = np.broadcast_to(variances.reshape(1, self.n_states, -1, width), shape)
+        return replace(
+            base,
+            mixing=distributions(mixing[None]),
+            means=means.reshape(shape),
+            variances=np.maximum(variances, base.floor),
+        )
+
+
+def _some_steps(sample: Sequences, most: int) -> Table:
+    """Steps at random, since a regular choice could fall in with a period of the sequences."""
+    if len(sample.steps) <= most:
+        return sample.steps
+    return sample.steps[np.sort(np.random.default_rng(0).choice(len(sample.steps), most, False))]
+
+
+def _clusters(points: np.ndarray, k: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """The members of k clusters; some repeat if there are too few distinct points."""
+    groups = np.zeros(len(points), np.intp)
+    if k > 1:
+        groups = kmeans(points - points.mean(axis=0), np.ones(len(points)), k, rng)
+    return [np.flatnonzero(groups == i % (groups.max() + 1)) for i in range(k)]
+
+
+def _ranges(block: Sequences) -> list[np.ndarray]:
+    """Each sequence's least and greatest value in each column."""
+    return [
+        extreme.reduceat(block.steps.values, block.offsets[:-1]) for extreme in (np.fmin, np.fmax)
+    ]
+
+
+def _middle(values: np.ndarray) -> np.ndarray:
+    """Each column's median, in which NaN counts as 0."""
+    return np.median(np.nan_to_num(values), axis=0)

@@ -1,0 +1,262 @@
+"""One pass over some sequences: scores, sums, or both fused.
+
+Sequences go in batches of similar length. A long batch is cut into segments, of which only the
+beginnings are remembered and the rest is computed again on the way back: memory stays bounded.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dmc_dask.families.blocks import Sequences
+from dmc_dask.families.hmm import emissions
+from dmc_dask.families.hmm.recursions import BAND, LEAST, backward, forward
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.posterior import normalise
+from dmc_dask.families.simd import LANES, load, splat, store, total
+
+SCORE, TALLY, BOTH, APART = range(4)
+NEGLIGIBLE = 1e-13  # a share this far below its sequence's weight cannot move a sum
+_BUFFER_CELLS = 1 << 20
+
+
+class Emitter(NamedTuple):
+    """The emissions of k components as the kernels read them: symbols, or else normals.
+
+    size: how many sums each component keeps.
+    symbols: (codes, tables)
+    normals: (values, whether they are complete, normals, peaks)
+    """
+
+    size: int
+    symbols: tuple | None = None
+    normals: tuple | None = None
+
+    def of(self, some: slice) -> Emitter:
+        """For some of the components."""
+        if self.normals is not None:
+            values, complete, normals, peaks = self.normals
+            return self._replace(normals=(values, complete, normals[some], peaks[some]))
+        assert self.symbols is not None
+        return self._replace(symbols=(self.symbols[0], self.symbols[1][some]))
+
+
+class Sums(NamedTuple):
+    """Expected first states, transitions and emissions: per component, or per sequence."""
+
+    starts: np.ndarray
+    transitions: np.ndarray
+    emitted: np.ndarray
+
+
+def sweep(
+    mode: int,
+    starts: np.ndarray,
+    transitions: np.ndarray,
+    emitter: Emitter,
+    block: Sequences,
+    order: np.ndarray,
+    shares: np.ndarray,
+    log_weights: np.ndarray | None = None,
+) -> tuple[float, Sums]:
+    """Go through the sequences in `order`, which has the longest first.
+
+    SCORE leaves the log densities in `shares`, (k, n). TALLY takes the shares from there, and
+    so does APART, which keeps each sequence's sums under one component apart. BOTH leaves the
+    weighted posteriors there, and returns the weighted log-likelihood.
+    """
+    k, n_states = starts.shape
+    width = n_states + -n_states % BAND
+    matrices = np.zeros((2, k, width, width))
+    matrices[0, :, :n_states, :n_states] = transitions = np.maximum(transitions, LEAST)
+    matrices[1] = matrices[0].swapaxes(1, 2)
+    n_rows = {SCORE: 0, APART: -(-len(order) // LANES)}.get(mode, k)
+    first, moves, emitted = sums = tuple(
+        np.zeros((n_rows, size * LANES)) for size in (n_states, n_states * width, emitter.size)
+    )
+    per_step = 2 * width + (emitter.normals[2].shape[1] if emitter.normals else 0)
+    longest = int(block.offsets[order[0] + 1] - block.offsets[order[0]]) if len(order) else 1
+    # Scoring never goes back, so it is best off with segments that stay in the cache.
+    segment = 64 if mode == SCORE else max(64, _BUFFER_CELLS // (k * per_step * LANES))
+    log_likelihood = _sweep(
+        mode,
+        min(segment, longest),
+        (np.maximum(starts, LEAST, order="C"), matrices[0], matrices[1]),
+        emitter.symbols,
+        emitter.normals,
+        np.require(block.offsets, np.int64, ["C", "W"]),
+        np.ascontiguousarray(order),
+        np.require(block.record_weights(), np.float64, ["C", "W"]),
+        np.zeros(k) if log_weights is None else log_weights,
+        shares,
+        sums,
+    )
+
+    def gather(lanes: np.ndarray) -> np.ndarray:
+        lanes = lanes.reshape(n_rows, lanes.shape[1] // LANES, LANES)
+        if mode == APART:
+            return lanes.swapaxes(1, 2).reshape(-1, lanes.shape[1])[: len(order)]
+        return lanes.sum(axis=2)
+
+    moves = gather(moves).reshape(-1, n_states, width)[:, :, :n_states]
+    return log_likelihood, Sums(gather(first), moves * transitions[: len(moves)], gather(emitted))
+
+
+@kernel
+def _sweep(
+    mode: int,
+    segment: int,
+    chains: tuple[np.ndarray, ...],
+    symbols: tuple | None,
+    normals: tuple | None,
+    offsets: np.ndarray,
+    order: np.ndarray,
+    weights: np.ndarray,
+    log_weights: np.ndarray,
+    outside: np.ndarray,
+    sums: tuple[np.ndarray, ...],
+) -> float:
+    """Of `symbols` and `normals` one is None, and its code is not compiled."""
+    (starts, matrices, transposed), (first_sums, move_sums, emitted_sums) = chains, sums
+    (k, n_states), row = starts.shape, matrices.shape[1] * LANES
+    likelihoods, alpha = np.empty((k, segment * row)), np.empty((k, segment * row))
+    scales, live = np.empty((k, segment * LANES)), np.empty((segment + 1) * LANES)
+    posteriors, messages = np.empty(segment * row), np.zeros((segment + 1) * row)
+    firsts, counts = np.empty(LANES, np.int64), np.empty(LANES, np.int64)
+    shares, per_sequence = np.zeros((k, LANES)), np.zeros(LANES)
+    predicted, log_likelihood = np.zeros(row), 0.0
+    if normals is not None:
+        values, complete, parameters, peaks = normals
+        n_normals, size = parameters.shape[1], (segment + 3) * LANES
+        points, seen = np.zeros(size * values.shape[1]), np.zeros(size * values.shape[1])
+        parts, n_mix = np.empty((k, size * n_normals)), n_normals // n_states
+
+    for batch in range(0, len(order), LANES):
+        members = order[batch : batch + LANES]
+        longest = offsets[members[0] + 1] - offsets[members[0]]
+        n_segments = (longest + segment - 1) // segment
+        marks, returning = np.zeros((n_segments + 1, k, row)), np.zeros((k, row))
+        for c in range(k):
+            store(shares, c * LANES, splat(0.0))
+            for i in range(n_states):
+                store(marks, c * row + i * LANES, splat(starts[c, i]))
+
+        # Out through the segments, and back from the last one, whose buffers are still full.
+        for visit in range(n_segments if mode == SCORE else 2 * n_segments - 1):
+            index = min(visit, 2 * n_segments - 2 - visit)
+            n_steps = min(segment, longest - index * segment)
+            _locate(offsets, members, index * segment, n_steps, firsts, counts, live)
+            if normals is not None:
+                emissions.load_values(values, firsts, counts, n_steps, complete, points, seen)
+            for c in range(k):
+                if visit > index and total(load(shares, c * LANES)) == 0:
+                    continue
+                own = shares[c] if visit == index else per_sequence
+                if symbols is not None:
+                    emissions.look_up_symbols(
+                        symbols[0], firsts, counts, n_steps, symbols[1][c], row, likelihoods[c]
+                    )
+                if normals is not None:
+                    emissions.score_normals(
+                        points, seen, complete, n_steps, parameters[c], peaks[c], parts[c]
+                    )
+                    emissions.mix_normals(
+                        parts[c], live, n_steps, n_states, n_mix, row, likelihoods[c], own
+                    )
+                for i in range(0, row, LANES):
+                    store(predicted, i, load(marks, (index * k + c) * row + i))
+                forward(
+                    matrices[c], n_states, n_steps, likelihoods[c], predicted,
+                    alpha[c], scales[c], own,
+                )  # fmt: skip
+                for i in range(0, row, LANES):
+                    store(marks, ((index + 1) * k + c) * row + i, load(predicted, i))
+
+            if visit == n_segments - 1:
+                log_likelihood += _turn(
+                    mode, members, weights, log_weights, shares, per_sequence, outside
+                )
+                for c in range(k):
+                    for i in range(n_states):
+                        store(returning, c * row + i * LANES, load(shares, c * LANES))
+            if visit < n_segments - 1 or mode == SCORE:
+                continue
+
+            for c in range(k):
+                if total(load(shares, c * LANES)) == 0:
+                    continue
+                out = batch // LANES if mode == APART else c
+                backward(
+                    transposed[c], n_states, n_steps, likelihoods[c], alpha[c], scales[c], live,
+                    returning[c], messages, posteriors, move_sums[out],
+                )  # fmt: skip
+                for i in range(n_states * LANES if index == 0 else 0):
+                    first_sums[out, i] += posteriors[i]
+                if symbols is not None:
+                    emissions.tally_symbols(
+                        symbols[0], firsts, counts, n_steps, n_states, row, posteriors,
+                        emitted_sums[out],
+                    )  # fmt: skip
+                if normals is not None:
+                    emissions.share_out(
+                        posteriors, likelihoods[c], n_steps, n_states, n_mix, row, parts[c]
+                    )
+                    emissions.tally_normals(
+                        points, seen, complete, n_steps, parameters[c], parts[c], emitted_sums[out]
+                    )
+    return log_likelihood
+
+
+@kernel
+def _locate(
+    offsets: np.ndarray,
+    members: np.ndarray,
+    begin: int,
+    n_steps: int,
+    firsts: np.ndarray,
+    counts: np.ndarray,
+    live: np.ndarray,
+) -> None:
+    """Where each lane's steps from `begin` on lie in the block, and how many it has left."""
+    for lane in range(LANES):
+        firsts[lane], counts[lane] = 1, 0
+        if lane < len(members):
+            firsts[lane] = min(offsets[members[lane]] + begin, offsets[members[lane] + 1])
+            counts[lane] = offsets[members[lane] + 1] - firsts[lane]
+    for t in range(n_steps + 1):
+        for lane in range(LANES):
+            live[np.uint64(t * LANES + lane)] = 1.0 if t < counts[lane] else 0.0
+
+
+@kernel
+def _turn(
+    mode: int,
+    members: np.ndarray,
+    weights: np.ndarray,
+    log_weights: np.ndarray,
+    shares: np.ndarray,
+    per_sequence: np.ndarray,
+    outside: np.ndarray,
+) -> float:
+    """Hand out the batch's log densities in `shares`, or replace them with its shares."""
+    log_likelihood = 0.0
+    if mode == BOTH:
+        normalise(shares, log_weights, per_sequence)
+    for lane in range(LANES):
+        if lane >= len(members):
+            for c in range(len(shares)):
+                shares[c, lane] = 0.0
+            continue
+        i = members[lane]
+        if mode == BOTH:
+            log_likelihood += weights[i] * per_sequence[lane]
+        for c in range(len(shares)):
+            if mode == BOTH:
+                shares[c, lane] *= weights[i] if shares[c, lane] > NEGLIGIBLE else 0.0
+            if mode in (SCORE, BOTH):
+                outside[c, i] = shares[c, lane]
+            else:
+                shares[c, lane] = outside[c, i]
+    return log_likelihood
