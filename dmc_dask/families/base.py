@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -178,6 +178,10 @@ class Family(ABC, Generic[B, C, S]):
     def records_per_component(self, base: C) -> int:
         """How many records a local component should have, on average, to hide its members."""
         return 40
+
+    def frugal(self) -> Self:
+        """A variant with fewer parameters, by which a site with few records sorts them."""
+        return self
 
     def screen(self, components: C, sample: B, groups: np.ndarray, support: Support) -> Screen[B]:
         """A function that clips records far from their group, or gives them weight 0.

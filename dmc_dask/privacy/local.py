@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.families.base import Family
+from dmc_dask.families.blocks import Block
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
 from dmc_dask.mixture.starts import sample_size, search, stream, survey
@@ -49,7 +50,7 @@ def fit_and_release(site: str, source: Source, request: Request) -> tuple[Releas
     base, sample = survey(request.family, sample.conform(schema.sorted()), policy.support.site)
     if request.fitted is None:
         k = request.local_components or _resolution(base, len(sample), most, request)
-        local = search(base, sample, k, _n_starts(k, request), rng, source.threads).model
+        local = _fit(base, sample, k, request, rng, source.threads)
     else:
         own = base.conform(schema).components
         counts, components = request.family.from_external(request.fitted, own, schema)
@@ -81,6 +82,13 @@ def _resolution(base: Model, n_records: int, most: int, request: Request) -> int
     return max(1, coarse, min(most, hidden))
 
 
-def _n_starts(k: int, request: Request) -> int:
-    """Which optimum a fine model finds hardly matters, since its components are merged anyway."""
-    return 1 if k >= 2 * (request.n_components or UNKNOWN_K) else 3
+def _fit(
+    base: Model, sample: Block, k: int, request: Request, rng: np.random.Generator, threads: int
+) -> Model:
+    family = base.family
+    if len(sample) < k * family.records_per_component(base.components):
+        # So few records would overfit. The gate still estimates each group in the full family.
+        base = replace(base, family=family.frugal())
+    # Which optimum a fine model finds hardly matters, since its components are merged anyway.
+    n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else 4
+    return replace(search(base, sample, k, n_starts, rng, threads).model, family=family)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -212,6 +212,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def records_per_component(self, base: GaussianComponents) -> int:
         d = base.means.shape[1]
         return 20 + (6 * d if self.covariance == "full" else d)
+
+    def frugal(self) -> Self:
+        return replace(self, covariance="tied") if self.covariance == "full" else self
 
     def screen(
         self, components: GaussianComponents, sample: Table, groups: np.ndarray, support: Support
