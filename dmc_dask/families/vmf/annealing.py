@@ -8,21 +8,50 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.posterior import posterior
+from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.vmf.products import Rows, by_column, project, weighted_sums
-from dmc_dask.families.vmf.rows import row_lengths
+from dmc_dask.families.vmf.rows import row_lengths, squared_lengths
 
-_SHARPNESS = np.geomspace(1, 4, 30)
+# The spread of a record's log densities over the components, at each step.
+_COOLING = np.geomspace(1.3, 4, 25)
+_SETTLING = np.geomspace(3, 6, 8)
+_SURPLUS = 2  # groups found for each one wanted; a small cluster is missed less often that way
 
 
 def anneal(sample: Rows, k: int, rng: np.random.Generator) -> np.ndarray:
     """Groups 0, 1, ..., at most k of them."""
-    weights, even = sample.record_weights(), np.zeros(k)
-    shares = rng.random((k, len(sample)))
-    for sharpness in _SHARPNESS:
+    if k == 1:
+        return np.zeros(len(sample), np.intp)
+    shares = rng.random((_SURPLUS * k, len(sample)))
+    groups = _join(sample, _harden(sample, shares, _COOLING), k)
+    return _harden(sample, one_hot(groups, groups.max() + 1), _SETTLING)
+
+
+def _harden(sample: Rows, shares: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    weights, even = sample.record_weights(), np.zeros(len(shares))
+    for spread in spreads:
         sums = weighted_sums(sample, shares * weights)
         shares = project(sample, by_column(sums, 1 / np.maximum(row_lengths(sums), 1e-300)), even)
         shares -= shares.mean(axis=0)
-        shares *= sharpness / max(shares.std(), 1e-12)
+        shares *= spread / max(shares.std(), 1e-12)
         posterior(shares, even)
     return np.unique(shares.argmax(axis=0), return_inverse=True)[1]
+
+
+def _join(sample: Rows, groups: np.ndarray, k: int) -> np.ndarray:
+    """Join, until k are left, the two groups whose sums lose the least length by it."""
+    weights = sample.record_weights()
+    sums = weighted_sums(sample, one_hot(groups, groups.max() + 1) * weights)
+    # Without each record's product with itself, which would reward splitting mere noise.
+    products = sums @ sums.T - np.diag(np.bincount(groups, weights**2 * squared_lengths(sample)))
+    while len(products) > k:
+        own = np.maximum(products.diagonal(), 0)
+        joined = np.sqrt(np.maximum(np.add.outer(own, own) + 2 * products, 0))
+        losses = np.add.outer(np.sqrt(own), np.sqrt(own)) - joined
+        np.fill_diagonal(losses, np.inf)
+        a, b = sorted(divmod(int(losses.argmin()), len(losses)))
+        products[a] += products[b]
+        products[:, a] += products[:, b]
+        products = np.delete(np.delete(products, b, axis=0), b, axis=1)
+        groups = np.where(groups == b, a, groups - (groups > b))
+    return groups

@@ -44,15 +44,19 @@ def scale_columns(block: Rows, factors: np.ndarray) -> Rows:
 
 def unit_length(block: Rows) -> Rows:
     """Rows of length 1. An empty row has no direction, and gets weight 0."""
+    lengths = np.sqrt(squared_lengths(block))
     if isinstance(block, SparseRows):
-        rows = np.repeat(np.arange(len(block)), np.diff(block.matrix.indptr))
-        lengths = np.sqrt(np.bincount(rows, block.matrix.data**2, len(block)))
-        divisors = lengths[rows]
+        divisors = lengths.repeat(np.diff(block.matrix.indptr))
     else:
-        lengths = row_lengths(block.values)
         divisors = lengths[:, None]
     block = with_cells(block, cells(block) / np.where(divisors > 0, divisors, np.inf))
     return block if lengths.all() else block.reweighted(lengths > 0)
+
+
+def squared_lengths(block: Rows) -> np.ndarray:
+    if isinstance(block, SparseRows):
+        return np.asarray(block.matrix.power(2).sum(axis=1))
+    return np.einsum("ij,ij->i", block.values, block.values)
 
 
 def row_lengths(vectors: np.ndarray) -> np.ndarray:
