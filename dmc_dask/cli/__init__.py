@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dmc_dask.cli import demo, fit, site
+from dmc_dask.cli import consensus, demo, fit, site
 from dmc_dask.errors import DmcError
 
 app = typer.Typer(
@@ -13,7 +13,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so records
 )
-for command in (demo.demo, fit.fit, site.release, fit.merge, site.label, site.worker):
+for command in (
+    demo.demo,
+    fit.fit,
+    site.release,
+    fit.merge,
+    site.label,
+    consensus.consensus,
+    consensus.ensemble,
+    site.worker,
+):
     app.command()(command)
 
 
