@@ -200,7 +200,8 @@ def _clusterer(text: str, k: int | None) -> Any:
     if name not in kinds:
         raise DmcError(f"There is no clusterer {name!r}. Choose from {', '.join(kinds)}.")
     clusterer = kinds[name]()
-    known, given = clusterer.get_params(), {}
+    known = clusterer.get_params()
+    given: dict[str, Any] = {}
     for entry in opt.split_names([arguments]):
         key, _, given[key] = entry.partition("=")
         if key not in known:

@@ -71,7 +71,7 @@ def encode(block: Any, names: Sequence[str]) -> Coded:
     if hasattr(block, "columns"):
         columns = [block.iloc[:, q] for q in range(len(names))]
     elif np.ma.isMaskedArray(block):
-        columns = list(block.astype(object).filled(-1).T)
+        columns = list(np.ma.filled(block.astype(object), -1).T)
     else:
         block = np.asarray(block)
         if coded := _small_integers(block):

@@ -19,7 +19,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.mixture.starts import stream
 
 MAX_TABLE = 50_000_000  # input clusters times clusters
-_SOLVERS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla, "hbgf": hbgf}
+_CUTS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla}
 _GROUPS = {"supra": ("cspa", "hgpa", "mcla"), "auto": ("hbgf", "lwea")}
 _MAX_SPARE = 200  # clusters beyond k in a start that is merged down
 _PRICE = 0.02  # doubling k must raise ANMI by 1.4%
@@ -77,7 +77,9 @@ class _Solver:
             return np.arange(n) % k
         if method == "lwea":
             return self.tree.cut(k)
-        return _SOLVERS[method](self.problem, k, stream(self.seed, method))
+        if method == "hbgf":
+            return hbgf(self.problem, k, stream(self.seed, method))
+        return _CUTS[method](self.problem, k)
 
     def greedy(self, k: int) -> np.ndarray:
         """The better of two starts with too many clusters, each merged down by ANMI."""

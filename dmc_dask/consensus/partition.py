@@ -18,24 +18,24 @@ from dmc_dask.errors import DmcError
 MAX_NODES = 3000
 _MAX_EDGES = 100_000
 _IMBALANCE = 0.05
-_TINY, _TRIES = 20, 8
+_MAX_TRIED = 4096
 _WEIGHT_TOTAL = 1 << 24  # the partitioner adds weights as 32-bit integers
 _LOCK = threading.Lock()  # its state is global
 
 
-def cspa(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
+def cspa(problem: Problem, k: int) -> np.ndarray:
     """Cut the graph of objects, joined by how often they share a cluster."""
 
     def solve(core: Problem) -> np.ndarray:
         similarity = co_association(core, np.ones(core.inputs.n_clusters))
         edges = _strongest(similarity, k)
         weights = similarity[*edges.T] * core.counts[edges].prod(axis=1)
-        return _cut(edges.tolist(), weights, core.counts, k, rng, graph=True)
+        return _cut(edges.tolist(), weights, core.counts, k, graph=True)
 
     return _unless_clear(problem, k, solve)
 
 
-def hgpa(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
+def hgpa(problem: Problem, k: int) -> np.ndarray:
     """Cut the hypergraph of objects, whose edges are the input clusters."""
 
     def solve(core: Problem) -> np.ndarray:
@@ -43,12 +43,12 @@ def hgpa(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
         members = core.incidence().tocsc()
         wide = np.flatnonzero(np.diff(members.indptr) > 1)  # one pattern cannot be cut
         edges = [members.indices[slice(*members.indptr[h : h + 2])].tolist() for h in wide]
-        return _cut(edges, inputs.weights[inputs.owners[wide]], core.counts, k, rng, graph=False)
+        return _cut(edges, inputs.weights[inputs.owners[wide]], core.counts, k, graph=False)
 
     return _unless_clear(problem, k, solve)
 
 
-def mcla(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
+def mcla(problem: Problem, k: int) -> np.ndarray:
     """Cut the graph of input clusters, and put each object in the group that holds it most."""
     voters = _voters(problem)
     inputs, shared = voters.inputs, voters.overlaps()
@@ -60,7 +60,7 @@ def mcla(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
     groups = components(edges, len(shared))
     if groups.max() + 1 != k:
         nodes = np.ones(len(shared))
-        groups = _cut(edges.tolist(), similarity[*edges.T], nodes, k, rng, graph=True)
+        groups = _cut(edges.tolist(), similarity[*edges.T], nodes, k, graph=True)
     members = np.eye(k)[groups] * inputs.weights[inputs.owners, None]
     association = voters.sums(ratio(members, members.sum(axis=0)))
     return completed(problem, np.where(association.any(axis=1), association.argmax(axis=1), -1))
@@ -111,12 +111,7 @@ def _partitioner() -> Any:
 
 
 def _cut(
-    edges: list[list[int]],
-    weights: np.ndarray,
-    sizes: np.ndarray,
-    k: int,
-    rng: np.random.Generator,
-    graph: bool,
+    edges: list[list[int]], weights: np.ndarray, sizes: np.ndarray, k: int, graph: bool
 ) -> np.ndarray:
     """k parts of about equal size, with little weight on the edges between them."""
     import mtkahypar
@@ -125,28 +120,27 @@ def _cut(
         return np.arange(len(sizes))
     # A node larger than a part would make balance impossible.
     sizes = np.minimum(sizes, np.ceil(sizes.sum() / k)).astype(int)
-    room = ((sizes.sum() + np.arange(k)) // k * (1 + _IMBALANCE)).astype(int)
+    if k ** len(sizes) <= _MAX_TRIED:
+        return _best_cut(edges, weights, sizes, k)
     whole = np.ceil(ratio(weights, weights.sum()) * _WEIGHT_TOTAL).astype(int)
+    objective = mtkahypar.Objective.CUT if graph else mtkahypar.Objective.KM1
     with _LOCK:
         partitioner = _partitioner()
         context = partitioner.context_from_preset(mtkahypar.PresetType.DETERMINISTIC)
-        objective = mtkahypar.Objective.CUT if graph else mtkahypar.Objective.KM1
         context.set_partitioning_parameters(k, _IMBALANCE, objective)
-        context.set_individual_target_block_weights(room.tolist())
         context.logging = False
         create = partitioner.create_graph if graph else partitioner.create_hypergraph
+        made = create(context, len(sizes), len(edges), edges, sizes.tolist(), whole.tolist())
+        return np.array(made.partition(context).get_partition())
 
-        def attempt() -> tuple[tuple[bool, int], np.ndarray]:
-            names = rng.permutation(len(sizes))  # the deterministic preset varies only with these
-            renamed = names.tolist()
-            pins = [[renamed[node] for node in edge] for edge in edges]
-            loads = sizes[np.argsort(names)].tolist()
-            made = create(context, len(sizes), len(edges), pins, loads, whole.tolist())
-            cut = made.partition(context)
-            parts = np.array(cut.get_partition())[names]
-            overfull = bool((np.bincount(parts, sizes, k) > room).any())
-            return (overfull, cut.cut() if graph else cut.km1()), parts
 
-        # In a tiny graph, balance leaves no room to move a node, so the start decides.
-        attempts = [attempt() for _ in range(_TRIES if len(sizes) <= _TINY else 1)]
-    return min(attempts, key=lambda found: found[0])[1]
+def _best_cut(edges: list[list[int]], weights: np.ndarray, sizes: np.ndarray, k: int) -> np.ndarray:
+    """By trying every cut. The partitioner rounds sizes up, so would let 7 become 3, 3 and 1."""
+    cuts = np.indices((k,) * len(sizes)).reshape(len(sizes), -1).T
+    inside = np.eye(k, dtype=bool)[cuts]
+    room = np.floor((sizes.sum() + np.arange(k)) // k * (1 + _IMBALANCE))
+    excess = np.maximum(sizes @ inside - room, 0).sum(axis=1)
+    cost = np.zeros(len(cuts))
+    for edge, weight in zip(edges, weights, strict=True):
+        cost += weight * inside[:, edge].any(axis=1).sum(axis=1)
+    return cuts[np.lexsort([cost, excess])[0]]

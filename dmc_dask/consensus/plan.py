@@ -11,7 +11,7 @@ import numpy as np
 from dmc_dask.consensus.information import Information, ratio
 from dmc_dask.consensus.labelings import Coded
 from dmc_dask.consensus.methods import candidates, choose
-from dmc_dask.consensus.problem import add_counts, compact
+from dmc_dask.consensus.problem import add_counts, compact, first_members, ranks
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Catalogue, Survey, pose
 from dmc_dask.consensus.votes import Votes
@@ -46,52 +46,71 @@ class Plan:
 
 
 @dataclass(frozen=True, eq=False)
+class Tally:
+    """A rule's clusters: their table against the input clusters, sizes and first members.
+
+    Counts are whole numbers, so their sum is exact in any order.
+    """
+
+    table: np.ndarray
+    sizes: np.ndarray
+    firsts: np.ndarray
+
+    def __add__(self, other: Tally) -> Tally:
+        firsts = np.minimum(self.firsts, other.firsts)
+        return Tally(self.table + other.table, self.sizes + other.sizes, firsts)
+
+
+@dataclass(frozen=True, eq=False)
 class Verdict:
-    """shares: (input clusters, k), the part of each input cluster that went to each cluster."""
+    """The chosen rule.
+
+    shares: (input clusters, k), the part of each input cluster that went to each of its clusters.
+    numbers: the final label of each of its clusters, by first member, then -1.
+    """
 
     catalogue: Catalogue
     rule: Rule
     shares: np.ndarray
+    numbers: np.ndarray
     summary: dict[str, Any]
 
 
 def solve(survey: Survey, weights: np.ndarray, settings: Settings) -> Plan:
-    catalogue, problem, members = pose(survey, weights, settings.seed)
+    catalogue, problem = pose(survey, weights, settings.seed)
     with serial_blas():  # more threads would round differently
         found = candidates(problem, settings)
     rules: list[Rule] = []
     seen: dict[bytes, int] = {}
     indexes = {}
     for name, labels in found.items():
-        known = np.full(len(labels) + 1, -1, np.int32)
-        known[members] = compact(labels[members])
+        known = np.append(compact(labels), np.int32(-1))
         indexes[name] = seen.setdefault(known.tobytes(), len(rules))
         if indexes[name] == len(rules):
             rules.append(Rule(known, Votes.learn(problem, known[:-1])))
     return Plan(catalogue, rules, indexes)
 
 
-def count(coded: Coded, plan: Plan) -> list[np.ndarray]:
-    """For each rule, its table against the input clusters, with its sizes as a last row."""
+def count(coded: Coded, start: int, plan: Plan) -> list[Tally]:
+    """A tally for each rule, of the objects from position `start` on."""
     rows = plan.catalogue.rows(coded)
-    places, ones, tables = plan.catalogue.find(rows), np.ones(len(rows)), []
+    places, ones, tallies = plan.catalogue.find(rows), np.ones(len(rows)), []
     for rule in plan.rules:
         labels = rule.apply(rows, places)
-        table = np.zeros((plan.catalogue.inputs.n_clusters + 1, rule.k))
+        table = np.zeros((plan.catalogue.inputs.n_clusters, rule.k))
         add_counts(table, rows, ones, labels)
-        table[-1] = np.bincount(labels + 1, minlength=rule.k + 1)[1:]
-        tables.append(table)
-    return tables
+        sizes = np.bincount(labels + 1, minlength=rule.k + 1)[1:]
+        tallies.append(Tally(table, sizes, first_members(labels, rule.k) + start))
+    return tallies
 
 
-def add(*parts: list[np.ndarray]) -> list[np.ndarray]:
-    """Counts are whole numbers, so their sum is exact in any order."""
-    return [sum(tables[1:], tables[0]) for tables in zip(*parts, strict=True)]
+def add(*parts: list[Tally]) -> list[Tally]:
+    return [sum(tallies[1:], tallies[0]) for tallies in zip(*parts, strict=True)]
 
 
 def judge(
     plan: Plan,
-    tables: list[np.ndarray],
+    tallies: list[Tally],
     names: Sequence[str],
     weights: np.ndarray,
     n_objects: int,
@@ -99,11 +118,12 @@ def judge(
 ) -> Verdict:
     """Choose a candidate by its counts over all the objects, and describe the outcome."""
     catalogue, inputs = plan.catalogue, plan.catalogue.inputs
-    measured = [Information.of(inputs, table[:-1]) for table in tables]
+    measured = [Information.of(inputs, tally.table) for tally in tallies]
     scores = {name: measured[index] for name, index in plan.candidates.items()}
     chosen = choose(scores, inputs, max(rule.k for rule in plan.rules), settings.method)
     index, score = plan.candidates[chosen], scores[chosen]
-    table, sizes = tables[index][:-1], tables[index][-1].astype(int)
+    tally = tallies[index]
+    sizes = tally.sizes[np.argsort(tally.firsts)]
     described: list[dict[str, Any]] = [
         {"name": name, "weight": weight, "objects": 0, "clusters": 0, "agreement": None}
         for name, weight in zip(names, weights.tolist(), strict=True)
@@ -123,8 +143,9 @@ def judge(
         "sizes": sizes.tolist(),
         "notes": _notes(sizes, n_objects, settings.k),
     }
-    shares = ratio(table, table.sum(axis=1, keepdims=True))
-    return Verdict(catalogue, plan.rules[index], shares, summary)
+    shares = ratio(tally.table, tally.table.sum(axis=1, keepdims=True))
+    numbers = np.append(ranks(tally.firsts), np.int32(-1))
+    return Verdict(catalogue, plan.rules[index], shares, numbers, summary)
 
 
 def _notes(sizes: np.ndarray, n_objects: int, k: int | None) -> list[str]:
@@ -146,7 +167,8 @@ def label(coded: Coded, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
     """
     rows = verdict.catalogue.rows(coded)
     labels = verdict.rule.apply(rows, verdict.catalogue.find(rows))
-    return labels, _confidence(rows, labels, verdict.shares, verdict.catalogue.inputs.weights)
+    confidence = _confidence(rows, labels, verdict.shares, verdict.catalogue.inputs.weights)
+    return verdict.numbers[labels], confidence
 
 
 @kernel

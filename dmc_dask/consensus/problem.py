@@ -10,6 +10,8 @@ from scipy.sparse import csr_array
 
 from dmc_dask.families.jit import kernel
 
+NEVER = 1 << 62  # a position beyond every object
+
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
@@ -91,10 +93,15 @@ class Problem:
 
 
 def compact(labels: np.ndarray) -> np.ndarray:
-    """The same clusters, numbered from 0 in the order of their first members; -1 stays."""
-    first = np.full(labels.max() + 2, len(labels))
+    """The same clusters, numbered from 0 in the order of their first members."""
+    return ranks(first_members(labels, labels.max() + 1))[labels]
+
+
+def first_members(labels: np.ndarray, k: int) -> np.ndarray:
+    """The position of each cluster's first member, or NEVER."""
+    first = np.full(k + 1, NEVER)
     np.minimum.at(first, labels, np.arange(len(labels)))
-    return np.append(ranks(first[:-1]), np.int32(-1))[labels]
+    return first[:-1]
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

@@ -118,7 +118,7 @@ def _sweep(
         members[label] += 1
 
     for i in range(len(rows)):
-        old, count = labels[i], counts[i]
+        old, count = np.int64(labels[i]), counts[i]
         if members[old] == 1:
             continue
         scores[:] = 0
@@ -137,7 +137,7 @@ def _sweep(
         if gain <= 1e-12:
             continue
         labels[i] = new
-        for c, sign in ((np.int64(old), -1), (new, 1)):
+        for c, sign in ((old, -1), (np.int64(new), 1)):
             members[c] += sign
             for q in range(rows.shape[1]):
                 h = rows[i, q]

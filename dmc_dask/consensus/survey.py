@@ -12,13 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmc_dask.consensus.labelings import Cluster, Coded, check_width
-from dmc_dask.consensus.problem import Inputs, Problem, ranks
+from dmc_dask.consensus.problem import NEVER, Inputs, Problem, ranks
 from dmc_dask.errors import DataError
 from dmc_dask.families.hashing import scramble
 from dmc_dask.families.jit import kernel
 from dmc_dask.mixture.starts import stream
-
-_NEVER = np.iinfo(np.int64).max
 
 
 def draw_sample(n_objects: int, k: int, seed: int) -> np.ndarray:
@@ -51,7 +49,7 @@ class Survey:
         starts, stop = coded.starts, start + len(coded.codes)
         salts = scramble(np.arange(start, stop, dtype=np.uint64))
         prints, firsts = _fingerprint(coded.codes, starts, salts)
-        used = firsts != _NEVER
+        used = firsts != NEVER
         clusters = [
             cluster for cluster, is_used in zip(coded.clusters(), used, strict=True) if is_used
         ]
@@ -86,7 +84,7 @@ def join(names: Sequence[str], *parts: Survey) -> Survey:
         check_width(width, names[column])
     if len(parts) == 1:
         return parts[0]
-    prints, firsts = np.zeros(len(index), np.uint64), np.full(len(index), _NEVER)
+    prints, firsts = np.zeros(len(index), np.uint64), np.full(len(index), NEVER)
     for part, own in zip(parts, numbers, strict=True):
         prints[own[:-1]] += part.prints
         np.minimum.at(firsts, own[:-1], part.firsts)
@@ -120,8 +118,8 @@ class Catalogue:
         return _find(_keys(rows, self.salts), self.keys)
 
 
-def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Problem, np.ndarray]:
-    """The catalogue, the problem, and the pattern of each labelled object in the sample."""
+def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Problem]:
+    """Number the clusters, and gather the sample's labelled objects into patterns."""
     owners = np.array([column for column, _ in survey.clusters], np.int64)
     widths = np.bincount(owners, minlength=len(weights))
     # The order comes from what the labelings say, and so not from how they were given.
@@ -145,14 +143,14 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
     examples[members] = labelled
     index = dict(zip(survey.clusters, numbers.tolist(), strict=True))
     problem = Problem(inputs, rows[examples], counts.astype(float))
-    return Catalogue(inputs, columns, index, salts, keys), problem, members
+    return Catalogue(inputs, columns, index, salts, keys), problem
 
 
 @kernel
 def _fingerprint(
     codes: np.ndarray, starts: np.ndarray, salts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    prints, firsts = np.zeros(starts[-1], np.uint64), np.full(starts[-1], _NEVER)
+    prints, firsts = np.zeros(starts[-1], np.uint64), np.full(starts[-1], NEVER)
     for i in range(len(codes) - 1, -1, -1):
         salt = salts[i]
         for q in range(codes.shape[1]):

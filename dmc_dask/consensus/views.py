@@ -55,14 +55,19 @@ def cluster_view(source: Source, recipe: Recipe, rng: np.random.Generator) -> np
 
 
 def _predict(model: Model, records: Source) -> np.ndarray:
-    labels = records.map(lambda block: model.assign(model.prepare(block))[0])
-    return np.concatenate(list(labels)).astype(np.int32)
+    def labels(block: Block) -> np.ndarray:
+        found = model.assign(model.prepare(block))[0].astype(np.int32)
+        if isinstance(block, Table):  # an empty row must not vote for the largest cluster
+            found[np.isnan(block.values).all(axis=1) & (block.codes < 0).all(axis=1)] = -1
+        return found
+
+    return np.concatenate(list(records.map(labels)))
 
 
 def _choose_k(source: Source, family: Family, rng: np.random.Generator) -> int:
     sample, _ = source.sample(sample_size(0), rng)
     scores: list[float] = []
-    while len(scores) < min(MAX_CHOSEN, np.argmin(scores or [0]) + 1 + PATIENCE):
+    while len(scores) < min(MAX_CHOSEN, int(np.argmin(scores or [0])) + 1 + PATIENCE):
         fit = fit_source(Source.of(sample), family, len(scores) + 1, rng, n_init=2)
         scores.append(bic(fit.model, fit.score, len(sample)))
     return int(np.argmin(scores)) + 1

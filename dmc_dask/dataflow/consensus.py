@@ -78,10 +78,10 @@ def run_consensus(
 def _decide(chunks: _Chunks, weights: np.ndarray, settings: Settings) -> Future:
     runner, names, n = chunks.runner, chunks.names, chunks.n_objects
     sample = runner.submit("draw-sample", draw_sample, n, settings.k or 0, settings.seed)
-    survey = _reduce(runner, "join", partial(join, names), chunks.map("survey", _survey, sample))
+    survey = _reduce(runner, "join", partial(join, names), chunks.map("survey", Survey.of, sample))
     plan = runner.submit("solve", solve, survey, weights, settings)
-    tables = _reduce(runner, "add-counts", add, chunks.map("count", _count, plan))
-    return runner.submit("judge", judge, plan, tables, names, weights, n, settings)
+    tallies = _reduce(runner, "add-counts", add, chunks.map("count", count, plan))
+    return runner.submit("judge", judge, plan, tallies, names, weights, n, settings)
 
 
 def _reduce(
@@ -168,14 +168,6 @@ def _step(matrix: Any) -> int:
 def _on_chunk(task: Callable[..., Any], names: Sequence[str], part: Any, *args: Any) -> Any:
     coded = encode(part.array[part.span] if isinstance(part, _Stored) else part, names)
     return task(coded, *args)
-
-
-def _survey(coded: Coded, start: int, sample: np.ndarray) -> Survey:
-    return Survey.of(coded, start, sample)
-
-
-def _count(coded: Coded, start: int, plan: Any) -> list[np.ndarray]:
-    return count(coded, plan)
 
 
 def _label(coded: Coded, start: int, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
