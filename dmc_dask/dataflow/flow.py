@@ -87,8 +87,7 @@ class Flow:
             mean_model, _ = runner.reduce("mean-model", pool, weighted).result()
             mean_model = mean_model.conform(columns.sorted())
 
-        n_records = sum(release.n_records for release in releases)
-        result = refit(runner, mean_model, n_records, settings, progress)
+        result = refit(runner, mean_model, reports.values(), settings, progress)
         model, further = result.fit.model, []
         for number in range(1, settings.rounds + 1):
             answers = self._round(sites, model, number)

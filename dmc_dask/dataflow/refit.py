@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
@@ -13,6 +14,7 @@ from dmc_dask.dataflow.settings import Settings, or_none
 from dmc_dask.mixture.em import Fit, Totals, run_em, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.refit import MAX_ITERATIONS, TOLERANCE, Refit
+from dmc_dask.mixture.rounds import Report
 from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE
 from dmc_dask.mixture.virtual import VirtualSample
 
@@ -28,8 +30,14 @@ class GlobalFit:
 
 
 def refit(
-    runner: Runner, mean_model: Model, n_records: int, settings: Settings, progress: Progress
+    runner: Runner,
+    mean_model: Model,
+    reports: Collection[Report],
+    settings: Settings,
+    progress: Progress,
 ) -> GlobalFit:
+    n_records = sum(report.n_records for report in reports)
+    finest = max(report.model.n_components for report in reports)
     virtual, merged = VirtualSample.of(mean_model, settings.seed), settings.init == "merge"
     held = runner.share(virtual)
 
@@ -42,10 +50,10 @@ def refit(
         most = min(MAX_CHOSEN, mean_model.n_components)
         criterion, chosen = _choose_k(runner, prepare(most), most, progress)
         k, found = chosen.n_components, [chosen]
-    elif merged:
-        k = min(k, mean_model.n_components)  # further components could only fit noise
 
     shared = prepare(k)
+    if merged and not found and k > finest:  # further components could only fit the gate's noise
+        k = min(k, max(finest, runner.submit("count-distinct", Refit.n_distinct, shared).result()))
     pending = [
         runner.submit("restart", Refit.restart, shared, k, i) for i in range(settings.n_init)
     ]

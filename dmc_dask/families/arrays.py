@@ -93,8 +93,13 @@ class Components(Arrays):
         return list(dict.fromkeys(absent))
 
     def sharing(self, base: Self) -> Self:
-        """Our components with the shared arrays of `base`."""
-        return self._map(lambda f, array: array if _per_component(f) else getattr(base, f.name))
+        """Our components with the shared arrays of `base`, and its values where ours are absent."""
+
+        def share(f: Field, array: np.ndarray) -> np.ndarray:
+            theirs = getattr(base, f.name)
+            return np.where(np.isnan(array), theirs, array) if _per_component(f) else theirs
+
+        return self._map(share)
 
     @classmethod
     def pool(cls, parts: Sequence[Self], weights: Sequence[float]) -> Self:

@@ -19,6 +19,7 @@ from dmc_dask.mixture.virtual import VirtualSample
 
 TOLERANCE = 1e-4
 MAX_ITERATIONS = 100
+_ALIKE = 2.0  # nats of symmetric divergence: means about 1.4 deviations apart
 _SEARCHED = 400  # released components; of more, the search sees a sample
 
 
@@ -61,7 +62,8 @@ class Refit:
     def restart(self, k: int, index: int) -> Fit:
         """One start and a short run from it."""
         rng = stream(self.virtual.seed, "restart", k, index)
-        if not self.merged:
+        # Even with merges at hand, some starts of another kind guard against their blind spots.
+        if not self.merged or (index % 4 == 1 and self.n_virtual):
             return trial(start(self.base, self.pilot, k, rng), self.pilot)
         fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
         return trial(fit.model, self.pilot) if self.n_virtual else fit
@@ -82,6 +84,14 @@ class Refit:
             fresh = self.virtual.pilot(len(self.pilot), "criterion")
             score = float(fit.model.log_likelihood(fresh).mean())
         return bic(fit.model, score, self.n_records), fit.model
+
+    def n_distinct(self) -> int:
+        """How many released components there are, counting once those that nearly coincide."""
+        divergences, distinct = self.bundles.divergences, list[int]()
+        for i, row in enumerate(divergences + divergences.T):
+            if (row[distinct] > _ALIKE).all():
+                distinct.append(i)
+        return len(distinct)
 
     def stability(self, model: Model, restarts: Sequence[Fit]) -> np.ndarray:
         return stability(model, [fit.model for fit in restarts], self.pilot[:4000])

@@ -78,7 +78,9 @@ def _resolution(base: Model, n_records: int, most: int, request: Request) -> int
         base.family.records_per_component(base.components), 2 * policy.min_records
     )
     # Even a small site tries for the global resolution; the gate merges what is too small.
-    coarse = min(request.n_components or UNKNOWN_K, n_records // max(2 * policy.min_records, 5))
+    coarse = min(
+        request.n_components or UNKNOWN_K, n_records // max(policy.min_records * 3 // 2, 5)
+    )
     return max(1, coarse, min(most, hidden))
 
 

@@ -1,0 +1,96 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.datasets import load_iris
+from sklearn.mixture import GaussianMixture
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from dmc_dask import DmcError, Gaussian, Mixture
+from dmc_dask.errors import DmcWarning
+from dmc_dask.families.blocks import Table
+from dmc_dask.mixture.fitting import fit_source
+from dmc_dask.mixture.source import Source
+
+
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+@parametrize_with_checks([Mixture(), Mixture(2, Gaussian("diag"), n_init=1)])
+def test_scikit_learns_checks(estimator, check):
+    if estimator.n_components > 1 and "sample_weight_equivalence" in check.func.__name__:
+        estimator = clone(estimator).set_params(n_components=1)  # random starts see the copies
+    check(estimator)
+
+
+def test_a_grid_search_over_a_pipeline_finds_two_blobs(blobs):
+    grid = {"mixture__n_components": [1, 2, 12], "mixture__family": [Gaussian(), Gaussian("diag")]}
+    folds = KFold(3, shuffle=True, random_state=0)
+    search = GridSearchCV(make_pipeline(StandardScaler(), Mixture()), grid, cv=folds).fit(blobs[0])
+    assert search.best_params_["mixture__n_components"] == 2
+
+
+@pytest.mark.parametrize("covariance", ["full", "tied", "diag", "spherical"])
+def test_fits_are_as_good_as_scikit_learns(covariance):
+    records = load_iris().data + np.random.default_rng(0).uniform(-0.05, 0.05, (150, 4))
+    theirs = GaussianMixture(3, covariance_type=covariance, n_init=4, random_state=0).fit(records)
+    ours = Mixture(3, Gaussian(covariance)).fit(records)
+    assert ours.score(records) > theirs.score(records) - 0.02
+    assert ours.bic(records) < theirs.bic(records) + 6
+
+
+def test_without_a_tolerance_it_runs_max_iter_iterations(blobs):
+    assert Mixture(2, max_iter=7, tol=0).fit(blobs[0]).n_iter_ == 7
+
+
+def test_weights_shift_the_fit(blobs):
+    fitted = Mixture(2).fit(blobs[0], sample_weight=1 + 2 * blobs[1])
+    np.testing.assert_allclose(fitted.weights_, [0.75, 0.25], atol=1e-6)
+
+
+def test_threads_do_not_change_the_model():
+    block = Table.of_values(np.random.default_rng(0).normal(size=(60_000, 3)))
+    one, three = (
+        fit_source(Source.of(block, threads), Gaussian(), 3, np.random.default_rng(0), 1, 3).model
+        for threads in (1, 3)
+    )
+    np.testing.assert_array_equal(one.components.covariances, three.components.covariances)
+
+
+def test_frames_are_matched_by_name(blobs):
+    frame = pd.DataFrame(blobs[0] * [1, -5], columns=["a", "b"])
+    fitted = Mixture(2).fit(frame)
+    other = frame[["b", "a"]].rename(columns={"a": " A"}).assign(note="text")
+    np.testing.assert_array_equal(fitted.score_samples(other), fitted.score_samples(frame))
+    with pytest.warns(DmcWarning, match="lack 'b'"):
+        np.testing.assert_array_equal(fitted.predict(frame[["a"]]), fitted.predict(frame))
+
+
+def test_the_input_and_numpys_global_generator_are_untouched(blobs):
+    records, state = blobs[0], np.random.get_state()[1].copy()  # noqa: NPY002
+    records.flags.writeable = False
+    Mixture(2, random_state=None).fit(records).sample(5)
+    np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+def test_saving_replaces_nothing_unasked(blobs, tmp_path):
+    (tmp_path / "model.json").write_text("precious")
+    with pytest.raises(DmcError, match="already exists"):
+        Mixture(2).fit(blobs[0]).save(tmp_path / "model.json")
+    assert (tmp_path / "model.json").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"n_components": 0}, {"n_components": 2.5}, {"n_init": 0}, {"tol": -1}, {"family": "full"}],
+)
+def test_bad_settings_are_named(blobs, settings):
+    with pytest.raises(DmcError, match=next(iter(settings))):
+        Mixture(**settings).fit(blobs[0])
+
+
+def test_an_infinite_cell_is_located(blobs):
+    blobs[0][6, 1] = np.inf
+    with pytest.raises(DmcError, match="'x1', row 7 is infinite"):
+        Mixture(2).fit(blobs[0])
