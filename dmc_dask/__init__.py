@@ -21,11 +21,14 @@ _HOMES = {
     "Site": "dataflow.sites",
     "VonMisesFisher": "families.vmf",
     "load": "estimators.mixture",
+    "simulate": "simulation",
 }
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return import_module(f"{__name__}.metrics")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

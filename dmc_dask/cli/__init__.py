@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dmc_dask.cli import consensus, demo, fit, site
+from dmc_dask.cli import consensus, demo, fit, simulate, site
 from dmc_dask.errors import DmcError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     site.label,
     consensus.consensus,
     consensus.ensemble,
+    simulate.simulate,
     site.worker,
 ):
     app.command()(command)

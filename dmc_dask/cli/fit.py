@@ -68,7 +68,7 @@ def merge(
     from dmc_dask.io.formats import read_release
 
     opt.refuse_input_as_output(output, *files)
-    with _run_folder(output, force) as folder:
+    with run_folder(output, force) as folder:
         releases = [read_release(file) for file in files]
         weights = opt.site_weights(weight, [release.site for release in releases])
         family = releases[0].model.family
@@ -100,7 +100,7 @@ def fit_and_label(
     from dmc_dask.dataflow.progress import Progress
     from dmc_dask.dataflow.runner import open_runner
 
-    with _run_folder(output, force) as folder, connect(scheduler, sites) as client:
+    with run_folder(output, force) as folder, connect(scheduler, sites) as client:
         say(f"Dashboard: {dashboard_link(client)}", stderr=True)
         with open_runner() as runner, progress_bars() as listener:
             progress = Progress(listener)
@@ -121,7 +121,7 @@ def fit_and_label(
 
 
 @contextmanager
-def _run_folder(output: str, force: bool) -> Iterator[Path]:
+def run_folder(output: str, force: bool) -> Iterator[Path]:
     from dmc_dask.cli.display import announce_compilation
     from dmc_dask.io.atomic import staged
 

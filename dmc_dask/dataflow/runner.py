@@ -93,6 +93,18 @@ class ThreadRunner(Runner):
         return futures.as_completed(pending)
 
 
+class SerialRunner(ThreadRunner):
+    """Runs each task at once on the calling thread, for a whole flow inside one task."""
+
+    def __init__(self) -> None:
+        self.slots = 1
+
+    def submit(self, stage: str, task: Callable[..., Any], *args: Any) -> Future:
+        done: futures.Future = futures.Future()
+        done.set_result(task(*map(_resolved, args)))
+        return done
+
+
 class ClientRunner(Runner):
     def __init__(self, client: Any) -> None:
         self.client = client

@@ -173,6 +173,16 @@ class Family(ABC, Generic[B, C, S]):
         # Fitting p parameters to m draws costs about p / 2m nats per record.
         return int(np.clip(150 * self.n_parameters(components), 20_000, 400_000))
 
+    # Distances. With None, they are estimated from draws.
+
+    def log_overlaps(self, first: C, second: C) -> np.ndarray | None:
+        """[i, j] is the log of the integral of p_i p_j, over `first` followed by `second`."""
+        return None
+
+    def l1_distance(self, first: C, second: C) -> float | None:
+        """The integral of |p - q| for two single components."""
+        return None
+
     # The gate
 
     def records_per_component(self, base: C) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Table
-from dmc_dask.families.gaussian import protection, sweep
+from dmc_dask.families.gaussian import distances, protection, sweep
 from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
 from dmc_dask.families.jit import kernel
@@ -208,6 +208,12 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         offsets = (means - weights @ means) ** 2
         scores = offsets / (weights @ (offsets + diagonal(covariances)))
         return top_traits(schema.numeric, means, weights, scores * ~components.absent, top)
+
+    def log_overlaps(self, first: GaussianComponents, second: GaussianComponents) -> np.ndarray:
+        return distances.log_overlaps(first, second)
+
+    def l1_distance(self, first: GaussianComponents, second: GaussianComponents) -> float | None:
+        return distances.l1_distance(first, second)
 
     def records_per_component(self, base: GaussianComponents) -> int:
         d = base.means.shape[1]

@@ -176,6 +176,14 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         # In many dimensions components hardly overlap, and virtual records add only noise.
         return super().virtual_size(components) if components.n_columns <= _FEW_COLUMNS else 0
 
+    def log_overlaps(self, first: VmfComponents, second: VmfComponents) -> np.ndarray:
+        """The product of two densities is another, of the summed kappa mu, but for its scale."""
+        both = first.pool([first, second], [1, 1])
+        slopes = both.directions * both.concentrations[:, None]
+        summed = np.concatenate([np.linalg.norm(slopes + slope, axis=1) for slope in slopes])
+        scales = bessel.log_normaliser(both.n_columns, summed).reshape(len(both), -1)
+        return np.add.outer(both.log_normalisers, both.log_normalisers) - scales
+
     def records_per_component(self, base: VmfComponents) -> int:
         return 30
 

@@ -1,0 +1,154 @@
+"""`dmc simulate`: what sites would gain and give up, shown on one data set."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from dmc_dask.cli import options as opt
+from dmc_dask.cli.privacy import with_privacy
+from dmc_dask.cli.reading import with_reading
+from dmc_dask.errors import DmcError
+
+_SWEPT = {"virtual": "n_virtual", "local_k": "local_components"}
+
+
+def _option(metavar: str, text: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text, rich_help_panel="Simulation")
+
+
+@with_reading
+@with_privacy
+@opt.with_family
+def simulate(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="The records, or a model.json to draw them from.")
+    ],
+    *,
+    k: opt.K,
+    output: opt.RunFolder,
+    sites: Annotated[int | None, _option("N", "How many sites to deal the records to: 5.")] = None,
+    partition: Annotated[str, _option("HOW", "even, dirichlet, unequal or paper.")] = "even",
+    skew: Annotated[
+        float | None,
+        _option(
+            "X",
+            "For dirichlet the concentration (0.2), for unequal the largest site over the "
+            "smallest (10), for paper how much a site favours its own classes (2.67).",
+        ),
+    ] = None,
+    by: Annotated[str | None, _option("COL", "A column that names each record's site.")] = None,
+    label: Annotated[
+        str | None, _option("COL", "A column of true classes: scored against, never fitted.")
+    ] = None,
+    labels_from: Annotated[
+        str | None, _option("FILE", "A table with --label and --by, one row for each record.")
+    ] = None,
+    records: Annotated[int | None, _option("N", "How many to draw from a model: 5,000.")] = None,
+    sweep: Annotated[
+        str | None,
+        _option("NAME=A,B,...", "Try values of virtual, local-k, skew, sites, epsilon or rounds."),
+    ] = None,
+    trials: Annotated[int, _option("N", "Repeats, each with a new split.")] = 5,
+    held_out: Annotated[float, _option("SHARE", "The records to score on.")] = 0.2,
+    local_k: opt.LocalK = "auto",
+    rounds: opt.Rounds = 0,
+    seed: opt.Seed = 0,
+    force: opt.Force = False,
+    scheduler: opt.Scheduler = None,
+    family: Any,
+    privacy: Any,
+    reading: Any,
+) -> None:
+    """Deal one data set to sites, and compare each alone, a joint run, and pooling."""
+    from dmc_dask import simulation
+    from dmc_dask.cli.display import progress_bars, say
+    from dmc_dask.cli.fit import run_folder
+    from dmc_dask.dataflow.cluster import connect, dashboard_link
+    from dmc_dask.io.formats import read_model
+    from dmc_dask.simulation.results import write_simulation
+
+    opt.refuse_input_as_output(output, file, *filter(None, [labels_from]))
+    data: Any = file
+    if file.lower().endswith(".json"):
+        data = read_model(file)
+        family = family if family.name == data.family.name else data.family
+    columns = _columns(labels_from, {"label": label, "by": by})
+    options = {"local_components": opt.local_counts(local_k), "sweep": sweep and _sweep(sweep)}
+    n_components = opt.count(k)
+    with run_folder(output, force) as folder, connect(scheduler) as client:
+        say(f"Dashboard: {dashboard_link(client)}", stderr=True)
+        with progress_bars() as listener:
+            found = simulation.simulate(
+                data, n_components, family, sites=sites, partition=partition, skew=skew,
+                n_records=records, trials=trials, held_out=held_out, rounds=rounds,
+                privacy=privacy, reading=reading, random_state=seed, listener=listener,
+                **columns, **options,
+            )  # fmt: skip
+        write_simulation(found, folder)
+    _show(found.summary)
+    if "nmi" not in found.summary["measures"]:
+        say("If a column holds true classes, name it with --label to get their NMI too.")
+    say(f"The results are in {output}")
+
+
+def _columns(file: str | None, names: dict[str, str | None]) -> dict[str, Any]:
+    """The columns' names, or their values if they are in a file of their own."""
+    from dmc_dask.io.reading import Reading
+    from dmc_dask.simulation.datasets import read_column
+
+    if file is None:
+        return names
+    if not any(names.values()):
+        raise DmcError("--labels-from needs --label or --by, to name a column in it.")
+    with opt.about(file):
+        rows = Reading(empty_rows="keep")
+        return {role: name and read_column(file, rows, name, role) for role, name in names.items()}
+
+
+def _sweep(text: str) -> dict[str, list[Any]]:
+    def value(part: str) -> Any:
+        return part if part == "auto" else int(part) if part.isdecimal() else float(part)
+
+    name, _, values = text.partition("=")
+    name = name.strip().replace("-", "_")
+    try:
+        return {_SWEPT.get(name, name): [value(part.strip()) for part in values.split(",")]}
+    except ValueError:
+        raise DmcError("Write --sweep as a name and numbers, such as local-k=5,10,20.") from None
+
+
+def _show(summary: Mapping[str, Any]) -> None:
+    from dmc_dask.cli.display import say, show_table
+
+    sweep, measures = summary["sweep"], summary["measures"]
+    say(
+        f"\n{summary['records']:,} records were dealt to the sites and {summary['held_out']:,} "
+        f"held out. Means ± standard deviations of {summary['trials']} trials.\n"
+    )
+    shown = [name for name in measures if name not in ("l1", "squared_l2")]
+    for value in sweep["values"] if sweep else [None]:
+        cells = {
+            (row["model"], row["measure"]): _cell(row)
+            for row in summary["results"]
+            if not sweep or row[sweep["name"]] == value
+        }
+        show_table(
+            f"With {sweep['name']} = {value}" if sweep else "Alone, together and pooled",
+            ["Model", *(measures[name]["title"] for name in shown)],
+            [[m, *(cells.get((m, name), "-") for name in shown)] for m in summary["models"]],
+        )
+    say("Local: a site on its own. Global: what the sites get by sharing releases.")
+    for note in summary["notes"]:
+        say(f"Note: {note}")
+
+
+def _cell(row: Mapping[str, Any]) -> str:
+    if row["mean"] is None:
+        return "-"
+    if row["measure"] == "bytes":
+        return f"{row['mean']:,.0f}"
+    if row["measure"] == "seconds":  # the median, since the first trial also loads the kernels
+        return f"{row['median']:.2f}"
+    form = ".3f" if abs(row["mean"]) < 10 else ".2f" if abs(row["mean"]) < 1e5 else ".1e"
+    return f"{row['mean']:{form}}" + ("" if row["sd"] is None else f" ± {row['sd']:{form}}")
