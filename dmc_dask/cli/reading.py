@@ -42,8 +42,8 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(*args: Any, **given: Any) -> None:
         options = {name: given.pop(name, None) for name in _OPTIONS}
-        lists = {name: split_names(v) for name, v in options.items() if isinstance(v, list)}
-        command(*args, **given, reading=Reading(**options | lists))
+        options |= {name: split_names(v) for name, v in options.items() if isinstance(v, list)}
+        command(*args, **given, reading=Reading(**options))
 
     signature = inspect.signature(command, eval_str=True)
     parameters = [p for p in signature.parameters.values() if p.name != "reading"]

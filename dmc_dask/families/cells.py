@@ -53,7 +53,7 @@ def factorize(column: Any) -> tuple[Any, np.ndarray]:
     """The distinct cells, and which of them each cell is."""
     if hasattr(column, "factorize"):
         codes, distinct = column.factorize(use_na_sentinel=False)
-        return np.asarray(distinct), codes
+        return list(distinct.array), codes
     array = np.asarray(column)
     if array.dtype.kind in "fiubMm":
         return np.unique(array, return_inverse=True)

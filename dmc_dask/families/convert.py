@@ -130,7 +130,7 @@ def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) 
 
 
 def as_matrix(data: Any) -> np.ndarray:
-    if np.ma.isMaskedArray(data):
+    if isinstance(data, np.ma.MaskedArray):
         data = data.astype(float if data.dtype.kind in "fiub" else object).filled(np.nan)
     try:
         array = np.asarray(data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -83,9 +84,10 @@ def load_matrix(file: File) -> Any:
 
     if file.suffix == ".mtx":
         with file.open() as stream:
-            _check_sparse_shape(mminfo(stream)[:2])
-        with file.open() as stream:
-            return mmread(stream)
+            content = stream.read()
+        # Not the file itself: after an error, SciPy aborts the process if its stream is closed.
+        _check_sparse_shape(mminfo(io.BytesIO(content))[:2])
+        return mmread(io.BytesIO(content))
     with file.open() as stream, np.load(stream) as arrays:
         if len(arrays) == 1:
             return arrays[arrays.files[0]]

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ def filesystem(url: Location) -> tuple[Any, str]:
 
 def check_target(path: Location, replace: bool = False) -> None:
     """Refuse a path that holds anything, so that a run can fail before it does its work."""
+    path = _plain(path)
     if is_url(path):
         fs, inner = filesystem(path)
         fs.invalidate_cache()
@@ -61,6 +62,7 @@ def staged(path: Location, *, replace: bool = False) -> Iterator[Path]:
 
     It is a hidden sibling with the same suffix; for a URL it is local, and is uploaded.
     """
+    path = _plain(path)
     check_target(path, replace)
     if is_url(path):
         with tempfile.TemporaryDirectory() as folder:
@@ -86,6 +88,10 @@ def write_text(path: Location, text: str, *, replace: bool = False) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def _plain(path: Location) -> str:
+    return os.fspath(path).removeprefix("file://")
+
+
 def _sibling(target: Path, kind: str) -> Path:
     return target.with_name(f".{target.stem[:40]}.{kind}-{secrets.token_hex(4)}{target.suffix}")
 
@@ -104,6 +110,8 @@ def _flush(draft: Path) -> None:
 def _move(draft: Path, target: Path, replace: bool) -> None:
     if not target.exists() or (draft.is_file() and target.is_file()):
         draft.replace(target)
+    elif draft.is_file() and any(target.iterdir()):
+        raise DmcError(f"{target} is a folder, which a file will not replace. Name a file.")
     elif not replace:
         target.rmdir()  # fails if something has just been put there
         draft.rename(target)
@@ -134,12 +142,15 @@ def _upload(draft: Path, fs: Any, target: str) -> None:
         for path, tail in zip(files, tails, strict=True):
             fs.makedirs((spare + tail).rpartition("/")[0], exist_ok=True)
             fs.put_file(str(path), spare + tail)
-        if draft.is_dir():
-            for old in sorted(fs.find(target), key=lambda name: not name.endswith(_MARKERS)):
-                fs.rm_file(old)
-        for tail in tails:
-            fs.makedirs((target + tail).rpartition("/")[0], exist_ok=True)
-            fs.cp_file(spare + tail, target + tail)
-    finally:
-        if fs.exists(spare):
+    except BaseException:
+        with suppress(OSError):
             fs.rm(spare, recursive=True)
+        raise
+    # From here a failure leaves the spare, which is then the only whole result.
+    if draft.is_dir():
+        for old in sorted(fs.find(target), key=lambda name: not name.endswith(_MARKERS)):
+            fs.rm_file(old)
+    for tail in tails:
+        fs.makedirs((target + tail).rpartition("/")[0], exist_ok=True)
+        fs.cp_file(spare + tail, target + tail)
+    fs.rm(spare, recursive=True)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Sequence
-from typing import Any
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.cells import as_text
@@ -26,7 +24,7 @@ class Columns:
         self.position = {name: i for i, name in enumerate(names)}
         self.absent: dict[str, str] = {}
         self.id, self.sequence, self.step = (
-            self._required(getattr(reading, role), role) for role in ("id", "sequence", "step")
+            self.required(getattr(reading, role), role) for role in ("id", "sequence", "step")
         )
         left_out = {self.id, self.sequence, self.step}
         self._optional(categorical, "categorical")
@@ -45,7 +43,7 @@ class Columns:
             if option in ("ignore", "missing"):
                 raise self._lacking(name, option)
 
-    def _required(self, name: str | None, option: str) -> str | None:
+    def required(self, name: str | None, option: str) -> str | None:
         if name is not None and column_key(name) not in self._spelled:
             raise self._lacking(name, option)
         return None if name is None else self._spelled[column_key(name)]
@@ -59,9 +57,3 @@ class Columns:
         close = difflib.get_close_matches(column_key(name), self._spelled, 1)
         cure = f"Did you mean {self._spelled[close[0]]!r}?" if close else "Check its spelling."
         return DataError(f"There is no column {name!r}, which --{option} names. {cure}")
-
-
-def id_text(cell: Any) -> str:
-    """An id as typed, less the apostrophe that keeps it from being a formula in a CSV file."""
-    text = as_text(cell)
-    return text[1:] if text.startswith("'") and re.match(r"'+[-=+@]", text) else text

@@ -20,7 +20,7 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.cells import MISSING_NUMBER
-from dmc_dask.io.engine import cursor
+from dmc_dask.io.engine import parse_csv
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid, batch_rows
 from dmc_dask.io.layout import (
@@ -36,7 +36,7 @@ from dmc_dask.io.reading import Reading
 
 MAX_LINE = 1 << 24
 HEAD = 1 << 20
-CHUNK = 1 << 22
+CHUNK = 8_000_000  # per thread: nearly one of DuckDB's buffers
 SMALL = 1 << 16  # not worth starting DuckDB for
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -127,7 +127,7 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
 
 def _decimal_mark(columns: Iterable[np.ndarray], separator: str) -> str | None:
     """The comma if some cell proves it, and else None: a point, with no grouping of digits."""
-    cells = "\n".join(cell.strip() for column in columns for cell in column)
+    cells = "\n".join(map(str.strip, chain.from_iterable(columns)))
 
     def found(pattern: str) -> list[str]:
         return re.findall(rf"(?m)^[-+]?({pattern})(?:[eE][-+]?\d+)?$", cells)
@@ -140,8 +140,8 @@ def _decimal_mark(columns: Iterable[np.ndarray], separator: str) -> str | None:
     if "," not in cells and separator != ";":
         return None
     points, commas = found(r"\d*\.\d+"), found(r"[\d. \xa0\u202f]*,\d+")
-    if proof(commas) and not proof(points):
-        return ","
+    if proof(commas) and (not points or any("." in number for number in commas)):
+        return None if proof(points) else ","
     if points and not proof(points) and separator == ";":
         raise DataError(
             "Every point in the numbers stands before three digits, so it may group thousands. "
@@ -173,7 +173,7 @@ class _Text:
         with self.file.open_text(self.reading.encoding) as stream:
             for _ in range(self.head_lines):
                 stream.readline()
-            while text := stream.read(CHUNK * self.threads):
+            while text := stream.read(CHUNK * min(self.threads, 4)):
                 text += next(_lines(stream), "")
                 columns = None if body.gap else self._parse(text, chosen, decimal)
                 if columns is not None:
@@ -197,40 +197,13 @@ class _Text:
         """The chosen columns, or None unless each line is one plain record."""
         if len(text) < SMALL or ('"' in text and '  "' in text):  # DuckDB would keep those quotes
             return None
-        import duckdb
-
         if self.separator == " ":
             text = "".join(map(_squeezed, io.StringIO(text)))
-        # DuckDB takes a point for a decimal mark even when told of the comma.
-        typed = {i for i, wanted in chosen.items() if wanted}
-        if decimal == "," and "." in text:
-            typed = set()
-        width = len(self.layout.names)
-        codes = MISSING_NUMBER | {code for code in self.reading.missing if code.isalpha()}
-        untyped = [f"c{i}" for i in chosen if i not in typed]
-        select = (f"coalesce(c{i}, 'nan') as c{i}" if i in typed else f"c{i}" for i in chosen)
-        data = text.encode()
-        try:
-            with cursor(self.threads) as database:
-                found = database.read_csv(
-                    io.BytesIO(data),
-                    auto_detect=False,
-                    header=False,
-                    sep=self.separator,
-                    quotechar='"',
-                    escapechar='"',
-                    decimal=decimal or ".",
-                    columns={f"c{i}": "DOUBLE" if i in typed else "VARCHAR" for i in range(width)},
-                    na_values=sorted(code for code in codes if self.separator not in code),
-                    buffer_size=CHUNK,
-                    max_line_size=CHUNK // 2,
-                    **({"force_not_null": untyped} if untyped else {}),
-                )
-                columns = list(found.select(", ".join(select)).fetchnumpy().values())
-        except duckdb.Error:
-            return None
+        data, width = text.encode(), len(self.layout.names)
+        codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
+        columns = parse_csv(data, self.separator, width, chosen, codes, decimal, self.threads)
         n_lines = np.count_nonzero(np.frombuffer(data, np.uint8) == 10) + (data[-1] != 10)
-        if len(columns[0]) != n_lines or self._doubtful(columns, chosen):
+        if columns is None or len(columns[0]) != n_lines or self._doubtful(columns, chosen):
             return None
         return columns
 

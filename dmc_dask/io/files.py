@@ -146,5 +146,5 @@ def _describe(error: Exception, suffix: str) -> str:
         return f"The file cannot be read: {os.strerror(error.errno)}."
     return (
         f"The file cannot be read ({type(error).__name__}). It may be out of reach, damaged, cut "
-        f"short, or not the {suffix[:12] or 'text'} file that its name says. Save or fetch it again."
+        f"short, or not the {suffix[:12] or 'text'} file that its name says. Save it again."
     )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dmc_dask.errors import DataError
+from dmc_dask.families.cells import as_text
 from dmc_dask.families.convert import check_names
 
 MAX_COLUMNS = 200_000
 BATCH_CELLS = 1 << 20
+_ESCAPED = re.compile(r"'+[-=+@]")
 
 
 class Batch(NamedTuple):
@@ -23,6 +26,11 @@ class Batch(NamedTuple):
     columns: Any
     lines: Sequence[int] | None = None
     decimal: str | None = None
+
+    def id_text(self, cell: Any) -> str:
+        """An id as typed, less the apostrophe that keeps it from being a formula in a CSV file."""
+        text = as_text(cell)
+        return text[1:] if self.lines and text[:1] == "'" and _ESCAPED.match(text) else text
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Row(NamedTuple):
 
     @property
     def empty(self) -> bool:
-        return not "".join(self.cells).strip()
+        return not any(map(str.strip, self.cells))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def usual_width(rows: Iterable[Row]) -> tuple[int, int]:
 
 
 def find_layout(head: list[Row], reading: Reading) -> Layout:
-    rows = [Row(r.line, [cell.strip() for cell in r.cells]) for r in head if not r.empty]
+    rows = [Row(r.line, list(map(str.strip, r.cells))) for r in head if not r.empty]
     rows = [row for row in rows if row.line >= (reading.header or 0)]
     if reading.header and (not rows or rows[0].line != reading.header):
         raise DataError(f"Line {reading.header} is empty. Give the header's line with --header.")
@@ -71,7 +71,7 @@ def find_layout(head: list[Row], reading: Reading) -> Layout:
     later = [row.cells for row in rows[len(rows) // 2 :]]
     used = [i for i in range(width) if any(i < len(cells) and cells[i] for cells in later)]
     if not reading.header:
-        rows = _without_titles(rows, used, width)
+        rows = _without_titles(rows, used, width, bool(reading.names))
     first, body = rows[0], rows[1:]
     if reading.names:
         return _given_names(first, body, width, reading)
@@ -99,7 +99,7 @@ def _is_word(cell: str) -> bool:
     return cell not in MISSING_NUMBER and not _VALUE.fullmatch(cell)
 
 
-def _without_titles(rows: list[Row], used: list[int], width: int) -> list[Row]:
+def _without_titles(rows: list[Row], used: list[int], width: int, headless: bool) -> list[Row]:
     """Drop leading rows of a few words. Any that may be a record stays, to be judged as one."""
     for i, row in enumerate(rows[:-1]):
         filled = [j for j, cell in enumerate(row.cells) if cell]
@@ -111,9 +111,12 @@ def _without_titles(rows: list[Row], used: list[int], width: int) -> list[Row]:
             or row.cells[filled[0]].endswith(":")
             or not any(_NUMBER.fullmatch(row.cells[j]) for j in filled)
         )
-        recurs = any(row.cells[j] in _column(rows[len(rows) // 2 + 1 :], j) for j in filled)
+        later = rows[max(len(rows) // 2, i) + 1 :]
+        recurs = few and any(row.cells[j] in _column(later, j) for j in filled)
         short = len(filled) == len(row.cells) == width - 1 > 1
-        if short or not (remark or (few and words and not recurs)):
+        if headless:  # no later check would notice a lost record
+            few &= len(row.cells) == 1
+        if not remark and (short or recurs or not (few and words)):
             return rows[i:]
     return rows[-1:]
 
@@ -177,10 +180,10 @@ class Body:
     def __init__(self, layout: Layout, chosen: Iterable[int], reading: Reading) -> None:
         self.layout, self.chosen = layout, list(chosen)
         # A record without measurements would still fill an id or an ignored column.
-        keys = {column_key(name) for name in layout.names}
-        marked = any(column_key(name) in keys for name in (reading.id or "\0", *reading.ignore))
-        self.rule = reading.empty_rows or ("skip" if marked or reading.sequence else None)
-        self.gap: int | None = None  # the line of an empty row, if no record has followed it yet
+        others = {column_key(n) for n in (reading.id, reading.sequence, *reading.ignore) if n}
+        marked = not others.isdisjoint(map(column_key, layout.names))
+        self.rule = reading.empty_rows or ("skip" if marked else None)
+        self.gap = range(0)  # the lines of empty rows that no record has followed yet
 
     def batch(self, rows: Iterable[Row], decimal: str | None) -> Iterator[Batch]:
         kept = list(self._records(rows))
@@ -192,17 +195,21 @@ class Body:
         width, least = len(self.layout.names), self.layout.least_width
         for row in rows:
             cells = row.cells
-            if row.empty:
-                if len(cells) < least and not (least == 1 or len(cells) > 1):
-                    continue  # a blank line
-                if self.rule == "keep":
-                    yield Row(row.line, [""] * width)
-                self.gap = None if self.rule else self.gap or row.line
-            elif self.gap:
+            if row.empty and (self.rule == "skip" or len(cells) <= 1 < least):
+                continue
+            if row.empty and not (cells and self.rule == "keep"):
+                self.gap = range(self.gap.start or row.line, row.line + 1)
+                continue
+            if self.gap and not self.rule:
                 raise DataError(
-                    f"Line {self.gap} has only empty cells. Say whether such a row is a record "
-                    "that gets a label (--empty-rows keep) or not (--empty-rows skip)."
+                    f"Line {self.gap.start} has only empty cells. Say whether such a row is a "
+                    "record that gets a label (--empty-rows keep) or not (--empty-rows skip)."
                 )
+            if self.gap:
+                yield from (Row(line, [""] * width) for line in self.gap)
+                self.gap = range(0)
+            if row.empty:
+                yield Row(row.line, [""] * width)
             elif len(cells) < least or (len(cells) > width and "".join(cells[width:]).strip()):
                 raise DataError(
                     f"Line {row.line} has {len(cells)} cells, but there are {least} columns. "

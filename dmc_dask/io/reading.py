@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dmc_dask.errors import DmcError
 
@@ -63,4 +64,5 @@ class Reading:
         """
         ours = {name: value for name, value in vars(self).items() if value}
         both = {name: getattr(self, name) + getattr(asked, name) for name in ("ignore", "missing")}
-        return replace(asked, **ours | both | {"header": self.header})
+        merged: dict[str, Any] = ours | both | {"header": self.header}
+        return replace(asked, **merged)

@@ -17,7 +17,7 @@ from dmc_dask.families.cells import check_levels, row_number, texts
 from dmc_dask.families.convert import Conversion, as_block, has_names, model_columns
 from dmc_dask.families.schema import Schema
 from dmc_dask.io.arrays import load_matrix, open_in_memory
-from dmc_dask.io.columns import Columns, id_text
+from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Batch, Grid
 from dmc_dask.io.reading import Reading
@@ -105,7 +105,7 @@ class _Plan(NamedTuple):
             return row_number(first_row + start + i) + line
 
         table = self.conversion.table(columns[:width], batch.decimal, where)
-        return replace(table, ids=texts(columns[width], id_text)) if self.key else table
+        return replace(table, ids=texts(columns[width], batch.id_text)) if self.key else table
 
 
 # Runs work(plan) on each of a site's grids in turn, and chains what it yields.
@@ -220,14 +220,13 @@ class _Reader:
         """Held in memory, since the rows of a sequence may lie anywhere."""
         conversion, columns, split = first.conversion, first.columns, self.reading.split
 
-        def gathered(position: int) -> np.ndarray:
-            return np.concatenate([batch.columns[position] for batch in batches])
-
         if split and len(first.features) > 1:
             raise DataError("--split needs one column of sequences. Leave others out by --ignore.")
         if split or (conversion.categorical == (True,) and not columns.step):
             batches = list(each(lambda plan: plan.batches(as_text=True)))
-            cells, ids = texts(gathered(0)), texts(gathered(1), id_text) if first.key else None
+            cells = np.concatenate([texts(batch.columns[0]) for batch in batches])
+            keys = (texts(batch.columns[1], batch.id_text) for batch in batches)
+            ids = np.concatenate(list(keys)) if first.key else None
             if len(cells) and (split := spelled_out(cells, ids, split)):
                 return split_cells(cells, ids, split, conversion)
         if not first.key:

@@ -6,7 +6,7 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dmc_dask.errors import DataError
@@ -42,8 +42,6 @@ def open_sheet(file: File, reading: Reading, threads: int) -> Grid:
     head = rows[: HEAD_ROWS + (reading.header or 0)]
     layout = find_layout(head, reading)
     check_last_row(next(row for row in reversed(rows) if not row.empty), head)
-    # An empty row is the only way to leave a blank line in a sheet.
-    reading = replace(reading, empty_rows=reading.empty_rows or "skip")
 
     def read(chosen: dict[int, bool]) -> Iterator[Batch]:
         return Body(layout, chosen, reading).batch(rows[layout.start - 1 :], reading.decimal)
@@ -52,15 +50,15 @@ def open_sheet(file: File, reading: Reading, threads: int) -> Grid:
 
 
 def _choose(workbook: Any, wanted: str | None) -> Any:
-    names = workbook.sheet_names
+    names, load = workbook.sheet_names, partial(workbook.get_sheet_by_name, load_merged_cells=False)
     if wanted is not None:
         for i, name in enumerate(names):
             if wanted.casefold() == name.casefold() or (
                 wanted == str(i + 1) and wanted not in names
             ):
-                return workbook.get_sheet_by_index(i)
+                return load(name)
         raise DataError(f"None of the {len(names)} sheets is {wanted!r}. Check --sheet.")
-    filled = (s for s in map(workbook.get_sheet_by_name, names) if s.height)
+    filled = (sheet for sheet in map(load, names) if sheet.height)
     sheet = next(filled, None)
     if sheet is None:
         raise DataError("The workbook is empty.")

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.cells import MISSING, as_text, factorize, level_name
+from dmc_dask.families.cells import MISSING, as_text, level_name, texts
 from dmc_dask.families.schema import column_key
 from dmc_dask.io.arrays import load_matrix, open_in_memory, open_npy, open_zarr
 from dmc_dask.io.atomic import Location
-from dmc_dask.io.columns import Columns, id_text
+from dmc_dask.io.columns import Columns
 from dmc_dask.io.delimited import open_delimited
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
@@ -62,10 +63,13 @@ def read_text_table(path: Location, reading: Reading, *, one_of_many: bool = Fal
     """The cells as typed, null where missing, without the ignored columns.
 
     The id column, if any, comes first and is spelled as in `reading`. Only an empty id is missing.
+    Without ids only its position names a row, so a row of empty cells is kept.
     A file that is `one_of_many` may lack a column that `ignore` or `missing` names.
     """
     import pyarrow as pa
 
+    if not (reading.id or reading.empty_rows):
+        reading = replace(reading, empty_rows="keep")
     first: list[str] = []
 
     def tables(file: File) -> Iterator[pa.Table]:
@@ -78,19 +82,16 @@ def read_text_table(path: Location, reading: Reading, *, one_of_many: bool = Fal
             raise DataError("No column is left to read.")
         first[:] = first or columns.features
         names = same_columns(first, columns.features)
-        spellings = [_spelling(columns.missing.get(name, frozenset())) for name in names]
-        headings = first
-        if columns.id and reading.id:
-            names, headings = [columns.id, *names], [reading.id, *first]
-            spellings.insert(0, lambda cell: id_text(cell) or None)
-        for batch in grid.read({columns.position[name]: False for name in names}):
-            arrays = [
-                pa.array(map(spell, distinct), pa.string()).take(codes)
-                for spell, (distinct, codes) in zip(
-                    spellings, map(factorize, batch.columns), strict=True
-                )
-            ]
-            yield pa.table(arrays, names=headings)
+        wanted = [*names, columns.id] if columns.id else names
+        for batch in grid.read({columns.position[name]: False for name in wanted}):
+            found = {}
+            if reading.id:
+                found[reading.id] = [
+                    text or None for text in texts(batch.columns[-1], batch.id_text)
+                ]
+            for heading, name, column in zip(first, names, batch.columns, strict=False):
+                found[heading] = texts(column, _spelling(columns.missing.get(name, frozenset())))
+            yield pa.table({name: pa.array(cells, pa.string()) for name, cells in found.items()})
 
     parts = [part for file in find_files(path) for part in file.stream(tables(file))]
     if not parts:

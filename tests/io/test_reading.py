@@ -1,0 +1,34 @@
+import dataclasses
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from dmc_dask.cli.reading import with_reading
+from dmc_dask.errors import DmcError
+from dmc_dask.io.reading import Reading
+
+
+def test_every_field_is_an_option():
+    app, seen = typer.Typer(), []
+
+    @app.command()
+    @with_reading
+    def command(file: str, reading: Reading):
+        seen.append(reading)
+
+    arguments = ["f", "--ignore", 'a, "b,c"', "--ignore", "d", "--missing", "-9", "--header", "2"]
+    CliRunner().invoke(app, arguments)
+    assert seen == [Reading(ignore=["a", "b,c", "d"], missing=-9, header=2)]
+    options = {parameter.name for parameter in typer.main.get_command(app).params}
+    assert options >= {field.name for field in dataclasses.fields(Reading)}
+
+
+def test_an_owner_overrules_a_coordinator():
+    owner, asked = Reading(id="a", ignore="name"), Reading(id="b", ignore="x", step="t", header=5)
+    assert owner.over(asked) == Reading(id="a", ignore=("name", "x"), step="t")
+
+
+def test_bad_choices():
+    with pytest.raises(DmcError, match="--decimal"):
+        Reading(decimal=";")

@@ -1,0 +1,241 @@
+import functools
+import http.server
+import subprocess
+import sys
+import threading
+import zipfile
+
+import fsspec
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import scipy.io
+import scipy.sparse
+import zarr
+
+from dmc_dask import Gaussian, Mixed, VonMisesFisher
+from dmc_dask.errors import DataError
+from dmc_dask.families import cells
+from dmc_dask.families.convert import as_block
+from dmc_dask.families.schema import Schema
+from dmc_dask.io.reading import Reading
+from dmc_dask.io.records import read_records, refuse_absent
+from dmc_dask.mixture.source import Source
+
+
+def blocks(data, family, threads=1, **options):
+    return list(read_records(data, family, Reading(**options), threads=threads).read())
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_blocks_do_not_depend_on_the_format(threads, tmp_path):
+    values = np.random.default_rng(0).normal(size=(17_000, 3))
+    values[5, 1] = np.nan
+    table = pd.DataFrame(values, columns=["x0", "x1", "x2"])
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.to_parquet(tmp_path / "a [1]'.parquet", row_group_size=5000)
+    np.save(tmp_path / "c.npy", values)
+    np.save(tmp_path / "f.npy", np.asfortranarray(values).astype(">f8"))
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(3000, 2))
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/_SUCCESS").touch()
+    table[:7].to_csv(tmp_path / "parts/part2.csv", index=False)
+    table.iloc[7:, ::-1].rename(columns=str.upper).to_parquet(tmp_path / "parts/part10.parquet")
+    expected = list(Source.of(as_block(values, Gaussian())).read())
+    assert len(expected) == 2
+    for data in (table, values, tmp_path / "parts/part*", *tmp_path.iterdir()):
+        for ours, theirs in zip(blocks(data, Gaussian(), threads), expected, strict=True):
+            np.testing.assert_array_equal(ours.values, theirs.values)
+            assert ours.values.flags.c_contiguous and ours.values.flags.writeable
+
+
+def test_frames_and_files_agree_on_levels_ids_and_codes(tmp_path, read):
+    table = pd.DataFrame(
+        {
+            "Id": ["007", "NA", "1.50", "=x"],
+            "cp": [1.0, 2.5, np.nan, 9.0],
+            "n": pd.array([1, None, 10**17 + 1, 1], "Int64"),
+            "sex": pd.Categorical([" f", "m", None, "NA"]),
+            "ok": [True, False, True, True],
+            "chol": np.array([0, -99.9, 3, 4], np.float32),
+            "age": [0, 9, 30, 40],
+        }
+    )
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.set_index("Id").to_parquet(tmp_path / "indexed.parquet")
+    family = Mixed(categorical=["cp", "n", "sex"])
+    for data in (table, table.set_index("Id"), *tmp_path.iterdir()):
+        block = read(data, family, id="id", missing=["chol=0", "chol=-99.9", "9"])
+        assert list(block.ids) == ["007", "NA", "1.50", "=x"]
+        assert block.schema.levels == {
+            "cp": ("1", "2.5"),
+            "n": ("1", str(10**17 + 1)),
+            "sex": ("f", "m"),
+        }
+        assert (block.codes < 0).sum(axis=0).tolist() == [2, 1, 2]
+        expected = [[1, np.nan, 0], [0, np.nan, np.nan], [1, 3, 30], [1, 4, 40]]
+        np.testing.assert_array_equal(block.values, expected)
+
+
+def test_a_text_column_gets_the_options(write, refusal, tmp_path):
+    table = pd.DataFrame({"a": [1.5, 2.5], "b": ["secret", "x"], "c": pd.to_datetime([0, 4242])})
+    table.to_parquet(tmp_path / "a.parquet")
+    for path in (write(table.to_csv(index=False)), tmp_path / "a.parquet"):
+        for column, other in ("bc", "cb"):
+            message = refusal(path, ignore=other)
+            assert all(w in message for w in (f"'{column}'", "--categorical", "--id", "--ignore"))
+
+
+def test_a_model_reads_only_its_columns(write, read, refusal):
+    path = write("id,B,note,a\n1,2,secret,3\n")
+    block = read(path, schema=Schema(("a", "b", "c")), ignore="label")
+    assert block.schema.columns == ("B", "a") and block.values.tolist() == [[2, 3]]
+    assert "none of the model's" in refusal(path, schema=Schema(("z",)))
+    assert "the model has 2" in refusal(path, schema=Schema.positional(2))
+
+
+def test_a_misspelt_name_is_refused_unless_another_site_has_it(write, refusal):
+    path = write("a,label\n1.5,2\n")
+    assert "Did you mean 'label'" in refusal(path, ignore="lable")
+    assert "--missing" in refusal(path, missing="b=0")
+    assert "--id" in refusal(path, id="b")
+    reading, family = Reading(ignore=["lable", "LABEL"]), Mixed(categorical=["sex"])
+    absent = read_records(path, family, reading, one_of_many=True).absent
+    assert set(absent) == {"lable", "sex"}
+    refuse_absent([absent, ()])
+    with pytest.raises(DataError, match="'lable'"):
+        refuse_absent([absent, ["lable"]])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("n", np.arange(100)),
+        ("n", np.random.default_rng(0).permutation(100) + 5000),
+        ("n", np.arange(100) ** 2),
+        ("patient_id", np.random.default_rng(0).integers(10**8, size=100)),
+        ("Unnamed: 0", np.zeros(100)),
+    ],
+)
+def test_a_key_does_not_drive_the_clusters(name, values, write, read, refusal):
+    table = pd.DataFrame({name: values, "x": 0.5})
+    path = write(table.to_csv(index=False))
+    assert all(option in refusal(path) for option in ("--id", "--ignore", "--keep"))
+    with pytest.raises(DataError, match="--keep"):
+        read(table)
+    assert read(path, keep=name).values.shape == read(table.to_numpy()).values.shape == (100, 2)
+    assert read(path, id=name).values.shape == (100, 1)
+
+
+def test_measurements_are_no_keys(read):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"income": rng.integers(10**6, size=300), "lipid": np.arange(300) // 3})
+    assert len(read(table.assign(time=np.linspace(0, 1, 300), valid=np.arange(300) % 2))) == 300
+
+
+def test_saved_indexes(frame, write, read, refusal, tmp_path):
+    some = frame.iloc[[7, 3, 5]]
+    for text in (some.to_csv(), some.to_csv(index_label=False)):
+        assert "'column1' has no heading" in refusal(write(text))
+        assert list(read(write(text), id="column1").ids) == ["7", "3", "5"]
+    some.to_parquet(tmp_path / "a.parquet")
+    np.testing.assert_array_equal(read(tmp_path / "a.parquet").values, some)
+
+
+def test_levels_are_checked(write, read, refusal, monkeypatch):
+    family, path = Mixed(categorical=["c"]), write("x,c\n1,secret\n2,Secret\n3,b\n")
+    assert "differ only in case" in refusal(path, family)
+    assert len(read(path, family, keep="c").schema.levels["c"]) == 3
+    monkeypatch.setattr(cells, "MAX_LEVELS", 2)
+    assert "too many" in refusal(path, family)
+
+
+def test_a_folder_names_the_member_at_fault(write, refusal, tmp_path):
+    write("a,b\n1,2\n", "site/1.csv")
+    write("a,b\n1,2\n3,secret\n", "site/2.csv")
+    assert refusal(tmp_path / "site").startswith("In 2.csv: Column 'b', row 2")
+    write("a\n1\n", "site/2.csv")
+    assert "'b' is in only some" in refusal(tmp_path / "site")
+    assert "no data file" in refusal(tmp_path / "*.tsv")
+    assert "no such file" in refusal(tmp_path / "none.csv")
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "npy", "npz", "mtx", "csv.gz", "json"])
+def test_a_damaged_file_is_not_quoted(suffix, write, refusal):
+    assert "read" in refusal(write("secret,4242\n" * 9, f"a.{suffix}"))
+
+
+def test_a_file_that_changes_between_passes_is_refused(write):
+    source = read_records(write("a,b\n1,2\n"), Gaussian(), Reading())
+    write("a,b\n1,2\n3,4\n")
+    with pytest.raises(DataError, match="changed"):
+        list(source.read())
+
+
+def test_urls(frame, read, tmp_path):
+    root = f"memory://{tmp_path.name}"
+    frame[:100].to_csv(f"{root}/parts/1.csv.gz", index=False)
+    frame[100:].to_parquet(f"{root}/parts/2.parquet")
+    with fsspec.open(f"{root}/a.npy", "wb") as file:
+        np.save(file, frame.to_numpy())
+    zarr.create_array(f"{root}/a.zarr", data=frame.to_numpy())
+    for tail in ("parts", "parts/*", "a.npy", "a.zarr"):
+        np.testing.assert_array_equal(read(f"{root}/{tail}").values, frame)
+
+
+def test_a_web_server(frame, read, tmp_path):
+    pytest.importorskip("aiohttp")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        block = read(f"http://127.0.0.1:{server.server_port}/a.csv?token=1")
+        server.shutdown()
+    np.testing.assert_array_equal(block.values, frame)
+
+
+def test_sparse_files(tmp_path, read, refusal):
+    matrix = scipy.sparse.random_array((30, 8), density=0.3, rng=0, format="csr")
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
+    scipy.io.mmwrite(tmp_path / "b.mtx", matrix)
+    found = read(tmp_path, VonMisesFisher()).matrix.toarray()
+    np.testing.assert_allclose(found, np.tile(matrix.toarray(), (2, 1)))
+    matrix.indices[0] = 4242
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
+    assert "damaged" in refusal(tmp_path / "a.npz", VonMisesFisher())
+
+
+def test_workbooks(tmp_path, read, refusal):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    rows = [["Secret ward"], [], ["id", "a", "b"], ["007", 1.5, "NA"], [], [8, "2", 3]]
+    for row in rows:
+        book.active.append([None, *row])
+    book.save(path)
+    block = read(path, id="id")
+    assert list(block.ids) == ["007", "8"]
+    np.testing.assert_array_equal(block.values, [[1.5, np.nan], [2, 3]])
+    book.create_sheet("secret")["A1"] = 1
+    book.save(path)
+    assert "--sheet" in refusal(path, id="id")
+    assert len(read(path, id="id", sheet="1")) == len(read(path, id="id", sheet="sheet")) == 2
+    book.active["XFD1000000"] = 1
+    book.save(path)
+    assert "spans over" in refusal(path, sheet="1")
+
+
+def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, refusal, monkeypatch):
+    monkeypatch.setattr("dmc_dask.io.sheets.MAX_BYTES", 10_000)
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", " " * 20_000)
+    assert "unpacks" in refusal(tmp_path / "a.xlsx")
+
+
+def test_a_small_file_needs_no_heavy_import(write):
+    code = (
+        "import sys; from dmc_dask import Gaussian; from dmc_dask.io.records import *;"
+        "list(read_records(sys.argv[1], Gaussian(), Reading()).read());"
+        "assert not {'pandas', 'duckdb', 'pyarrow', 'fsspec', 'zarr'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, write("a,b\n1,2\n")], check=True)

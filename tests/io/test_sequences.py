@@ -1,0 +1,64 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from dmc_dask import CategoricalHMM, GaussianHMM
+from dmc_dask.errors import DataError
+
+LONG = {"sequence": "who", "step": "t"}
+
+
+def spelled(block):
+    return ["|".join(symbols) for symbols in block.to_data()]
+
+
+def test_scattered_rows_in_any_order(tmp_path, read):
+    table = pd.DataFrame(
+        {"who": ["07", "7", "07", "07"], "t": [10, 1, 9, -2], "s": ["a", "NA", "b", "c"]}
+    )
+    table.to_csv(tmp_path / "a.csv", index=False)
+    dated = table.assign(t=pd.to_datetime(table["t"], unit="D"))
+    dated.to_parquet(tmp_path / "a.parquet")
+    for data in (table, dated, *tmp_path.iterdir()):
+        block = read(data, CategoricalHMM(), **LONG)
+        assert list(block.ids) == ["07", "7"]
+        assert spelled(block) == ["c|b|a", "NA"]
+    assert spelled(read(table, CategoricalHMM(), sequence="who", ignore="t")) == ["a|b|c", "NA"]
+
+
+def test_channels_across_files(write, read, tmp_path):
+    write("who,t,x,y\nb,2,1,2\na,1,3,4\n", "1.csv")
+    write("Y,X,T,WHO\n6,5,1,b\n", "2.csv")
+    block = read(tmp_path, GaussianHMM(), **LONG)
+    assert [part.tolist() for part in block.to_data()] == [[[5, 6], [1, 2]], [[3, 4]]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("secret,4242,a\nb,1,a\nsecret,4242.0,b", "rows 1 and 3"),
+        ("b,1,a\n,2,secret", "'who', row 2 is empty"),
+        ("b,1,a\nb,2,a\nb,secret,a", "'t', row 3"),
+    ],
+)
+def test_broken_long_tables(rows, expected, write, refusal):
+    assert expected in refusal(write(f"who,t,s\n{rows}\n"), CategoricalHMM(), **LONG)
+
+
+def test_forgotten_options(read):
+    table = pd.DataFrame({"who": np.arange(40) // 20, "t": np.arange(40) % 20, "x": 0.5})
+    with pytest.raises(DataError, match="--sequence"):
+        read(table, GaussianHMM())
+    with pytest.raises(DataError, match="--step"):
+        read(table, GaussianHMM(), sequence="who")
+    with pytest.raises(DataError, match="--family"):
+        read(table, **LONG)
+
+
+def test_one_row_per_sequence(write, read, refusal):
+    genes = write(f"who,s\na,{'ACGT' * 10}\nb,{'TG' * 20}A\n")
+    assert read(genes, CategoricalHMM(), sequence="who").lengths.tolist() == [40, 41]
+    words = write("who,s\na,work-home\nb,secret\n")
+    assert "--split" in refusal(words, CategoricalHMM(), id="who")
+    assert spelled(read(words, CategoricalHMM(), id="who", split="-")) == ["work|home", "secret"]
+    assert read(words, CategoricalHMM(), ignore="who", split="chars").lengths.tolist() == [9, 6]
