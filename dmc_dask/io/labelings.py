@@ -15,7 +15,7 @@ from dmc_dask.consensus.labelings import encode
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.cells import texts
 from dmc_dask.io.atomic import Location, absolute
-from dmc_dask.io.columns import Columns, id_text
+from dmc_dask.io.columns import Columns
 from dmc_dask.io.labels import Labelled, read_labels
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
@@ -169,7 +169,7 @@ def _of_frame(frame: Any, owner: str, reading: Reading) -> Labelings:
         frame = frame.reset_index()
     frame = frame.rename(columns=str)
     columns = Columns(list(frame.columns), reading)
-    ids = texts(frame[columns.id], id_text) if columns.id else None
+    ids = texts(frame[columns.id]) if columns.id else None
     names = features = columns.features
     if features == ["label", "confidence"]:  # as `write_labels` leaves them
         names, features = [owner], ["label"]
