@@ -42,6 +42,9 @@ class Arrays:
         """Some of the components."""
         return self._map(lambda f, array: array[index] if _per_component(f) else array)
 
+    def __getstate__(self) -> dict[str, np.ndarray]:
+        return dict(self.items())  # without what the kernels have cached on it
+
     def _map(self, change: Callable[[Field, np.ndarray], np.ndarray]) -> Self:
         return replace(self, **{f.name: change(f, getattr(self, f.name)) for f in fields(self)})
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Index = slice | np.ndarray
 BLOCK_CELLS = 1 << 19
-BLOCK_RECORDS = 1 << 14
+BLOCK_RECORDS = 16_000  # with a power of two, the rows of a (k, n) array would fight for the cache
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -44,9 +44,9 @@ def start(base: Model, sample: Block, k: int, rng: np.random.Generator) -> Model
     return Model.of_counts(base.family, base.schema, counts, components)
 
 
-def trial(model: Model, sample: Block, threads: int = 1) -> Fit:
+def trial(model: Model, sample: Block, threads: int = 1, max_iter: int = TRIAL_ITERATIONS) -> Fit:
     """A short EM run, enough to tell good starts from poor ones."""
-    return run_em(model, over(Source.of(sample, threads)), TRIAL_ITERATIONS, TRIAL_TOLERANCE)
+    return run_em(model, over(Source.of(sample, threads)), max_iter, TRIAL_TOLERANCE)
 
 
 def best(fits: Iterable[Fit]) -> Fit:
@@ -58,4 +58,7 @@ def search(
 ) -> Fit:
     """The best trial of n_init starts."""
     sample = base.family.excerpt(sample, k, rng)
-    return best(trial(start(base, sample, k, own), sample, threads) for own in rng.spawn(n_init))
+    # A lone start is compared with nothing, and more iterations would mostly fit the sample.
+    max_iter = TRIAL_ITERATIONS if n_init > 1 else TRIAL_ITERATIONS // 2
+    starts = (start(base, sample, k, own) for own in rng.spawn(n_init))
+    return best(trial(model, sample, threads, max_iter) for model in starts)

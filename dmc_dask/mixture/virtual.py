@@ -1,9 +1,9 @@
-"""Virtual records. Seeds travel, samples do not: a chunk is drawn afresh wherever it is needed."""
+"""Virtual records. Seeds travel, samples do not: a chunk is drawn wherever it is needed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class VirtualSample:
     mean_model: Model
     seed: int
     chunk_size: int
+    _kept: dict[tuple[int, int], Block] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, mean_model: Model, seed: int) -> VirtualSample:
@@ -44,4 +45,15 @@ class VirtualSample:
         return np.array_split(np.arange(n_chunks), min(n_chunks, MAX_BATCHES)) if n else []
 
     def expect(self, model: Model, n: int, batches: list[np.ndarray]) -> list[Totals]:
-        return [total(expect(model, chunk) for chunk in self.chunks(n, batch)) for batch in batches]
+        return [total(expect(model, self._chunk(n, i)) for i in batch) for batch in batches]
+
+    def _chunk(self, n: int, index: int) -> Block:
+        """A bounded number of chunks are kept for the next iteration."""
+        if (chunk := self._kept.get((n, index))) is None:
+            (chunk,) = self.chunks(n, [index])
+            if (index + 1) * chunk.n_cells * self.chunk_size <= PILOT_CELLS * len(chunk):
+                self._kept[n, index] = chunk
+        return chunk
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return VirtualSample, (self.mean_model, self.seed, self.chunk_size)
