@@ -39,6 +39,8 @@ def cursor(threads: int) -> Any:
 @cache
 def _shared(threads: int) -> Any:
     database = connect(threads)
+    # Or each thread would hold whole row groups, and more ahead of them.
+    database.execute("set global disable_parquet_prefetching = true")
     # The first buffer that DuckDB reads makes it register a file system, which threads would race.
     database.read_csv(io.BytesIO(b""), auto_detect=False, columns={"c": "DOUBLE"})
     return database

@@ -44,7 +44,8 @@ def open_parquet(file: File, reading: Reading, threads: int) -> Grid:
 
 @contextmanager
 def _relation(file: File, threads: int) -> Iterator[Any]:
-    with connect(threads) if file.fs else cursor(threads) as database:
+    """A URL is fetched by whole row groups, and each thread has buffers, so few threads decode."""
+    with connect(1) if file.fs else cursor(min(threads, 2)) as database:
         if file.fs:
             database.register_filesystem(file.fs)
         path = file.fs.unstrip_protocol(file.path) if file.fs else glob.escape(file.path)
