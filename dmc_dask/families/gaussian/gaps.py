@@ -9,11 +9,12 @@ import numpy as np
 
 from dmc_dask.families.gaussian.kernels import TILE
 from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, load, log, splat, store
+from dmc_dask.families.simd import LANES, item, load, log, splat, store
 
 # Of one tile: each missing cell's row and column, where its row of the conditional covariance
 # starts in `spreads`, how long that row is, and at which cell that row begins.
 ROW, COLUMN, SPREAD, LENGTH, FIRST = range(5)
+_LOG_TAU = np.log(2 * np.pi)
 
 
 @kernel
@@ -23,18 +24,19 @@ def find_gaps(rows: np.ndarray, n: int, correlated: bool, cells: np.ndarray) -> 
     for i in range(n):
         first = n_cells
         for j in range(rows.shape[1]):
-            cells[n_cells, ROW], cells[n_cells, COLUMN] = i, j
-            n_cells += np.isnan(rows[i, j])
+            cells[np.uint64(n_cells), COLUMN] = j
+            n_cells += np.isnan(item(rows, i * rows.shape[1] + j))
         m = n_cells - first
         # A column that a site lacks gives row after row the same covariance.
         repeats = correlated and m == first - previous
         for a in range(m if repeats else 0):
             repeats &= cells[first + a, COLUMN] == cells[previous + a, COLUMN]
         for a in range(m):
-            cell = cells[first + a]
-            cell[LENGTH], cell[FIRST] = (m, first) if correlated else (1, first + a)
-            cell[SPREAD] = cells[previous + a, SPREAD] if repeats else n_entries
-            n_entries += 0 if repeats else cell[LENGTH]
+            cell, length = first + a, m if correlated else 1
+            cells[cell, ROW], cells[cell, LENGTH] = i, length
+            cells[cell, FIRST] = first if correlated else cell
+            cells[cell, SPREAD] = cells[previous + a, SPREAD] if repeats else n_entries
+            n_entries += 0 if repeats else length
         previous = first if m else previous
     return n_cells, n_entries
 
@@ -49,35 +51,60 @@ def condition(
     """
     d, reach, k = precisions.shape
     fills, spreads = np.empty((len(cells), k)), np.empty((n_entries, k))
-    corrections, pulls = np.zeros((TILE, k)), np.empty((d, LANES))
-    for lane in range(0, k, LANES):
-        first, inverted, correction = 0, -1, splat(0.0)
-        while first < len(cells):
-            i, at, m = cells[first, ROW], cells[first, SPREAD], cells[first, LENGTH]
+    corrections, pulls, deviations = np.zeros((TILE, k)), np.empty(d * LANES), np.empty(d * LANES)
+    if reach == 1:
+        _condition_independent(cells, means, precisions, fills, spreads, corrections)
+        return fills, spreads, corrections
+    first, inverted, terms = 0, -1, np.empty(k)
+    while first < len(cells):
+        i, at, m = cells[first, ROW], cells[first, SPREAD], cells[first, LENGTH]
+        for lane in range(0, k, LANES):
             if at != inverted:
                 for a in range(m):
                     for b in range(m):
-                        entry = cells[first + a, COLUMN] * reach + cells[first + b, COLUMN] % reach
-                        store(
-                            spreads, (at + a * m + b) * k + lane, load(precisions, entry * k + lane)
-                        )
-                inverted = at
-                correction = 0.5 * (m * np.log(2 * np.pi) - _invert(spreads, at * k + lane, m, k))
-            store(corrections, i * k + lane, load(corrections, i * k + lane) + correction)
+                        entry = cells[first + a, COLUMN] * d + cells[first + b, COLUMN]
+                        precision = load(precisions, entry * k + lane)
+                        store(spreads, (at + a * m + b) * k + lane, precision)
+                log_determinant = _invert(spreads, at * k + lane, m, k)
+                store(terms, lane, 0.5 * (m * _LOG_TAU - log_determinant))
+            store(corrections, i * k + lane, load(terms, lane))
+            for j in range(d):
+                store(deviations, j * LANES, rows[i, j] - load(means, j * k + lane))
             for a in range(m):
-                pull, row = splat(0.0), cells[first + a, COLUMN] * reach
-                for j in range(reach if reach > 1 else 0):
-                    if not np.isnan(rows[i, j]):
-                        deviation = rows[i, j] - load(means, j * k + lane)
-                        pull += deviation * load(precisions, (row + j) * k + lane)
+                store(deviations, cells[first + a, COLUMN] * LANES, splat(0.0))
+            for a in range(m):
+                pull, row = splat(0.0), cells[first + a, COLUMN] * d
+                for j in range(d):
+                    pull += load(deviations, j * LANES) * load(precisions, (row + j) * k + lane)
                 store(pulls, a * LANES, pull)
             for a in range(m):
                 fill = load(means, cells[first + a, COLUMN] * k + lane)
                 for b in range(m):
                     fill -= load(spreads, (at + a * m + b) * k + lane) * load(pulls, b * LANES)
                 store(fills, (first + a) * k + lane, fill)
-            first += m
+        first, inverted = first + m, at
     return fills, spreads, corrections
+
+
+@kernel
+def _condition_independent(
+    cells: np.ndarray,
+    means: np.ndarray,
+    precisions: np.ndarray,
+    fills: np.ndarray,
+    spreads: np.ndarray,
+    corrections: np.ndarray,
+) -> None:
+    k, terms, variances = means.shape[1], np.empty(means.shape), np.empty(means.shape)
+    for at in range(0, means.size, LANES):
+        store(terms, at, 0.5 * (_LOG_TAU - log(load(precisions, at))))
+        store(variances, at, 1.0 / load(precisions, at))
+    for a in range(len(cells)):
+        for lane in range(0, k, LANES):
+            row, column = cells[a, ROW] * k + lane, cells[a, COLUMN] * k + lane
+            store(fills, a * k + lane, load(means, column))
+            store(spreads, a * k + lane, load(variances, column))
+            store(corrections, row, load(corrections, row) + load(terms, column))
 
 
 @kernel
