@@ -11,9 +11,9 @@ import numpy as np
 from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import Future, Runner
 from dmc_dask.dataflow.settings import Settings, or_none
-from dmc_dask.mixture.em import Fit, Totals, run_em, total
+from dmc_dask.mixture.em import Fit, Totals, total
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.refit import MAX_ITERATIONS, TOLERANCE, Refit
+from dmc_dask.mixture.refit import Refit, finish
 from dmc_dask.mixture.rounds import Report
 from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE
 from dmc_dask.mixture.virtual import VirtualSample
@@ -74,7 +74,7 @@ def refit(
             return total(chain.from_iterable(runner.gather(pending)))
 
         if len(batches) > 1:
-            fit = run_em(fit.model, e_step, MAX_ITERATIONS, TOLERANCE)
+            fit = finish(fit.model, e_step, n_virtual)
         firmness = runner.submit("stability", Refit.stability, shared, fit.model, restarts).result()
     return GlobalFit(fit, n_virtual, firmness, criterion)
 

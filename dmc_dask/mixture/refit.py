@@ -62,19 +62,18 @@ class Refit:
     def restart(self, k: int, index: int) -> Fit:
         """One start and a short run from it."""
         rng = stream(self.virtual.seed, "restart", k, index)
+        sample = self.base.family.excerpt(self.pilot, k, stream(self.virtual.seed, "excerpt"))
         # Even with merges at hand, some starts of another kind guard against their blind spots.
         if not self.merged or (index % 4 == 1 and self.n_virtual):
-            return trial(start(self.base, self.pilot, k, rng), self.pilot)
+            return trial(start(self.base, sample, k, rng), sample)
         fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
-        return trial(fit.model, self.pilot) if self.n_virtual else fit
+        return trial(fit.model, sample) if self.n_virtual else fit
 
     def converge(self, restarts: Sequence[Fit], others: Sequence[Model]) -> tuple[Fit, int]:
         """The best restart, run on where iterations are cheap; and the virtual sample's size."""
         e_step = self._e_step()
         fits = [best(restarts).model, *others]
-        return best(
-            run_em(model, e_step, MAX_ITERATIONS, TOLERANCE) for model in fits
-        ), self.n_virtual
+        return best(finish(model, e_step, self.n_virtual) for model in fits), self.n_virtual
 
     def criterion(self, k: int) -> tuple[float, Model]:
         """A model of k components, and its BIC had it been fitted to the real records."""
@@ -101,3 +100,9 @@ class Refit:
             return over(Source.of(self.pilot))
         rng = stream(self.virtual.seed, "bundles")
         return Bundles.of(self.virtual.mean_model, rng, self.n_records).e_step
+
+
+def finish(model: Model, e_step: EStep, n_virtual: int) -> Fit:
+    """EM until its gains are small beside the virtual sample's own error."""
+    error = model.n_parameters / (2 * n_virtual) if n_virtual else 0
+    return run_em(model, e_step, MAX_ITERATIONS, np.clip(error / 50, TOLERANCE, 20 * TOLERANCE))

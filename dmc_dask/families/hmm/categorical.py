@@ -20,6 +20,7 @@ from dmc_dask.families.hmm.chain import (
     distributions,
     occupancy,
 )
+from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.protection import blur_counts, divide
 from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.families.hmm.sampling import draw
@@ -136,6 +137,12 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         return replace(
             self._maximise_chain(components, statistics), emissions=distributions(emitted)
         )
+
+    def log_overlaps(self, first: SymbolChains, second: SymbolChains) -> np.ndarray | None:
+        def of_states(both: SymbolChains) -> np.ndarray:
+            return np.log(np.maximum(np.inner(both.emissions, both.emissions), 1e-300))
+
+        return log_overlaps(first, second, of_states)
 
     def n_parameters(self, components: SymbolChains) -> int:
         k, n_states, n_slots = components.emissions.shape

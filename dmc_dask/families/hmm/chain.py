@@ -24,9 +24,7 @@ from dmc_dask.families.schema import Schema
 
 MAX_STATES = 256
 _LEAST_MASS = 1e-6  # what a distribution keeps, in all, for outcomes that were never seen
-_SHORT = 100  # steps; the shares of longer sequences are mostly zero, which two passes exploit
-_SEARCH_STEPS = 300_000
-_VIRTUAL_STEPS = 500_000
+_MOST_VIRTUAL_STEPS = 4_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +92,10 @@ class HiddenMarkov(Family[Sequences, C, S]):
         return even[:, 0], even, histogram / histogram.sum()
 
     def excerpt(self, sample: Sequences, k: int, rng: np.random.Generator) -> Sequences:
-        budget = max(_SEARCH_STEPS, 20_000 * k)
-        if len(sample.steps) <= budget:
-            return sample
-        most = int(budget / np.minimum(sample.lengths, 300).mean())
+        most = max(1500, 150 * k)
         if len(sample) > most:
             sample = sample[np.sort(rng.choice(len(sample), most, replace=False))]
-        return lengths.cropped(sample, lengths.even_cap(sample.lengths, budget))
+        return lengths.cropped(sample, lengths.even_cap(sample.lengths, _enough_steps(k)))
 
     def start(
         self, base: C, sample: Sequences, k: int, rng: np.random.Generator
@@ -143,12 +138,20 @@ class HiddenMarkov(Family[Sequences, C, S]):
     def expect(
         self, components: C, log_weights: np.ndarray, block: Sequences
     ) -> tuple[np.ndarray, float, S]:
-        if len(components) > 2 and len(block.steps) > _SHORT * len(block):
+        if self._distinct(components, block):
             return super().expect(components, log_weights, block)
         shares, order = np.empty((len(components), len(block))), _longest_first(block)
         log_likelihood, sums = self._sweep(BOTH, components, block, order, shares, log_weights)
         statistics = self._named(sums, lengths.histograms(block, shares))
         return shares.sum(axis=1), log_likelihood, statistics
+
+    def _distinct(self, components: C, block: Sequences) -> bool:
+        """Whether most shares will be zero, so that a second pass for the rest saves time."""
+        if len(components) < 3 or len(block) < 64:
+            return False
+        probe = lengths.cropped(block[:: -(-len(block) // 8)], 1000)
+        scores = self.log_density(components, probe)
+        return bool((scores - scores.max(axis=0) > np.log(NEGLIGIBLE)).mean() < 0.4)
 
     def _maximise_chain(self, components: C, statistics: S) -> C:
         return replace(
@@ -194,9 +197,9 @@ class HiddenMarkov(Family[Sequences, C, S]):
 
     def virtual_size(self, components: C) -> int:
         k, steps = len(components), lengths.typical(components.lengths).mean()
-        wanted = min(super().virtual_size(components), max(_VIRTUAL_STEPS, 30_000 * k) / steps)
+        wanted = min(max(8192, 400 * k), _enough_steps(k) / steps)
         # However long they are, it takes some sequences to tell the components' shares.
-        return int(max(wanted, min(100 * k, 10 * _VIRTUAL_STEPS / steps), 4 * k))
+        return int(max(wanted, min(100 * k, _MOST_VIRTUAL_STEPS / steps), 4 * k))
 
     # The gate
 
@@ -309,6 +312,11 @@ def check_size(name: str, value: Any, most: int) -> None:
 def check_distributions(name: str, array: np.ndarray) -> None:
     if not ((array >= 0).all() and (np.abs(array.sum(axis=-1) - 1) < 1e-4).all()):
         raise DmcError(f"{name} are not probabilities that sum to 1")
+
+
+def _enough_steps(k: int) -> int:
+    """As many as show k components well."""
+    return max(250_000, 20_000 * k)
 
 
 def _longest_first(block: Sequences) -> np.ndarray:

@@ -14,6 +14,7 @@ from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Sequences, Table
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
+from dmc_dask.families.hmm import lengths
 from dmc_dask.families.hmm.chain import (
     ChainCounts,
     Chains,
@@ -23,6 +24,7 @@ from dmc_dask.families.hmm.chain import (
     distributions,
     occupancy,
 )
+from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.protection import blur_counts, blur_moments, divide
 from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.families.hmm.sampling import draw
@@ -189,6 +191,15 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
             variances=np.where(known, np.maximum(variances, components.floor), np.nan),
         )
 
+    def log_overlaps(self, first: NormalChains, second: NormalChains) -> np.ndarray | None:
+        def of_states(both: NormalChains) -> np.ndarray:
+            shares = np.log(np.maximum(both.mixing, 1e-300))
+            logs = _STEPS.log_overlaps(both.normals, both.normals[:0]).reshape(shares.shape * 2)
+            logs += np.add.outer(shares, shares)
+            return np.logaddexp.reduce(np.logaddexp.reduce(logs, axis=5), axis=2)
+
+        return log_overlaps(first, second, of_states)
+
     def n_parameters(self, components: NormalChains) -> int:
         mixing = self.n_states * (self.n_mix - 1)
         normals = _STEPS.n_parameters(components.normals)
@@ -220,6 +231,11 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         kinds = ("", " (deviation)", " (change per step)")
         names = [name + kind for kind in kinds for name in schema.numeric]
         return top_traits(names, values, weights, scores, top)
+
+    def records_per_component(self, base: NormalChains) -> int:
+        """Enough sequences to give each normal 40 steps."""
+        steps = lengths.typical(base.lengths)[0]
+        return max(16, int(40 * self.n_states * self.n_mix / steps))
 
     def screen(
         self, components: NormalChains, sample: Sequences, groups: np.ndarray, support: Support
