@@ -1,10 +1,14 @@
 """The `dmc` command. Commands import the library when they run, so that help is instant."""
 
+import os
+import signal
 import sys
+import threading
+from typing import Any
 
 import typer
 
-from dmc_dask.cli import consensus, demo, fit, simulate, site
+from dmc_dask.cli import audit, cluster, consensus, demo, fit, simulate, site
 from dmc_dask.errors import DmcError
 
 app = typer.Typer(
@@ -17,18 +21,33 @@ for command in (
     demo.demo,
     fit.fit,
     site.release,
+    audit.audit,
     fit.merge,
     site.label,
     consensus.consensus,
     consensus.ensemble,
     simulate.simulate,
     site.worker,
+    cluster.certs,
 ):
     app.command()(command)
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds like Ctrl-C
     try:
         app()
     except (DmcError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        print(f"Error: {error}", file=sys.stderr)
+        _exit(1)
+    except SystemExit as stop:
+        _exit(stop.code)
+
+
+def _exit(code: Any) -> None:
+    """A running task cannot be stopped, and Python would wait for its thread to end."""
+    running = any(thread.name.startswith("Dask-Default") for thread in threading.enumerate())
+    if running or code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+        sys.stdout.flush()
+        os._exit(code or 0)
+    sys.exit(code)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.cluster import MinSites, with_cluster
 from dmc_dask.cli.fit import chosen_sites
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.consensus.settings import METHODS, Settings
@@ -38,6 +39,7 @@ Clusterer = Annotated[
 ]
 
 
+@with_cluster
 @with_reading
 def consensus(
     files: Annotated[
@@ -52,7 +54,7 @@ def consensus(
     weight: Weights = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
-    scheduler: opt.Scheduler = None,
+    access: Any,
     reading: Any,
 ) -> None:
     """Combine labelings of the same objects into one, joining the files on --id."""
@@ -63,10 +65,11 @@ def consensus(
     settings = Settings(opt.count(k), method.lower(), refine, seed)
     _check_output(output, force, files)
     labelings = open_labelings(files, reading)
-    with _connect(scheduler) if scheduler else nullcontext():
+    with _connect(access) if access.scheduler else nullcontext():
         _combine(labelings, settings, _weights(weight), output, force)
 
 
+@with_cluster
 @with_reading
 @opt.with_family
 def ensemble(
@@ -85,8 +88,9 @@ def ensemble(
     weight: Weights = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
-    scheduler: opt.Scheduler = None,
     site: opt.Sites = None,
+    min_sites: MinSites = None,
+    access: Any,
     family: Any,
     reading: Any,
 ) -> None:
@@ -97,7 +101,7 @@ def ensemble(
     from dmc_dask.dataflow.ensemble import label_views, make_recipes
     from dmc_dask.dataflow.progress import Progress
 
-    views, old = chosen_sites(files, site, scheduler), segmentation or []
+    views, old = chosen_sites(files, site, access.scheduler), segmentation or []
     if files and not (reading.id or reading.sequence):
         raise DmcError("Name the column that says which object a row is about, with --id.")
     settings = Settings(opt.count(k), method.lower(), refine, seed)
@@ -107,9 +111,9 @@ def ensemble(
     recipes = make_recipes(len(views), settings, opt.local_counts(local_k), family, None)
     if clusterer:
         recipes = [replace(each, clusterer=_clusterer(clusterer, each.k)) for each in recipes]
-    with _connect(scheduler, views), announce_compilation(), progress_bars() as listener:
+    with _connect(access, views), announce_compilation(), progress_bars() as listener:
         joined, weights = label_views(
-            views, recipes, old, reading, _weights(weight), seed, Progress(listener)
+            views, recipes, old, reading, _weights(weight), seed, Progress(listener), min_sites
         )
     if joined.ids is None and len(views) + len(old) > 1:
         raise DmcError("The sites sent no ids to match their rows by. Name the column with --id.")
@@ -155,25 +159,28 @@ def show_consensus(summary: Mapping[str, Any]) -> None:
 def _combine(labelings: Any, settings: Settings, weights: Any, output: str, force: bool) -> None:
     from dmc_dask.cli.display import announce_compilation, say
     from dmc_dask.dataflow.consensus import run_consensus
+    from dmc_dask.report.consensus import write_beside
 
     with announce_compilation():
         summary, _ = run_consensus(labelings, settings, weights, output, replace=force)
     show_consensus(summary)
     say(f"The labels are in {output}")
+    say(f"The report is in {write_beside(output, summary, force)}")
 
 
-def _connect(scheduler: str | None, views: Any = ()) -> Any:
+def _connect(access: Any, views: Any = ()) -> Any:
     from dmc_dask.dataflow.cluster import connect
 
-    return connect(scheduler, views)
+    return connect(access, views)
 
 
 def _check_output(output: str, force: bool, inputs: list[str]) -> None:
+    from dmc_dask.io.atomic import holds
     from dmc_dask.io.labels import check_labels_target, open_labels
 
     opt.refuse_input_as_output(output, *inputs)
     check_labels_target(output, force)
-    if Path(output).is_dir() and any(Path(output).iterdir()):
+    if holds(output) and Path(output).suffix.lower() == ".zarr":
         open_labels(output)  # --force replaces an earlier result, never other data
 
 

@@ -1,18 +1,20 @@
 """`dmc fit` and `dmc merge`: the commands that make a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.cluster import MinSites, with_cluster
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
 
 
+@with_cluster
 @with_reading
 @with_privacy
 @opt.with_family
@@ -28,8 +30,9 @@ def fit(
     weight: opt.Weights = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
-    scheduler: opt.Scheduler = None,
     site: opt.Sites = None,
+    min_sites: MinSites = None,
+    access: Any,
     family: Any,
     privacy: Any,
     reading: Any,
@@ -39,15 +42,15 @@ def fit(
 
     from dmc_dask.dataflow.settings import Settings
 
-    sites = chosen_sites(files, site, scheduler)
+    sites = chosen_sites(files, site, access.scheduler)
     opt.refuse_input_as_output(output, *(files or ()))
     weights = opt.site_weights(weight, [site.name for site in sites])
     sites = [replace(site, weight=weights.get(site.name)) for site in sites]
     settings = Settings(
         opt.count(k), family, family, opt.local_counts(local_k),
-        rounds=rounds, privacy=privacy, seed=seed, reading=reading,
+        rounds=rounds, privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
     )  # fmt: skip
-    fit_and_label(sites, settings, output, force, scheduler)
+    fit_and_label(sites, settings, output, force, access)
 
 
 def merge(
@@ -77,7 +80,7 @@ def merge(
             run = Flow(runner, settings, Progress(listener)).merge(releases, weights, files)
         _finish(run, folder)
     show_run(run.summary)
-    say(f"The run is in {output}")
+    say(f"The run is in {output}; open its report.html")
     say(f"Each site labels its records with: dmc label {output}/model.json FILE -o labels.zarr")
 
 
@@ -92,46 +95,46 @@ def chosen_sites(files: list[str] | None, names: list[str] | None, scheduler: st
 
 
 def fit_and_label(
-    sites: Any, settings: Any, output: str, force: bool, scheduler: str | None, kept: bool = True
+    sites: Any, settings: Any, output: str, force: bool, access: Any, kept: bool = True
 ) -> Any:
     from dmc_dask.cli.display import progress_bars, say, show_run
+    from dmc_dask.dataflow import resumable
     from dmc_dask.dataflow.cluster import connect, dashboard_link
-    from dmc_dask.dataflow.flow import Flow, label
+    from dmc_dask.dataflow.flow import Flow
     from dmc_dask.dataflow.progress import Progress
+    from dmc_dask.dataflow.resume import Journal
     from dmc_dask.dataflow.runner import open_runner
 
-    with run_folder(output, force) as folder, connect(scheduler, sites) as client:
-        say(f"Dashboard: {dashboard_link(client)}", stderr=True)
-        with open_runner() as runner, progress_bars() as listener:
-            progress = Progress(listener)
-            run = Flow(runner, settings, progress).fit(sites, notes=folder / "withheld")
-            stores = label(runner, run.model, sites, settings.reading, folder / "labels", progress)
-        remote = {site.name: stores[site.name] for site in sites if site.data is None}
-        run.summary["remote_labels"] = remote
-        withheld = _withheld(folder / "withheld")
-        _finish(run, folder)
+    with ExitStack() as drafting:
+        folder = drafting.enter_context(run_folder(output, force))
+        with connect(access, sites) as client, open_runner() as runner:
+            say(f"Dashboard: {dashboard_link(client)}", stderr=True)
+            journal = Journal.open(output)
+            if journal.resumed:
+                say("Resuming: each site repeats its release if nothing has changed.", stderr=True)
+            with progress_bars() as listener, Progress(listener).on_dashboard("Fit") as progress:
+                flow = Flow(runner, settings, progress, journal)
+                run = resumable.fit_and_label(flow, sites, folder)
+            withheld = _withheld(folder / "withheld")
+            _finish(run, folder)
+            drafting.close()  # only a run that is in place can do without its journal
+            resumable.clear_up(flow, sites)
     show_run(run.summary)
     for line in withheld:
         say(line)
-    for name, store in remote.items():
+    for name, store in run.summary["remote_labels"].items():
         say(f"Site {name} keeps its labels in its own folder, as {store}")
     if kept:
-        say(f"The run is in {output}")
+        say(f"The run is in {output}; open its report.html")
     return run
 
 
 @contextmanager
 def run_folder(output: str, force: bool) -> Iterator[Path]:
     from dmc_dask.cli.display import announce_compilation
-    from dmc_dask.io.atomic import staged
+    from dmc_dask.io.atomic import holds, staged
 
-    target = Path(output)
-    if (
-        force
-        and target.is_dir()
-        and any(target.iterdir())
-        and not (target / "summary.json").exists()
-    ):
+    if force and holds(output) and not holds(output, "summary.json"):
         raise DmcError(f"{output} is not a run, so --force will not replace it.")
     with staged(output, replace=force) as folder, announce_compilation():
         folder.mkdir()
@@ -140,8 +143,10 @@ def run_folder(output: str, force: bool) -> Iterator[Path]:
 
 def _finish(run: Any, folder: Path) -> None:
     from dmc_dask.io.runs import write_run
+    from dmc_dask.report.run import run_report
 
     write_run(run, folder)
+    (folder / "report.html").write_text(run_report(run), encoding="utf-8")
 
 
 def _withheld(folder: Path) -> list[str]:

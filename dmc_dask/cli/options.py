@@ -36,15 +36,6 @@ Weights = Annotated[
         "--weight", metavar="SITE=W,...", help="A site's importance; by default its record count."
     ),
 ]
-Scheduler = Annotated[
-    str | None,
-    typer.Option(
-        "--scheduler",
-        metavar="ADDR",
-        help="Use this Dask scheduler, not an embedded cluster.",
-        rich_help_panel="Cluster",
-    ),
-]
 Sites = Annotated[
     list[str] | None,
     typer.Option(

@@ -1,11 +1,13 @@
 """`dmc simulate`: what sites would gain and give up, shown on one data set."""
 
 from collections.abc import Mapping
+from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.cluster import with_cluster
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
@@ -17,6 +19,20 @@ def _option(metavar: str, text: str, *flags: str) -> Any:
     return typer.Option(*flags, metavar=metavar, help=text, rich_help_panel="Simulation")
 
 
+@with_cluster
+def _with_swept_epsilon(command: opt.Command) -> opt.Command:
+    """--bounds and --delta need an epsilon, for which a sweep of epsilon stands in."""
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        if given["sweep"] and (values := _sweep(given["sweep"]).get("epsilon")):
+            given["privacy__epsilon"] = values[0]
+        command(**given)
+
+    return run
+
+
+@_with_swept_epsilon
 @with_reading
 @with_privacy
 @opt.with_family
@@ -55,7 +71,7 @@ def simulate(
     rounds: opt.Rounds = 0,
     seed: opt.Seed = 0,
     force: opt.Force = False,
-    scheduler: opt.Scheduler = None,
+    access: Any,
     family: Any,
     privacy: Any,
     reading: Any,
@@ -76,7 +92,7 @@ def simulate(
     columns = _columns(labels_from, {"label": label, "by": by})
     options = {"local_components": opt.local_counts(local_k), "sweep": sweep and _sweep(sweep)}
     n_components = opt.count(k)
-    with run_folder(output, force) as folder, connect(scheduler) as client:
+    with run_folder(output, force) as folder, connect(access) as client:
         say(f"Dashboard: {dashboard_link(client)}", stderr=True)
         with progress_bars() as listener:
             found = simulation.simulate(
@@ -89,7 +105,7 @@ def simulate(
     _show(found.summary)
     if "nmi" not in found.summary["measures"]:
         say("If a column holds true classes, name it with --label to get their NMI too.")
-    say(f"The results are in {output}")
+    say(f"The results are in {output}; open its report.html")
 
 
 def _columns(file: str | None, names: dict[str, str | None]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask.cli import options as opt
-from dmc_dask.cli.privacy import with_privacy
+from dmc_dask.cli.cluster import with_tls
+from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
 
@@ -27,20 +28,24 @@ def release(
     local_k: opt.LocalK = "auto",
     seed: opt.Seed = 0,
     force: opt.Force = False,
+    home: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep a log and the budget here, as `dmc worker` does."),
+    ] = None,
     family: Any,
     privacy: Any,
     reading: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
     from dmc_dask.cli.display import announce_compilation, say
+    from dmc_dask.dataflow.owner import release_first
     from dmc_dask.dataflow.settings import Settings
-    from dmc_dask.dataflow.sites import Site, site_name
+    from dmc_dask.dataflow.sites import Holding, Site, site_name
     from dmc_dask.io.atomic import check_target, write_text
     from dmc_dask.io.formats import release_json
+    from dmc_dask.io.ledger import Ledger
     from dmc_dask.io.records import read_records
-    from dmc_dask.mixture.fitting import CACHED_CELLS
     from dmc_dask.mixture.source import allowed_threads
-    from dmc_dask.privacy.local import fit_and_release
 
     name = Site(site or site_name(file)).name
     settings = Settings(
@@ -48,22 +53,27 @@ def release(
     )
     opt.refuse_input_as_output(output, file)
     check_target(output, force)
+    if home:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    holding = Holding(name, file, home=home, ledger=Ledger.within(home) if home else None)
     with opt.about(file), announce_compilation():
         records = read_records(file, family, reading, threads=allowed_threads())
-        made, withheld = fit_and_release(name, records.cached(CACHED_CELLS), *settings.requests(1))
+        made, withheld, balance = release_first(holding, records, *settings.requests(1))
     text = release_json(made)
     write_text(output, text, replace=force)
+    about = "about" if privacy.epsilon else "the"
     say(
-        f"{output} describes the {made.n_records:,} records of site {name} by "
+        f"{output} describes {about} {made.n_records:,} records of site {name} by "
         f"{made.model.n_components} components, in {len(text.encode()) / 1000:,.1f} kB."
     )
-    if not privacy.gated:
-        say("The gate is off: these parameters are exact, and may reveal records.")
-        return
-    say(
-        f"Withheld: {withheld.records:,} far or empty records, {withheld.components} small "
-        f"components (merged into others) and {withheld.levels} rare levels or symbols."
-    )
+    say(protection(privacy))
+    if balance:
+        say(f"Of the budget of {balance.budget:g}, {balance.spent:g} is now spent.")
+    if privacy.gated and not privacy.epsilon:
+        say(
+            f"Withheld: {withheld.records:,} far or empty records, {withheld.components} small "
+            f"components (merged into others) and {withheld.levels} rare levels or symbols."
+        )
     if absent := made.model.absent_columns():
         say(f"Released as absent, for want of observed values: {', '.join(absent)}.")
     say(f"To see what it reveals: dmc audit {output} {file}")
@@ -83,12 +93,14 @@ def label(
     """Label a file's records with a model."""
     from dmc_dask.cli.display import announce_compilation, say, show_table
     from dmc_dask.dataflow.site_tasks import labelled
+    from dmc_dask.io.atomic import holds
     from dmc_dask.io.formats import read_model
     from dmc_dask.io.labels import write_labels
     from dmc_dask.io.records import read_records
     from dmc_dask.mixture.source import allowed_threads
 
-    fitted = read_model(Path(model, "model.json") if Path(model).is_dir() else model)
+    is_run = not model.endswith(".json") and holds(model, "model.json")
+    fitted = read_model(f"{model.rstrip('/')}/model.json" if is_run else model)
     opt.refuse_input_as_output(output, file)
     absent: dict[str, None] = {}
 
@@ -116,6 +128,7 @@ def label(
     say(f"The labels are in {output}")
 
 
+@with_tls
 @with_reading
 @with_privacy
 def worker(
@@ -128,26 +141,60 @@ def worker(
         typer.Option(metavar="DIR", help="Where labels and logs stay; by default ./NAME.dmc."),
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, one per core.")] = None,
+    max_releases: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="The most different releases, rounds included, while --home lasts.",
+            rich_help_panel="Privacy",
+        ),
+    ] = 100,
+    listen_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="By default any port of the interface that leads to the scheduler.",
+            rich_help_panel="Cluster",
+        ),
+    ] = None,
+    contact_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where the cluster reaches this worker, if not where it listens.",
+            rich_help_panel="Cluster",
+        ),
+    ] = None,
+    access: Any,
     privacy: Any,
     reading: Any,
 ) -> None:
     """Start a site's Dask worker. Its privacy options are a floor that no coordinator can lower."""
+    from dataclasses import replace
     from glob import glob
 
     from dmc_dask.cli.display import say
-    from dmc_dask.dataflow.cluster import serve
     from dmc_dask.dataflow.sites import Holding, Site
+    from dmc_dask.dataflow.worker import serve
     from dmc_dask.io.atomic import absolute, is_url
+    from dmc_dask.io.ledger import Ledger
     from dmc_dask.mixture.source import allowed_threads
 
     name = Site(site).name
     if not (is_url(data) or Path(data).exists() or glob(data)):
         raise DmcError(f"{data} does not exist.")
+    if privacy.epsilon and not privacy.budget:
+        raise DmcError("--epsilon needs a --budget here, or a coordinator could ask without end.")
+    ledger = Ledger.within(home.resolve()) if home else None
     home = (home or Path(f"{name}.dmc")).resolve()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     holding = Holding(name, absolute(data), reading, privacy, home, threads or allowed_threads())
+    holding = replace(holding, barred=reading.ignore, ledger=ledger, max_releases=max_releases)
     serve(
-        address,
+        replace(access, scheduler=address),
         holding,
         lambda: say(f"Site {name} is ready. Its labels and logs stay in {home}", stderr=True),
+        listen_address,
+        contact_address,
     )

@@ -2,41 +2,55 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
-import signal
+import re
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from distributed import Client, Scheduler, SpecCluster, Worker, WorkerPlugin
+import dask
+from distributed import Client, Scheduler, SpecCluster
 
-from dmc_dask.dataflow.runner import site_resource
-from dmc_dask.dataflow.sites import PLUGIN, Holding, Site
+from dmc_dask.dataflow.access import Access, secured
+from dmc_dask.dataflow.dashboard import PAGE, install
+from dmc_dask.dataflow.sites import Site
+from dmc_dask.dataflow.worker import LOOPBACK, PromptWorker, worker_options
 from dmc_dask.errors import DmcError
 from dmc_dask.mixture.source import allowed_threads, serial_blas
 
-LOOPBACK = "127.0.0.1"
 MAX_EMBEDDED_WORKERS = 16
-_CAPACITY = 1000  # a resource is also a semaphore, and this one is never meant to block
+_CONNECT_SECONDS = 10
 
 
 @contextmanager
-def connect(scheduler: str | None, sites: Sequence[Site] = ()) -> Iterator[Client]:
-    """A current client: of that scheduler, or of an embedded cluster with a worker per site."""
-    if scheduler:
-        with _remote(scheduler) as client:
-            yield client
-        return
+def connect(access: Access | None = None, sites: Sequence[Site] = ()) -> Iterator[Client]:
+    """A current client: of the scheduler, or of an embedded cluster with a worker per site."""
+    access = access or Access()
+    with (
+        dask.config.set(access.config()),
+        _remote(access.scheduler) if access.scheduler else _embedded(sites) as client,
+    ):
+        yield client
+
+
+def dashboard_link(client: Client) -> str:
+    """Of the dmc tab, or of Dask's first page where the scheduler cannot serve that."""
+    page = PAGE if install(client) else "status"
+    if client.cluster is None:
+        return re.sub("status$", page, str(client.dashboard_link))
+    return f"http://{LOOPBACK}:{client.scheduler_info()['services']['dashboard']}/{page}"
+
+
+@contextmanager
+def _embedded(sites: Sequence[Site]) -> Iterator[Client]:
     n_workers = min(max(len(sites), 1), MAX_EMBEDDED_WORKERS)
     threads = -(-allowed_threads() // n_workers)
     workers = {}
     for i in range(n_workers):
         held = sites[i::n_workers]
-        options = _worker_options([site.name for site in held], threads) | {"memory_limit": 0}
+        options = worker_options([site.name for site in held], threads)
         workers[held[0].name if len(held) == 1 else i] = {
-            "cls": Worker,
+            "cls": PromptWorker,
             "options": options | {"protocol": "inproc"},
         }
     # Dask's dashboard listens on every interface unless it is given an address.
@@ -55,55 +69,21 @@ def connect(scheduler: str | None, sites: Sequence[Site] = ()) -> Iterator[Clien
         yield client
 
 
-def dashboard_link(client: Client) -> str:
-    if client.cluster is None:
-        return str(client.dashboard_link)
-    return f"http://{LOOPBACK}:{client.scheduler_info()['services']['dashboard']}/status"
-
-
-class SitePlugin(WorkerPlugin):
-    """Carries a site's path and policy on its own worker; it is never sent anywhere."""
-
-    name = PLUGIN
-
-    def __init__(self, holding: Holding) -> None:
-        self.holding = holding
-
-
-def serve(scheduler: str, holding: Holding, on_ready: Callable[[], None]) -> None:
-    """Run a site's worker until it is stopped or its scheduler closes."""
-
-    async def run() -> None:
-        options = _worker_options([holding.name], holding.threads)
-        plugins = (SitePlugin(holding),)
-        async with Worker(
-            scheduler, name=holding.name, plugins=plugins, death_timeout=60, **options
-        ) as worker:
-            loop = asyncio.get_running_loop()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                with suppress(NotImplementedError):  # Windows
-                    loop.add_signal_handler(number, lambda: loop.create_task(worker.close()))
-            on_ready()
-            await worker.finished()
-
+@contextmanager
+def _remote(scheduler: str) -> Iterator[Client]:
+    address, security = secured(scheduler, "client")
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # the command reports faults
     try:
-        with serial_blas():
-            asyncio.run(run())
-    except (TimeoutError, RuntimeError) as error:
-        cause = error.__cause__ or error
-        raise DmcError(f"The worker could not join the scheduler at {scheduler}: {cause}") from None
-
-
-def _worker_options(sites: Sequence[str], threads: int) -> dict[str, Any]:
-    resources = {site_resource(name): _CAPACITY for name in sites}
-    return {"nthreads": threads, "resources": resources, "dashboard_address": f"{LOOPBACK}:0"}
-
-
-def _remote(scheduler: str) -> Client:
-    try:
-        return Client(scheduler, timeout=10)
+        client = Client(address, security=security, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError):
-        raise DmcError(f"No Dask scheduler answers at {scheduler}. Check the address.") from None
+        also = ", and that its CA signed the certificate" if security.require_encryption else ""
+        raise DmcError(
+            f"No Dask scheduler answers at {address}. Check the address{also}."
+        ) from None
+    try:
+        yield client
+    finally:
+        client.close(timeout=2)
 
 
 def _dashboard_port() -> int:

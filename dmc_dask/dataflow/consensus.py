@@ -14,8 +14,9 @@ from dmc_dask.consensus.labelings import Coded, as_matrix, as_weights, encode
 from dmc_dask.consensus.plan import Verdict, add, count, judge, label, solve
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Survey, draw_sample, join
+from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import FAN_IN, ClientRunner, Future, Runner, open_runner
-from dmc_dask.io.atomic import Location, staged
+from dmc_dask.io.atomic import Location, refuse_credentials, staged
 from dmc_dask.io.labelings import Joined, store_summary
 from dmc_dask.io.labels import (
     Labelled,
@@ -51,11 +52,14 @@ def run_consensus(
         check_labels_target(output, replace)
     joined = labelings if isinstance(labelings, Joined) else None
     matrix, names = (joined.codes, joined.names) if joined else _matrix(labelings)
+    refuse_credentials(matrix)
     weights = as_weights(weights, names)
-    with open_runner() as runner:
+    with open_runner() as runner, Progress().on_dashboard("Consensus") as progress:
         chunks = _Chunks(runner, matrix, names)
-        verdict = _decide(chunks, weights, settings)
-        summary = runner.submit("summarise", getattr, verdict, "summary").result()
+        with progress.stage("Comparing the candidates"):
+            verdict = _decide(chunks, weights, settings)
+            summary = runner.submit("summarise", getattr, verdict, "summary").result()
+        progress.board.combined(summary)
         if output is not None and not joined and _is_zarr(output):
             with staged(output, replace=replace) as draft:
                 create_store(draft, chunks.n_objects, chunks.step, with_ids=False)
@@ -67,6 +71,7 @@ def run_consensus(
         labelled = _collect(chunks, verdict)
     if joined:
         labelled = joined.in_given_order(labelled)
+        summary["notes"] += joined.notes
     if output is not None:
         with staged(output, replace=replace) as draft:
             write_labels(draft, [labelled], id_name=joined.id_name if joined else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from dmc_dask.consensus.labelings import as_weights
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.views import Recipe, cluster_view
+from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import open_runner
 from dmc_dask.dataflow.settings import check_count, check_family, or_none
@@ -60,6 +62,7 @@ def label_views(
     weights: Mapping[str, float] | None,
     seed: int,
     progress: Progress,
+    min_sites: int | None = None,
 ) -> tuple[Joined, np.ndarray]:
     """The labelings of all views and old segmentations, and a weight for each.
 
@@ -71,15 +74,20 @@ def label_views(
     own = {view.name: view.weight for view in views if view.weight is not None}
     shares = as_weights(own | dict(weights or {}), voices)
     by_name = {view.name: recipe for view, recipe in zip(views, recipes, strict=True)}
-    with open_runner() as runner:
-        pending = runner.at_sites(
-            "cluster-view", views, reading, view_task, lambda view: (by_name[view.name], seed)
-        )
-        new = progress.gather("Clustering each view", runner, pending)
+    with open_runner() as runner, progress.on_dashboard("Views"):
+        attendance = Attendance(runner, progress, reading, min_sites)
+        answers = attendance.ask(
+            "Clustering each view", "cluster-view", views, view_task,
+            lambda view: (by_name[view.name], seed),
+        )  # fmt: skip
+    new, missing = list(answers.values()), attendance.missing
     refuse_absent(part.absent for part in new)
-    widths = np.ones(len(voices), int)
+    shares = np.delete(shares, [i for i, view in enumerate(views) if view.name in missing])
+    widths = np.ones(len(shares), int)
     widths[: len(new)] = [len(part.names) for part in new]
-    return join_labelings(new + old, reading.id), np.repeat(shares / widths, widths)
+    notes = tuple(f"Site {name!r} is left out. {cause}" for name, cause in missing.items())
+    joined = replace(join_labelings(new + old, reading.id), notes=notes)
+    return joined, np.repeat(shares / widths, widths)
 
 
 def view_task(holding: Holding, recipe: Recipe, seed: int) -> Labelings:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dmc_dask.dataflow.attendance import Attendance
+from dmc_dask.dataflow.owner import release_further
 from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.refit import refit
+from dmc_dask.dataflow.resume import Journal, remembered
 from dmc_dask.dataflow.runner import Runner
 from dmc_dask.dataflow.settings import Settings
-from dmc_dask.dataflow.site_tasks import label_task, release_task, round_task
+from dmc_dask.dataflow.site_tasks import label_task, release_task
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.dataflow.summary import summarise
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.schema import union
 from dmc_dask.io.atomic import Location
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
@@ -28,15 +31,25 @@ from dmc_dask.privacy.release import Release, RoundRelease
 
 @dataclass(frozen=True)
 class Flow:
+    """journal: lets the sites repeat their answers if the run is resumed."""
+
     runner: Runner
     settings: Settings
     progress: Progress
+    journal: Journal | None = None
+
+    @cached_property
+    def attendance(self) -> Attendance:
+        settings = self.settings
+        return Attendance(self.runner, self.progress, settings.reading, settings.min_sites)
 
     def fit(self, sites: Sequence[Site], notes: Path | None = None) -> Run:
         releases, left_out = self.release(sites, notes)
         sites = [site for site in sites if site.name not in left_out]
         weights = {site.name: site.weight for site in sites if site.weight}
-        return self.merge(releases, weights, sites=sites, left_out=left_out)
+        run = self.merge(releases, weights, sites=sites, left_out=left_out)
+        self.attendance.record(run.summary)
+        return run
 
     def release(
         self, sites: Sequence[Site], notes: Path | None
@@ -47,16 +60,18 @@ class Flow:
             site.name: replace(request, fitted=site.model)
             for site, request in zip(sites, settings.requests(len(sites)), strict=True)
         }
-        pending = self.runner.at_sites(
-            "fit-site", sites, settings.reading, release_task, lambda s: (requests[s.name], notes)
-        )
-        answers = self.progress.gather("Fitting at the sites", self.runner, pending)
-        left_out = {s.name: a.refusal for s, a in zip(sites, answers, strict=True) if not a.release}
-        if len(left_out) == len(sites):
-            name, reason = next(iter(left_out.items()))
-            raise TooFewRecords(f"No site has anything to release. Site {name!r}: {reason}")
-        refuse_absent(answer.absent for answer in answers)
-        return [answer.release for answer in answers if answer.release], left_out
+        answers = self._ask(
+            "Fitting at the sites", "fit-site", sites, release_task,
+            lambda site: (requests[site.name], notes),
+        )  # fmt: skip
+        releases = [answer.release for answer in answers.values() if answer.release]
+        refused = {name: answer.refusal for name, answer in answers.items() if not answer.release}
+        if len(releases) < (settings.min_sites or 1):
+            name, reason = next(iter(refused.items()))
+            few = f"Fewer than {settings.min_sites} sites have" if releases else "No site has"
+            raise TooFewRecords(f"{few} anything to release. Site {name!r}: {reason}")
+        refuse_absent(answer.absent for answer in answers.values())
+        return releases, self.attendance.missing | refused
 
     def merge(
         self,
@@ -91,7 +106,7 @@ class Flow:
         model, further = result.fit.model, []
         for number in range(1, settings.rounds + 1):
             answers = self._round(sites, model, number)
-            model = continue_em(model, [(reports[a.site], a.counts, a.statistics) for a in answers])
+            model = continue_em(model, _with_stand_ins(answers, reports))
             further += answers
 
         order = model.size_order()
@@ -105,21 +120,42 @@ class Flow:
         settings = self.settings
         arguments = (model, settings.privacy, number, settings.seed)
         sites = sorted(sites, key=lambda site: site.name)
-        pending = self.runner.at_sites(
-            "round", sites, settings.reading, round_task, lambda _: arguments
+        answers = self._ask(f"Round {number}", "round", sites, release_further, lambda _: arguments)
+        return list(answers.values())
+
+    def _ask(
+        self,
+        title: str,
+        stage: str,
+        sites: Sequence[Site],
+        task: Callable[..., Any],
+        arguments: Callable[[Site], tuple],
+    ) -> dict[str, Any]:
+        if self.journal is None:
+            return self.attendance.ask(title, stage, sites, task, arguments)
+        return self.attendance.ask(
+            title, stage, sites, remembered, lambda site: (self.journal, task, *arguments(site))
         )
-        return self.progress.gather(f"Round {number}", self.runner, pending)
 
 
 def label(
-    runner: Runner,
+    attendance: Attendance,
     model: Model,
     sites: Sequence[Site],
-    reading: Reading,
     folder: Location,
-    progress: Progress,
-) -> dict[str, Any]:
+    run: str | None = None,
+) -> dict[str, str]:
     """Each site labels its records into its own store; returns where, by site."""
-    pending = runner.at_sites("label-site", sites, reading, label_task, lambda _: (model, folder))
-    stores = progress.gather("Labelling at the sites", runner, pending)
-    return {site.name: store for site, store in zip(sites, stores, strict=True)}
+    return attendance.ask(
+        "Labelling at the sites", "label-site", sites, label_task, lambda _: (model, folder, run)
+    )
+
+
+def _with_stand_ins(
+    answers: Sequence[RoundRelease], reports: Mapping[str, Report]
+) -> list[Any]:
+    """A lost site counts as withholding everything, so its first release answers for it."""
+    given = {answer.site: (answer.counts, answer.statistics) for answer in answers}
+    zeros = 0 * answers[0].counts
+    nothing = (zeros, answers[0].statistics.scaled(zeros))
+    return [(report, *given.get(name, nothing)) for name, report in reports.items()]

@@ -5,24 +5,22 @@ from __future__ import annotations
 import sys
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
+from dmc_dask import __version__
+from dmc_dask.dataflow.access import check_timeout, refuse_plain_text
+from dmc_dask.dataflow.roster import on_version, site_resource
 from dmc_dask.dataflow.sites import Site, is_path, run_at_site
-from dmc_dask.errors import SiteError
-from dmc_dask.io.atomic import absolute
+from dmc_dask.dataflow.watch import Watch, explained
+from dmc_dask.io.atomic import absolute, refuse_credentials
 from dmc_dask.io.reading import Reading
 from dmc_dask.mixture.source import allowed_threads, serial_blas
 
 FAN_IN = 8
 Future = Any  # of Dask or of concurrent.futures; both have result()
-
-
-def site_resource(name: str) -> str:
-    return f"site:{name}"
 
 
 class Runner(ABC):
@@ -43,10 +41,22 @@ class Runner(ABC):
         task: Callable[..., Any],
         arguments: Callable[[Site], tuple],
     ) -> list[Future]:
-        """Run task(holding, *arguments(site)) where each site's records are."""
+        """Run task(holding, *arguments(site)) where each site's records are.
+
+        The sites must be free of `faults`; `Attendance.ask` sees to that.
+        """
 
     @abstractmethod
     def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]: ...
+
+    def faults(self, sites: Sequence[Site]) -> dict[str, str]:
+        """Why any of the sites cannot be asked."""
+        cure = "It is remote: connect to its Dask scheduler."
+        return {site.name: cure for site in sites if site.data is None}
+
+    def take(self, future: Future) -> Any:
+        """The result of a future that is not needed again."""
+        return future.result()
 
     def share(self, value: Any) -> Future:
         """Send a value that many tasks need once. Unlike a scatter, it survives a lost worker."""
@@ -80,9 +90,6 @@ class ThreadRunner(Runner):
         task: Callable[..., Any],
         arguments: Callable[[Site], tuple],
     ) -> list[Future]:
-        for site in sites:
-            if site.data is None:
-                raise SiteError(f"Site {site.name!r} is remote: connect to its Dask scheduler.")
         threads = max(1, self.slots // len(sites))
         return [
             self.submit(stage, run_at_site, s.name, s.data, reading, threads, task, *arguments(s))
@@ -106,13 +113,18 @@ class SerialRunner(ThreadRunner):
 
 
 class ClientRunner(Runner):
-    def __init__(self, client: Any) -> None:
-        self.client = client
-        self.slots = max(1, sum(client.nthreads().values()))
+    def __init__(self, client: Any, watch: Watch) -> None:
+        self.client, self._watch = client, watch
+        self.slots = max(1, sum(w["nthreads"] for w in watch.roster.workers.values()))
 
-    def submit(self, stage: str, task: Callable[..., Any], *args: Any, **options: Any) -> Future:
-        # A fresh key: Dask would otherwise take equal calls for two sites to be one task.
-        return self.client.submit(task, *args, key=f"{stage}-{uuid.uuid4().hex}", **options)
+    def submit(self, stage: str, task: Callable[..., Any], *args: Any) -> Future:
+        return self._submit(stage, (task, *args), workers=self._watch.roster.for_computing())
+
+    def faults(self, sites: Sequence[Site]) -> dict[str, str]:
+        roster = self._watch.refresh()
+        restarting = {s.name for s in sites if self._watch.expects(s.name)} - roster.holders.keys()
+        found = {site.name: roster.fault(site) for site in sites if site.name not in restarting}
+        return {name: fault for name, fault in found.items() if fault}
 
     def at_sites(
         self,
@@ -122,21 +134,26 @@ class ClientRunner(Runner):
         task: Callable[..., Any],
         arguments: Callable[[Site], tuple],
     ) -> list[Future]:
-        workers = list(self.client.scheduler_info(n_workers=-1)["workers"].values())
-        claims = Counter(resource for worker in workers for resource in worker["resources"])
-        threads_at = {name: w["nthreads"] for w in workers for name in w["resources"]}
-        spare = min(self.slots // len(sites), *(worker["nthreads"] for worker in workers), 64)
+        roster, pending = self._watch.roster, []
+        holders = {s.name: roster.holders.get(s.name, []) for s in sites}
         for site in sites:
-            _check_claims(site, claims[site_resource(site.name)])
-        pending = []
+            refuse_credentials(site.data)
+            if site.data is None:
+                for address in (self.client.scheduler.address, *holders[site.name]):
+                    refuse_plain_text(address)
+        threads = {address: worker["nthreads"] for address, worker in roster.workers.items()}
+        spare = max(1, min([self.slots // len(sites), *threads.values()]))
+        lazy = {site.name: site.data for site in sites if _is_lazy(site.data)}
+        computed = dict(zip(lazy, self.client.compute(list(lazy.values())), strict=True))
+        readers = roster.for_reading()
         for site in sites:
-            # Resources bind a task even across a worker's restart; worker names do not.
-            resource = site_resource(site.name)
-            where = {"resources": {resource: 1}} if claims[resource] else {}
-            data = self.client.compute(site.data) if _is_lazy(site.data) else site.data
-            data = absolute(data) if is_path(data) else data
-            call = (site.name, data, reading, threads_at.get(resource, max(1, spare)), task)
-            pending.append(self.submit(stage, run_at_site, *call, *arguments(site), **where))
+            data = absolute(site.data) if is_path(site.data) else computed.get(site.name, site.data)
+            own = next((threads[address] for address in holders[site.name]), spare)
+            call = (run_at_site, site.name, data, reading, own, task, *arguments(site))
+            if holders[site.name] or data is None:
+                pending.append(self._submit(stage, call, site=site))
+            else:
+                pending.append(self._submit(stage, call, workers=readers))
         return pending
 
     def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]:
@@ -147,12 +164,28 @@ class ClientRunner(Runner):
     def gather(self, pending: Sequence[Future]) -> list[Any]:
         return list(self.client.gather(list(pending)))
 
+    def take(self, future: Future) -> Any:
+        try:
+            with explained():
+                return future.result()
+        finally:
+            future.release()  # else losing the worker would have the site answer again
 
-def _check_claims(site: Site, claims: int) -> None:
-    if claims > 1:
-        raise SiteError(f"{claims} workers claim site {site.name!r}. Stop all but one.")
-    if not claims and site.data is None:
-        raise SiteError(f"No worker holds site {site.name!r}. Start it with `dmc worker`.")
+    def _submit(
+        self, stage: str, call: tuple, site: Site | None = None, workers: list[str] | None = None
+    ) -> Future:
+        future = self.client.submit(
+            on_version,
+            __version__,
+            *call,
+            # A fresh key: Dask would otherwise take equal calls for two sites to be one task.
+            key=f"{stage}-{uuid.uuid4().hex}",
+            # Resources bind a task even across a worker's restart; worker names do not.
+            resources={site_resource(site.name): 1} if site else None,
+            workers=workers,
+        )
+        self._watch.add(future, site, workers)
+        return future
 
 
 def _same(value: Any) -> Any:
@@ -182,14 +215,20 @@ def current_client() -> Any:
 
 
 @contextmanager
-def open_runner() -> Iterator[Runner]:
+def open_runner(timeout: float | None = None) -> Iterator[Runner]:
+    """timeout: see `Watch`; by default the Dask setting dmc.timeout."""
+    check_timeout(timeout)
     if client := current_client():
-        yield ClientRunner(client)
+        with explained(), Watch(client, timeout) as watch:
+            yield ClientRunner(client, watch)
         return
     slots = allowed_threads()
     with serial_blas():
-        pool = futures.ThreadPoolExecutor(slots)
+        pool, interrupted = futures.ThreadPoolExecutor(slots), False
         try:
             yield ThreadRunner(pool, slots)
+        except (KeyboardInterrupt, SystemExit):
+            interrupted = True
+            raise
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=not interrupted, cancel_futures=True)

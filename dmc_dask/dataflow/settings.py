@@ -32,6 +32,7 @@ class Settings:
     n_init: int = 8
     init: str = "merge"
     reading: Reading = field(default_factory=Reading)
+    min_sites: int | None = None
 
     def __post_init__(self) -> None:
         check_count("n_components", self.n_components, 1, MAX_CLUSTERS, auto=True)
@@ -54,6 +55,10 @@ class Settings:
             )
         if self.rounds > self.privacy.max_rounds:
             raise DmcError(f"The privacy policy allows {self.privacy.max_rounds} rounds at most.")
+        if epsilon := self.privacy.epsilon:
+            self.local_family.bounded_sums()  # refuses a family that has none
+            if epsilon * (1 + self.rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
+                raise DmcError("The budget does not cover the first release and all the rounds.")
 
     @property
     def per_site(self) -> bool:

@@ -15,7 +15,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dmc_dask.errors import DmcError, SiteError
+from dmc_dask.errors import DataError, DmcError, SiteError
+from dmc_dask.io.ledger import Ledger
 from dmc_dask.io.reading import Reading
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import check_site_name
@@ -51,6 +52,9 @@ class Holding:
 
     floor: the owner's policy, which a coordinator cannot lower.
     home: where a remote site keeps its labels and logs.
+    barred: the columns that the owner ignores, which must therefore be found.
+    ledger: where its budget is kept, if not in the user's state folder.
+    max_releases: how many different releases a gated worker makes in all.
     """
 
     name: str
@@ -59,6 +63,9 @@ class Holding:
     floor: Privacy | None = None
     home: Path | None = None
     threads: int = 1
+    barred: tuple[str, ...] = ()
+    ledger: Ledger | None = None
+    max_releases: int = 100
 
 
 def is_path(data: Any) -> bool:
@@ -108,6 +115,8 @@ def run_at_site(
         return task(replace(holding, threads=threads), *args)
     except DmcError as error:
         kind, message = type(error), str(error)
+        if isinstance(error, DataError) and holding.floor and holding.floor.epsilon:
+            message = _describe(error, holding)  # even a row's number depends on the records
     except Exception as error:
         if not is_path(holding.data):
             raise  # the records are the caller's own
@@ -117,13 +126,29 @@ def run_at_site(
 
 
 def _held(name: str, reading: Reading, threads: int) -> Holding:
-    from distributed import get_worker
+    from distributed import get_worker, secede
 
     plugin = get_worker().plugins.get(PLUGIN)
     holding: Holding | None = getattr(plugin, "holding", None)
     if holding is None or holding.name != name:
         raise SiteError(f"The worker that claims site {name!r} was not started by `dmc worker`.")
-    return replace(holding, reading=holding.reading.over(reading))
+    secede()  # a task stuck on a dead disk cannot be stopped, and must not block later ones
+    merged = holding.reading.over(reading)
+    if holding.floor and holding.floor.epsilon:
+        _check_fixed(name, holding.reading, merged)
+    return replace(holding, reading=merged)
+
+
+def _check_fixed(name: str, own: Reading, merged: Reading) -> None:
+    """Whether a file can be read under some other option is an answer without noise."""
+    for option, value in vars(merged).items():
+        before = getattr(own, option)
+        same = set(value) == set(before) if isinstance(value, tuple) else value == before
+        if not same and option not in ("ignore", "id"):
+            raise SiteError(
+                f"Site {name!r} is differentially private, so only its owner can set "
+                f"--{option.replace('_', '-')}, on `dmc worker`."
+            )
 
 
 def _describe(error: Exception, holding: Holding) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
+from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.flow import Flow, label
 from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import open_runner
@@ -12,8 +13,9 @@ from dmc_dask.dataflow.settings import Settings
 from dmc_dask.dataflow.sites import as_sites
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
-from dmc_dask.io.atomic import Location, absolute, check_target
+from dmc_dask.io.atomic import Location, absolute, check_target, write_text
 from dmc_dask.io.reading import Reading
+from dmc_dask.io.runs import Run
 from dmc_dask.privacy.policy import Privacy
 
 
@@ -40,6 +42,10 @@ class DistributedMixture(BaseMixture):
         Start the refit from merges of the released components, or from the virtual records.
     reading : Reading, optional
         Which columns of the sites' files and frames are ids or to be ignored, and so on.
+    min_sites : int, optional
+        Go on without sites that are absent or fail, as long as this many remain.
+    timeout : float, optional
+        Seconds to wait for a remote site. By default 3,600 for an answer and 30 for a heartbeat.
     random_state : int, Generator, RandomState or None
 
     Attributes
@@ -62,6 +68,8 @@ class DistributedMixture(BaseMixture):
         n_init: int = 8,
         init: str = "merge",
         reading: Reading | None = None,
+        min_sites: int | None = None,
+        timeout: float | None = None,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
@@ -74,6 +82,8 @@ class DistributedMixture(BaseMixture):
         self.n_init = n_init
         self.init = init
         self.reading = reading
+        self.min_sites = min_sites
+        self.timeout = timeout
         self.random_state = random_state
 
     def fit(self, sites: Any, y: Any = None) -> Self:
@@ -90,9 +100,10 @@ class DistributedMixture(BaseMixture):
             n_init=self.n_init,
             init=self.init,
             reading=self.reading or Reading(),
+            min_sites=self.min_sites,
         )
-        with open_runner() as runner:
-            run = Flow(runner, settings, Progress()).fit(as_sites(sites))
+        with open_runner(self.timeout) as runner, Progress().on_dashboard("Fit") as progress:
+            run = Flow(runner, settings, progress).fit(as_sites(sites))
         self._adopt(run.model, settings.seed)
         self.mean_model_, self.summary_ = run.mean_model, run.summary
         self.releases_, self.round_releases_ = run.releases, run.round_releases
@@ -100,6 +111,20 @@ class DistributedMixture(BaseMixture):
         for note in run.summary["notes"]:
             warn(note)
         return self
+
+    def report(self, path: Location, replace: bool = False) -> None:
+        """Write the self-contained page that `dmc fit` writes as report.html."""
+        from dmc_dask.report.run import run_report
+
+        run = Run(
+            self._fitted(), self.mean_model_, self.releases_, self.round_releases_, self.summary_
+        )
+        write_text(path, run_report(run), replace=replace)
+
+    def _result_html(self) -> str | None:
+        from dmc_dask.report.notebook import show_run
+
+        return show_run(self.summary_, type(self).__name__) if hasattr(self, "summary_") else None
 
     def label(self, sites: Any, folder: Location) -> dict[str, str]:
         """Have each site write <folder>/<site>.zarr, and return the stores by site.
@@ -110,5 +135,10 @@ class DistributedMixture(BaseMixture):
         for site in sites:
             if site.data is not None:
                 check_target(f"{folder}/{site.name}.zarr")
-        with open_runner() as runner:
-            return label(runner, model, sites, self.reading or Reading(), folder, Progress())
+        with open_runner(self.timeout) as runner, Progress().on_dashboard("Labels") as progress:
+            needed = self.min_sites and min(self.min_sites, len(sites))
+            attendance = Attendance(runner, progress, self.reading or Reading(), needed)
+            stores = label(attendance, model, sites, folder)
+        for name, cause in attendance.missing.items():
+            warn(f"Site {name!r} has no labels. {cause}")
+        return stores

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from locket import LockError, lock_file
 
 from dmc_dask.errors import DmcError
 
 Location = str | os.PathLike
 # These files say that a folder is a finished result, so they are uploaded last.
 _MARKERS = ("zarr.json", "summary.json", "model.json")
+_PASSWORD = re.compile(r"://[^/@]*:[^@]*@")
+_SIGNED = re.compile(r"://.*[?&][\w-]*(sig|signature|token|secret|key|password)=", re.IGNORECASE)
+_SECRET_OPTIONS = re.compile(r"'\w*(secret|token|password|account_key)\w*': '")
 
 
 def is_url(path: Location) -> bool:
@@ -24,13 +31,34 @@ def is_url(path: Location) -> bool:
 
 def absolute(path: Location) -> str:
     """A path that means the same on a worker with another working folder."""
+    _refuse_password(path)
     return os.fspath(path) if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def refuse_credentials(data: Any) -> None:
+    """Refuse a URL or a zarr array that would carry a secret into a task."""
+    options = getattr(getattr(getattr(data, "store", None), "fs", None), "storage_options", None)
+    if (isinstance(data, str) and _SIGNED.search(data)) or _SECRET_OPTIONS.search(repr(options)):
+        raise _credential_error()
+
+
+def _refuse_password(path: Location) -> None:
+    if _PASSWORD.search(os.fspath(path)):
+        raise _credential_error()
+
+
+def _credential_error() -> DmcError:
+    return DmcError(
+        "A URL or store holds a credential, which would reach tasks, logs and files. Give it to "
+        "each process through its environment instead, such as AWS_SECRET_ACCESS_KEY."
+    )
 
 
 def filesystem(url: Location) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path within it."""
     from fsspec.core import url_to_fs
 
+    _refuse_password(url)
     try:
         return url_to_fs(os.fspath(url))
     except (ImportError, ValueError):
@@ -38,17 +66,44 @@ def filesystem(url: Location) -> tuple[Any, str]:
     raise DmcError(f"{protocol}:// needs an fsspec driver that is not installed (s3fs for s3).")
 
 
+@contextmanager
+def reaching(url: Location) -> Iterator[None]:
+    """Each store's client has errors of its own, such as for want of credentials."""
+    try:
+        yield
+    except (DmcError, OSError):
+        raise
+    except Exception as error:
+        cause = str(error).rstrip(".")
+        raise DmcError(f"{url}: {cause}. Check the store's address and credentials.") from None
+
+
+def holds(folder: Location, name: str = "") -> bool:
+    """Whether a local or remote folder has this file or, without a name, anything."""
+    if not is_url(folder):
+        path = Path(folder)
+        return (path / name).exists() if name else path.is_dir() and any(path.iterdir())
+    fs, inner = filesystem(folder)
+    with reaching(folder):
+        return bool(fs.find(f"{inner.rstrip('/')}/{name}"))
+
+
 def check_target(path: Location, replace: bool = False) -> None:
-    """Refuse a path that holds anything, so that a run can fail before it does its work."""
+    """Refuse a path that holds anything, so that a run can fail before it does its work.
+
+    What a killed writer left there is cleared first, and what it was replacing is put back.
+    """
     path = _plain(path)
     if is_url(path):
         fs, inner = filesystem(path)
         fs.invalidate_cache()
-        taken = fs.isfile(inner) or bool(fs.find(inner))
+        with reaching(path):
+            taken = bool(fs.find(inner)) or fs.isfile(inner)
     else:
         target = Path(path).resolve()
         if Path.cwd().is_relative_to(target):
             raise DmcError(f"{path} holds the working folder. Name a new file or folder.")
+        _clear(_drafts(target))
         if target.exists() and not (target.is_dir() or target.is_file()):
             raise DmcError(f"{path} is no ordinary file or folder. Name a new one.")
         taken = any(target.iterdir()) if target.is_dir() else target.exists()
@@ -60,7 +115,7 @@ def check_target(path: Location, replace: bool = False) -> None:
 def staged(path: Location, *, replace: bool = False) -> Iterator[Path]:
     """A path, not yet made, at which to build a file or folder that then becomes `path`.
 
-    It is a hidden sibling with the same suffix; for a URL it is local, and is uploaded.
+    It is in a hidden sibling and has the same suffix; for a URL it is local, and is uploaded.
     """
     path = _plain(path)
     check_target(path, replace)
@@ -69,18 +124,22 @@ def staged(path: Location, *, replace: bool = False) -> Iterator[Path]:
             draft = Path(folder, "draft" + Path(path).suffix)
             yield draft
             check_target(path, replace)
-            _upload(draft, *filesystem(path))
+            with reaching(path):
+                _upload(draft, *filesystem(path))
         return
     target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _sibling(target, "partial")
-    try:
+    with _workshop(target) as folder:
+        draft = folder / f"partial{target.suffix}"
         yield draft
         _flush(draft)
         check_target(path, replace)
         _move(draft, target, replace)
-    finally:
-        _remove(draft)
+
+
+def sweep(folder: Path) -> None:
+    """Clear up after writers that were killed anywhere below a folder."""
+    for drafts in list(folder.rglob(".*.partial")):
+        _clear(drafts)
 
 
 def write_text(path: Location, text: str, *, replace: bool = False) -> None:
@@ -92,8 +151,37 @@ def _plain(path: Location) -> str:
     return os.fspath(path).removeprefix("file://")
 
 
-def _sibling(target: Path, kind: str) -> Path:
-    return target.with_name(f".{target.stem[:40]}.{kind}-{secrets.token_hex(4)}{target.suffix}")
+@contextmanager
+def _workshop(target: Path) -> Iterator[Path]:
+    """A folder of our own. A lock, which dies with its process, tells it from a dead writer's."""
+    folder = _drafts(target) / secrets.token_hex(6)
+    folder.mkdir(parents=True)
+    try:
+        with lock_file(str(folder.with_suffix(".lock"))):
+            yield folder
+    finally:
+        _dismantle(folder)
+
+
+def _drafts(target: Path) -> Path:
+    name = target.name
+    return target.with_name(f".{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}.partial")
+
+
+def _clear(drafts: Path) -> None:
+    for lock in list(drafts.glob("*.lock")):
+        with suppress(LockError, OSError), lock_file(str(lock), timeout=0):
+            _dismantle(lock.with_suffix(""))
+
+
+def _dismantle(folder: Path) -> None:
+    for old in folder.glob("old/*"):  # set aside to be replaced
+        if not (target := folder.parent.with_name(old.name)).exists():
+            old.rename(target)
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # others may be writing too
+        folder.with_suffix(".lock").unlink(missing_ok=True)
+        folder.parent.rmdir()
 
 
 def _files(draft: Path) -> list[Path]:
@@ -116,20 +204,11 @@ def _move(draft: Path, target: Path, replace: bool) -> None:
         target.rmdir()  # fails if something has just been put there
         draft.rename(target)
     else:
-        old = target.rename(_sibling(target, "old"))
-        try:
-            draft.rename(target)
-        except BaseException:
-            old.rename(target)
-            raise
-        _remove(old)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+        aside = draft.with_name("old")
+        aside.mkdir()
+        target.rename(aside / target.name)
+        draft.rename(target)
+        aside.rename(draft.with_name("replaced"))  # never to be put back half deleted
 
 
 def _upload(draft: Path, fs: Any, target: str) -> None:

@@ -14,7 +14,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family, family_named
 from dmc_dask.families.schema import Schema, column_key
-from dmc_dask.io.atomic import Location, filesystem, is_url
+from dmc_dask.io.atomic import Location, absolute, filesystem, is_url, reaching
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease, check_site_name
@@ -55,6 +55,11 @@ class _ModelFile(_Mixture):
     version: int
 
 
+class _Asked(_Strict):
+    clusters: int | None = Field(ge=1, le=MAX_COMPONENTS)
+    components: int | None = Field(ge=1, le=MAX_COMPONENTS)
+
+
 class _ReleaseFile(_Mixture):
     format: Literal["dmc-release"]
     version: int
@@ -62,6 +67,7 @@ class _ReleaseFile(_Mixture):
     records: int = Field(ge=1, le=10**15)
     privacy: dict[Name, Any]
     log_privacy_bits: float | None
+    asked: _Asked
 
 
 def model_json(model: Model) -> str:
@@ -74,6 +80,7 @@ def release_json(release: Release | RoundRelease) -> str:
         body = {"counts": release.counts.tolist(), "statistics": _array_fields(release.statistics)}
         return _layout({"format": "dmc-round", **head, "round": release.round, **body})
     head |= {"records": release.n_records, "log_privacy_bits": release.log_privacy}
+    head["asked"] = dict(zip(_Asked.model_fields, release.asked, strict=True))
     return _layout({"format": "dmc-release", **head, **_mixture_fields(release.model)})
 
 
@@ -83,6 +90,15 @@ def read_model(path: Location) -> Model:
 
 def read_release(path: Location) -> Release:
     return _read(path, _ReleaseFile, "release", _release)
+
+
+def read_round(path: Location, family: Family) -> RoundRelease:
+    """For a site's own copy alone, since the shapes go unchecked."""
+    file = _document(path, "round")
+    arrays = {name: _array(name, value) for name, value in file["statistics"].items()}
+    counts, statistics = _array("counts", file["counts"]), family.statistics_type(**arrays)
+    privacy = _settings(Privacy, file["privacy"])
+    return RoundRelease(file["site"], file["round"], counts, statistics, privacy)
 
 
 def family_fields(family: Family) -> dict[str, Any]:
@@ -132,6 +148,7 @@ def _layout(document: dict[str, Any]) -> str:
 
 
 def _read(path: Location, form: type[F], kind: str, build: Any) -> Any:
+    absolute(path)  # refuses a password, which the message below would quote
     try:
         return build(form.model_validate(_document(path, kind)))
     except ValidationError as error:
@@ -146,7 +163,7 @@ def _read(path: Location, form: type[F], kind: str, build: Any) -> Any:
 
 def _document(path: Location, kind: str) -> dict[str, Any]:
     fs, inner = filesystem(path) if is_url(path) else (None, path)
-    with (fs.open if fs else open)(inner, "rb") as file:
+    with reaching(path), (fs.open if fs else open)(inner, "rb") as file:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise DmcError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
@@ -168,7 +185,8 @@ def _document(path: Location, kind: str) -> dict[str, Any]:
 
 def _release(file: _ReleaseFile) -> Release:
     model, privacy = _model(file), _settings(Privacy, file.privacy)
-    return Release(check_site_name(file.site), file.records, model, privacy, file.log_privacy_bits)
+    site, asked = check_site_name(file.site), (file.asked.clusters, file.asked.components)
+    return Release(site, file.records, model, privacy, file.log_privacy_bits, asked)
 
 
 def _model(file: _Mixture) -> Model:

@@ -58,7 +58,7 @@ class Labelings:
 class Joined:
     """Rows are sorted by id, so that the order of files and rows cannot change the result.
 
-    ids: as first given. places: the row of each of those.
+    ids: as first given. places: the row of each of those. notes: for the result's summary.
     """
 
     codes: np.ndarray
@@ -66,6 +66,7 @@ class Joined:
     ids: np.ndarray | None = None
     places: np.ndarray | None = None
     id_name: str | None = None
+    notes: tuple[str, ...] = ()
 
     def in_given_order(self, result: Labelled) -> Labelled:
         if self.places is None:

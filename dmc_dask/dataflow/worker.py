@@ -1,0 +1,115 @@
+"""A site's worker, as `dmc worker` runs it."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import dask
+from distributed import Worker, WorkerPlugin
+
+from dmc_dask import __version__
+from dmc_dask.dataflow.access import Access, refuse_plain_text, secured
+from dmc_dask.dataflow.roster import VERSION_FIELD, site_resource
+from dmc_dask.dataflow.sites import PLUGIN, Holding
+from dmc_dask.errors import DmcError
+from dmc_dask.io.atomic import sweep
+from dmc_dask.mixture.source import serial_blas
+
+LOOPBACK = "127.0.0.1"
+_CAPACITY = 1000  # a resource is also a semaphore, and this one is never meant to block
+_JOIN_SECONDS = 60
+_CLOSE_SECONDS = 2
+
+
+class PromptWorker(Worker):
+    """Dask's own waits half a minute for a running task, whose result nobody will fetch."""
+
+    async def close(self, timeout: float | None = None, *args: Any, **options: Any) -> Any:
+        return await super().close(_CLOSE_SECONDS, *args, **options)
+
+
+class SitePlugin(WorkerPlugin):
+    """Carries a site's path and policy on its own worker; it is never sent anywhere."""
+
+    name = PLUGIN
+
+    def __init__(self, holding: Holding) -> None:
+        self.holding = holding
+
+
+def worker_options(sites: Sequence[str], threads: int) -> dict[str, Any]:
+    return {
+        "nthreads": threads,
+        "resources": {site_resource(name): _CAPACITY for name in sites},
+        "dashboard_address": f"{LOOPBACK}:0",  # else its HTTP pages are on every interface
+        "memory_limit": 0,  # Dask cannot spill records, so it would only pause for good
+    }
+
+
+def serve(
+    access: Access,
+    holding: Holding,
+    on_ready: Callable[[], None],
+    listen: str | None = None,
+    contact: str | None = None,
+) -> None:
+    """Run a site's worker until it is stopped or its scheduler closes.
+
+    listen: by default any port of the interface that leads to the scheduler.
+    contact: where others reach it, if that differs.
+    """
+    with dask.config.set(access.config()), serial_blas():
+        scheduler, security = secured(access.scheduler or "", "worker")
+        protocol = scheduler.partition("://")[0]
+        options = worker_options([holding.name], holding.threads) | {
+            "name": holding.name,
+            "security": security,
+            "plugins": (SitePlugin(holding),),
+            "startup_information": {VERSION_FIELD: lambda _: __version__},
+            "death_timeout": access.timeout or _JOIN_SECONDS,
+        }
+        if listen:
+            host, _, port = _full(listen, protocol).partition("://")[2].rpartition(":")
+            options |= {"host": host, "port": int(port), "protocol": protocol}
+        if contact:
+            options["contact_address"] = _full(contact, protocol)
+        try:
+            asyncio.run(_work(scheduler, options, holding, on_ready))
+        except (TimeoutError, RuntimeError) as error:
+            raise DmcError(_not_joined(holding.name, scheduler, error)) from None
+
+
+async def _work(
+    scheduler: str, options: dict[str, Any], holding: Holding, on_ready: Callable[[], None]
+) -> None:
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
+    assert task and holding.home
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # Windows
+            loop.add_signal_handler(number, task.cancel)
+    with suppress(asyncio.CancelledError):
+        async with PromptWorker(scheduler, **options) as worker:
+            sweep(holding.home)
+            on_ready()
+            await worker.finished()
+
+
+def _full(address: str, protocol: str) -> str:
+    if "://" in address and not address.startswith(f"{protocol}://"):
+        raise DmcError(f"{address} must use {protocol}://, as the scheduler does.")
+    address = address if "://" in address else f"{protocol}://{address}"
+    refuse_plain_text(address)
+    return address
+
+
+def _not_joined(site: str, scheduler: str, error: BaseException) -> str:
+    cause = error.__cause__ or error
+    if "name taken" in str(cause):
+        return f"Another worker already holds site {site!r}. Stop it, or rename this site."
+    if isinstance(error, TimeoutError):
+        return f"No Dask scheduler answers at {scheduler}. Check the address and certificates."
+    return f"The worker could not join the scheduler at {scheduler}: {cause}"
