@@ -1,8 +1,9 @@
 """The E-step over complete rows, one cache-sized tile at a time.
 
 Every deviation is taken from its own component's mean, so nothing cancels however far apart the
-clusters lie. A tile is held twice: `lanes` is (TILE / LANES, width, LANES), with the records side
-by side in a vector, and `rows` is (TILE, width). `width` is d rounded up to a multiple of LANES.
+clusters lie. A tile is held twice: `rows` is (TILE, width), where `width` is d rounded up to a
+multiple of LANES; `lanes` is (TILE / LANES, width + 1, LANES), with the records side by side in a
+vector. Its spare column keeps its stride off a power of two, which the cache would punish.
 """
 
 import numpy as np
@@ -18,7 +19,7 @@ NEGLIGIBLE = 1e-13  # a share this far below its record's weight cannot move a s
 def load_tile(values: np.ndarray, start: int, lanes: np.ndarray, rows: np.ndarray) -> None:
     d, flat_lanes, flat_rows, width = values.shape[1], lanes.ravel(), rows.ravel(), rows.shape[1]
     for i in range(min(TILE, len(values) - start)):
-        lane = np.uint64((i // LANES) * width * LANES + i % LANES)
+        lane = np.uint64((i // LANES) * (width + 1) * LANES + i % LANES)
         for j in range(d):
             value = item(values, (start + i) * d + j)
             flat_lanes[lane + np.uint64(j * LANES)] = value
@@ -110,19 +111,31 @@ def tally_correlated(
     active, roots, scaled = scratch
     width, n = rows.shape[1], 0
     for i in range(TILE):
-        active[np.uint64(n)], roots[np.uint64(n)] = i * width, shares[i]
         n += shares[i] > least[i]
     if n == 0:
         return
+    if n > TILE * 7 // 8:  # picking out the few would cost more than it saves
+        n = TILE
+        for i in range(TILE):
+            active[i], roots[i] = i * width, shares[i]
+    else:
+        n = 0
+        for i in range(TILE):
+            active[np.uint64(n)], roots[np.uint64(n)] = i * width, shares[i]
+            n += shares[i] > least[i]
+    roots[n] = 0.0  # so that the records can be taken in pairs
     for i in range(0, n, LANES):
         store(roots, i, sqrt(load(roots, i)))
     for left in range(0, width, LANES):
-        middle, summed = load(mean, left), load(first, left)
-        for i in range(n):
-            c = (load(rows, active[i] + left) - middle) * item(roots, i)
+        middle, even, odd = load(mean, left), load(first, left), splat(0.0)
+        for i in range(0, n, 2):
+            c = (load(rows, active[np.uint64(i)] + left) - middle) * item(roots, i)
             store(scaled, left * TILE + i * LANES, c)
-            summed += c * item(roots, i)
-        store(first, left, summed)
+            even += c * item(roots, i)
+            c = (load(rows, active[np.uint64(i + 1)] + left) - middle) * item(roots, i + 1)
+            store(scaled, left * TILE + (i + 1) * LANES, c)
+            odd += c * item(roots, i + 1)
+        store(first, left, even + odd)
     for left in range(0, width, LANES):
         for top in range(left, d, 4):
             at, band = top * width + left, (top - top % LANES) * TILE + top % LANES

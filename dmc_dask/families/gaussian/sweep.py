@@ -78,9 +78,9 @@ def _sweep(
     """`outside` receives the scores or supplies the shares. With None, no gap code is compiled."""
     (means, whiteners, peaks, log_weights), (counts, first, second) = model, sums
     (k, width), d = means.shape, values.shape[1]
-    lanes, rows = np.zeros((TILE // LANES, width, LANES)), np.zeros((TILE, width))
+    lanes, rows = np.zeros((TILE // LANES, width + 1, LANES)), np.zeros((TILE, width))
     shares, least, per_record = np.zeros((k, TILE)), np.zeros(TILE), np.zeros(TILE)
-    scratch = (np.zeros(TILE, np.int64), np.zeros(TILE), np.zeros(TILE * width))
+    scratch = (np.zeros(TILE + 1, np.int64), np.zeros(TILE + LANES), np.zeros(TILE * width))
     if missing is not None:
         found = np.empty((TILE * d + 1, 5), np.int64)
     log_likelihood = 0.0
@@ -88,7 +88,7 @@ def _sweep(
         n = min(TILE, len(values) - start)
         kernels.load_tile(values, start, lanes, rows)
         if missing is not None:
-            n_cells, n_entries = gaps.find_gaps(rows, n, correlated, found)
+            n_cells, n_entries = gaps.find_gaps(rows, n, correlated and d > 1, found)
             cells = found[:n_cells]
             fills, spreads, extra = gaps.condition(rows, cells, n_entries, missing[0], missing[1])
 
