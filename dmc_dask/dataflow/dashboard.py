@@ -1,0 +1,129 @@
+"""The `dmc` tab of Dask's dashboard: runs log events, and the scheduler draws the latest.
+
+Dask documents no way to add a page (dask/distributed#3503), so all that depends on its layout is
+here, and a failure in any of it costs only the page.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from distributed import Client, SchedulerPlugin
+
+if TYPE_CHECKING:
+    from dmc_dask.dataflow.board import Board
+
+TOPIC = PAGE = "dmc"
+EVENT_VERSION = 1
+MAX_RUNS = 4
+_INTERVAL = 0.25  # the least seconds between a run's events
+_HEARTBEAT = 10  # and the most; after three of these, its client is taken to be gone
+_LAST_WORD = 1.0  # how long a run that has ended waits for its last event to be sent
+
+logger = logging.getLogger(__name__)
+
+
+def install(client: Client) -> bool:
+    """Have the scheduler serve the page, if it does not yet; False if it cannot."""
+    try:
+        client.register_plugin(DmcPage())
+    except Exception:
+        logger.debug("The scheduler cannot serve the dmc page", exc_info=True)
+        return False
+    return True
+
+
+@contextmanager
+def publishing(client: Client, board: Board) -> Iterator[None]:
+    """Log the board as it changes, from a thread, so that the run never waits for it."""
+    ended = threading.Event()
+
+    def publish() -> None:
+        install(client)
+        last, sent = False, 0.0
+        try:
+            while not last:
+                last = ended.wait(_INTERVAL)
+                if board.changed.is_set() or time.monotonic() > sent + _HEARTBEAT:
+                    client.log_event(TOPIC, {"version": EVENT_VERSION, **board.snapshot()})
+                    sent = time.monotonic()
+        except Exception:
+            logger.debug("The dmc page gets no more events from this run", exc_info=True)
+
+    thread = threading.Thread(target=publish, name="dmc-dashboard", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(_LAST_WORD)
+
+
+def latest_runs(events: Any, now: float) -> list[dict[str, Any]]:
+    """The last event of each of a few runs: those under way first, then the newest."""
+    runs = {}
+    for logged, event in events:
+        if isinstance(event, dict) and event.get("version") == EVENT_VERSION:
+            silent = event["state"] == "running" and now - logged > 3 * _HEARTBEAT
+            runs[event["run"]] = event | {"state": "out of contact"} if silent else event
+    return sorted(reversed(runs.values()), key=lambda run: run["state"] != "running")[:MAX_RUNS]
+
+
+class DmcPage(SchedulerPlugin):
+    name = "dmc-page"
+    idempotent = True
+    _app: Any = None
+
+    async def start(self, scheduler: Any) -> None:
+        if not scheduler.http_application.applications:
+            return  # its owner has turned the dashboard off, or Bokeh is missing
+        from bokeh.application.handlers import FunctionHandler
+        from distributed.dashboard.core import BokehApplication
+        from distributed.dashboard.scheduler import template_variables
+        from tornado.ioloop import IOLoop
+
+        dasks = scheduler.http_application.applications[0]
+        variables = template_variables(scheduler)
+        self._app = BokehApplication({f"/{PAGE}": _page}, scheduler, dasks.prefix, variables)
+        scheduler.http_application.add_application(self._app)
+        self._app.initialize(IOLoop.current())
+        self._app.start()
+        for context in (*dasks.applications.values(), *self._app.applications.values()):
+            context.application.add(FunctionHandler(_add_tab))
+
+    async def close(self) -> None:
+        if self._app:
+            self._app.stop()
+
+
+def _add_tab(document: Any) -> None:
+    if pages := document.template_variables.get("pages"):
+        document.template_variables["pages"] = [*pages, PAGE]
+
+
+def _page(scheduler: Any, variables: dict[str, Any], document: Any) -> None:
+    from bokeh.models import Div
+    from distributed.dashboard.components.scheduler import env
+
+    from dmc_dask.report.live import STYLE, show_runs
+
+    # The reports' charts, as markup in which every name is escaped.
+    view = Div(disable_math=True, sizing_mode="stretch_width", stylesheets=[STYLE])
+    shown = None
+
+    def update() -> None:
+        nonlocal shown
+        if (runs := latest_runs(scheduler.get_events(TOPIC), time.time())) != shown:
+            view.text, shown = show_runs(runs), runs
+
+    update()
+    document.add_root(view)
+    document.add_periodic_callback(update, 400)
+    document.title = "Dask: dmc"
+    document.template = env.get_template("simple.html")
+    document.template_variables.update(variables)

@@ -1,0 +1,37 @@
+"""How models, releases and fitted estimators show in a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dmc_dask.io.formats import release_json
+from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.release import Release
+from dmc_dask.report.render import render
+
+
+def show_model(model: Model, title: str = "Model", release: Mapping[str, Any] | None = None) -> str:
+    profiles = model.family.profile(model.components, model.weights, model.schema)
+    clusters = [
+        {"label": label, "weight": weight, "traits": traits}
+        for label, (weight, traits) in enumerate(zip(model.weights, profiles, strict=True))
+    ]
+    return render("show_model.html", title=title, model=model, clusters=clusters, release=release)
+
+
+def show_release(release: Release) -> str:
+    facts = {
+        "records": release.n_records,
+        "bytes_sent": len(release_json(release).encode()),
+        "privacy": release.privacy.to_json(),
+    }
+    return show_model(release.model, f"Release of site {release.site}", facts)
+
+
+def show_run(summary: Mapping[str, Any], title: str) -> str:
+    return render("show_run.html", title=title, run=summary)
+
+
+def show_consensus(summary: Mapping[str, Any], title: str) -> str:
+    return render("show_consensus.html", title=title, consensus=summary)
