@@ -3,12 +3,42 @@
 from typing import Any
 
 from dmc_dask.cli.options import option_group
+from dmc_dask.errors import DmcError
 
 
-def _privacy(**given: Any) -> Any:
+def _privacy(bounds: tuple[str, ...] = (), **given: Any) -> Any:
     from dmc_dask.privacy.policy import Privacy
 
-    return Privacy(**given)
+    return Privacy(bounds=_bounds(bounds) if bounds else None, **given)
+
+
+def _bounds(entries: tuple[str, ...]) -> Any:
+    """From LOW:HIGH or LOW,HIGH for every column, or COL=LOW:HIGH for each."""
+    if not any("=" in entry for entry in entries):
+        return _range(":".join(entries))
+    if not all("=" in entry for entry in entries):
+        raise DmcError("--bounds takes one range for all columns, or a COL=LOW:HIGH for each.")
+    return {name: _range(ends) for name, _, ends in (entry.rpartition("=") for entry in entries)}
+
+
+def _range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise DmcError(f"--bounds takes a range such as 0:100, not {text!r}.") from None
+    return low, high
+
+
+def protection(privacy: Any) -> str:
+    """What a policy does for a release, in a sentence."""
+    if privacy.epsilon:
+        return (
+            f"It is differentially private, with epsilon {privacy.epsilon:g} and delta "
+            f"{privacy.delta:g} for adding or removing a record."
+        )
+    if not privacy.gated:
+        return "The gate is off: these parameters are exact, and may reveal records."
+    return f"Each component rests on {privacy.min_records} records or more, and carries noise."
 
 
 with_privacy = option_group(
@@ -17,6 +47,15 @@ with_privacy = option_group(
     {
         "min_records": (int, "N", "Records behind each released component: 11, or 0 for no gate."),
         "max_rounds": (int, "N", "The most further rounds that a site takes part in: 20."),
+        "min_bits": (float, "BITS", "Release the finest model with this much log-privacy."),
+        "epsilon": (float, "EPS", "Make each release differentially private (gaussian, vmf)."),
+        "delta": (float, "DELTA", "With --epsilon: 1e-6."),
+        "bounds": (
+            list[str],
+            "LOW:HIGH",
+            "The values' public range, or COL=LOW:HIGH,... for each.",
+        ),
+        "budget": (float, "EPS", "The most that all releases' epsilons may add up to; remembered."),
     },
     _privacy,
 )

@@ -13,6 +13,7 @@ import numpy as np
 from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Components, Statistics
 from dmc_dask.families.blocks import Block
+from dmc_dask.families.bounded import BoundedSums
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.schema import Schema
 
@@ -224,6 +225,19 @@ class Family(ABC, Generic[B, C, S]):
         blurred or withheld here.
         """
         return components
+
+    def density_unit(self, schema: Schema) -> str:
+        """What p(record) is the probability of, since log-privacy depends on it."""
+        if not schema.numeric:
+            return "the exact record"
+        return "a cell one unit wide in each column" + " at each step" * self.sequential
+
+    def bounded_sums(self) -> BoundedSums[B, C]:
+        """What differential privacy needs. The family must also have a closed form."""
+        raise DmcError(
+            f"Differential privacy covers the gaussian and vmf families, not {self.name}. "
+            "Without epsilon, the default gate applies."
+        )
 
     # Other libraries
 

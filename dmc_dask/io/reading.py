@@ -61,8 +61,11 @@ class Reading:
         """An owner's options, with a coordinator's wherever the owner set none.
 
         Only the owner can name the header line: a wrong one would release a record as names.
+        The sheet is the owner's too, and so are the names once the owner has referred to one.
         """
         ours = {name: value for name, value in vars(self).items() if value}
         both = {name: getattr(self, name) + getattr(asked, name) for name in ("ignore", "missing")}
-        merged: dict[str, Any] = ours | both | {"header": self.header}
+        merged: dict[str, Any] = ours | both | {"header": self.header, "sheet": self.sheet}
+        if self.ignore or self.id or self.sequence:
+            merged["names"] = self.names
         return replace(asked, **merged)

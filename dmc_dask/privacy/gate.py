@@ -3,6 +3,8 @@
 1. Records are sorted into groups of at least `min_records`; far ones are left out (groups.py).
 2. Columns, levels and terms that too few of a group hold are blanked (support.py).
 3. Each group's statistics and count get about one standard error of noise.
+
+With an epsilon, differential.py takes this file's place.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.errors import DmcError, TooFewRecords
+from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.arrays import Components
 from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.mixture.em import Totals, m_step, over, tally
@@ -76,7 +78,7 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     n_records = records.n_records
     if not policy.gated:
         model = m_step(local, over(records.source)(local))
-        bits = _bits(model, records.sample)
+        bits = record_bits(model, records.sample)
         return Release(records.site, n_records, model, policy, float(bits.mean())), Withheld()
 
     secret = _secret(records, local, policy, 0)
@@ -95,7 +97,7 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     counts = policy.min_records + surplus / surplus.sum() * spare
     model = Model.of_counts(local.family, local.schema, counts, components)
 
-    bits = np.sort(_bits(model, records.sample))
+    bits = np.sort(record_bits(model, records.sample))
     trim = min(max(policy.min_records, len(bits) // 100), len(bits) // 4)
     bits = np.clip(bits, bits[trim], bits[-1 - trim])
     log_privacy = round(float(rng.normal(bits.mean(), bits.std() / np.sqrt(len(bits)))), 2)
@@ -143,8 +145,6 @@ def release_round(
     records: SiteRecords, model: Model, policy: Privacy, number: int
 ) -> tuple[RoundRelease, Withheld]:
     """Release the site's statistics under a global model, less those of its small components."""
-    if number > policy.max_rounds:
-        raise DmcError(f"Its owner's policy allows {policy.max_rounds} further rounds at most.")
     if not policy.gated:
         totals = over(records.source)(model)
         return RoundRelease(
@@ -223,5 +223,6 @@ def _noisy(sizes: np.ndarray, policy: Privacy, rng: np.random.Generator) -> np.n
     return np.maximum(np.round(rng.normal(sizes, np.sqrt(sizes))), policy.min_records)
 
 
-def _bits(model: Model, sample: Block) -> np.ndarray:
+def record_bits(model: Model, sample: Block) -> np.ndarray:
+    """The papers' privacy of each prepared record, 1 / p(record), as its logarithm."""
     return -model.log_likelihood(sample) / np.log(2)

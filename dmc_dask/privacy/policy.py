@@ -2,30 +2,74 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from numbers import Integral
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Support
+from dmc_dask.privacy.bounds import checked_bounds
+
+DEFAULT_DELTA = 1e-6
+# Differential privacy replaces the gate, so only a strict one may do so without the owner's leave.
+UNASKED_EPSILON = 1.0
+
+_RANGES = {
+    "min_bits": (-math.inf, math.inf, "a finite number"),
+    "epsilon": (1e-4, 1e9, "a number above 0.0001 and below 1e9"),
+    "delta": (1e-100, 0.1, "a number above 0 and below 0.1, such as 1e-6"),
+    "budget": (0, math.inf, "a positive number"),
+}
 
 
 @dataclass(frozen=True)
 class Privacy:
-    """The gate's settings.
+    """The gate's settings; see docs/privacy.md.
 
     min_records: how many records each released component, and each column in it, rests on.
         With 0 the gate is off: exact parameters leave, and may reveal records.
     max_rounds: how many further exchanges of statistics a site takes part in.
+    min_bits: the least log-privacy. A site releases the finest model that has it, or nothing.
+    epsilon, delta: make each release differentially private. delta defaults to 1e-6.
+    bounds: with epsilon, the public range of the values: (low, high), each a number or one per
+        column, or {column: (low, high)}. The vMF family needs none.
+    budget: the most that the epsilons of all releases from a site's file may add up to.
     """
 
     min_records: int = 11
     max_rounds: int = 20
+    min_bits: float | None = None
+    epsilon: float | None = None
+    delta: float | None = None
+    bounds: Any = None
+    budget: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("min_records", "max_rounds"):
             value = getattr(self, name)
-            if not isinstance(value, Integral) or value < 0:
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
                 raise DmcError(f"{name} must be a whole number, 0 or more.")
+            object.__setattr__(self, name, int(value))
+        for name, (low, high, wanted) in _RANGES.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, Real) or not low < value < high:
+                raise DmcError(f"{name} must be {wanted}.")
+            object.__setattr__(self, name, float(value))
+        if self.epsilon is None:
+            for name in ("delta", "bounds", "budget"):
+                if getattr(self, name) is not None:
+                    raise DmcError(f"{name} belongs to differential privacy, so it needs epsilon.")
+            return
+        if self.min_bits is not None:
+            raise DmcError(
+                "min_bits is measured on the records, which epsilon forbids. Set only one of them."
+            )
+        if self.budget is not None and self.budget < self.epsilon:
+            raise DmcError("budget is less than epsilon, so nothing could be released.")
+        object.__setattr__(self, "delta", self.delta or DEFAULT_DELTA)
+        object.__setattr__(self, "bounds", checked_bounds(self.bounds))
 
     @classmethod
     def off(cls) -> Privacy:
@@ -40,11 +84,26 @@ class Privacy:
     def support(self) -> Support:
         return Support(self.min_records, site=5, component=3) if self.gated else Support(0, 0, 0)
 
+    def too_many_rounds(self) -> DmcError:
+        return DmcError(f"Its owner's policy allows {self.max_rounds} further rounds at most.")
+
     def at_least(self, floor: Privacy | None) -> Privacy:
-        """The stricter of each setting."""
+        """The stricter of each setting. The budget, and any bounds, are the owner's alone."""
         if floor is None:
             return self
-        return Privacy(
+        epsilon, delta = floor.epsilon, floor.delta
+        if epsilon is None and self.epsilon is not None and floor.gated:
+            epsilon, delta = UNASKED_EPSILON, DEFAULT_DELTA
+        return replace(
+            floor,
             min_records=max(self.min_records, floor.min_records),
             max_rounds=min(self.max_rounds, floor.max_rounds),
+            min_bits=max(_given(self.min_bits, floor.min_bits), default=None),
+            epsilon=min(_given(self.epsilon, epsilon), default=None),
+            delta=min(_given(self.delta, delta), default=None),
+            bounds=floor.bounds or self.bounds,
         )
+
+
+def _given(*values: float | None) -> list[float]:
+    return [value for value in values if value is not None]

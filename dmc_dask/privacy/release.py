@@ -18,6 +18,7 @@ class Release:
     """A site's local model.
 
     log_privacy: the mean of -log2 p(record) under the model, with noise.
+    asked: the global clusters in view and the local components, each None for "auto".
     """
 
     site: str
@@ -25,6 +26,13 @@ class Release:
     model: Model
     privacy: Privacy
     log_privacy: float | None
+
+    def _repr_html_(self) -> str:
+        from dmc_dask.report.notebook import show_release
+
+        return show_release(self)
+
+    asked: tuple[int | None, int | None] = (None, None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,9 @@ import numpy as np
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Table
+from dmc_dask.families.bounded import BoundedSums
 from dmc_dask.families.gaussian import distances, protection, sweep
+from dmc_dask.families.gaussian.bounded import BoundedMoments
 from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
 from dmc_dask.families.jit import kernel
@@ -269,6 +271,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
             floor=components.floor * known * rng.lognormal(-0.25, 0.25, len(known)),
             constant=components.constant * known,
         )
+
+    def bounded_sums(self) -> BoundedSums[Table, GaussianComponents]:
+        return BoundedMoments(self)
 
     def from_external(
         self, fitted: Any, base: GaussianComponents, schema: Schema

@@ -9,12 +9,15 @@ import numpy as np
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import SparseRows, Table
+from dmc_dask.families.bounded import BoundedSums
+from dmc_dask.families.hashing import count_votes
 from dmc_dask.families.kmeans import kmeans
-from dmc_dask.families.posterior import one_hot, posterior
+from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import bessel, protection, rows, sampling
 from dmc_dask.families.vmf.annealing import anneal
-from dmc_dask.families.vmf.parameters import Resultants, VmfComponents
+from dmc_dask.families.vmf.bounded import BoundedResultants
+from dmc_dask.families.vmf.parameters import Resultants, SquaredResultants, VmfComponents
 from dmc_dask.families.vmf.products import Rows, by_column, project, weighted_sums
 
 CONCENTRATIONS = ("auto", "shared", "separate")
@@ -55,12 +58,15 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
 
     def prepare(self, components: VmfComponents, block: Rows) -> Rows:
         rows.check(block)
-        block = rows.unit_length(rows.scale_columns(block, components.idf) if self.tfidf else block)
-        # Not scaled again, so the fit is that of the whole rows with these terms held at zero.
-        return rows.scale_columns(block, 1 - components.rare) if components.rare.any() else block
+        if self.tfidf or components.rare.any():
+            factors = (1 - components.rare) * (components.idf if self.tfidf else 1)
+            block = rows.scale_columns(block, factors)
+        return rows.unit_length(block)
 
     def survey(self, sample: Rows, min_support: int) -> VmfComponents:
         rows.check(sample)
+        if min_support:
+            sample = sample[count_votes(sample.fingerprints()) > 0]
         holders, n = rows.holders(sample), len(sample)
         rare, d = holders < min_support, len(holders)
         # EM reads only the shared arrays of a base, so its one component is the uniform density.
@@ -87,9 +93,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
             groups = kmeans(points, sample.record_weights(), k, rng)
         shares = one_hot(groups, groups.max() + 1) * sample.record_weights()
         counts = shares.sum(axis=1)
-        return counts, self.maximise(
-            base, counts, Resultants.of_sums(weighted_sums(sample, shares))
-        )
+        return counts, self.maximise(base, counts, self.statistics(base, sample, shares))
 
     def log_density(self, components: VmfComponents, block: Rows) -> np.ndarray:
         scores = project(block, components.slopes, components.log_normalisers)
@@ -98,17 +102,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         return scores
 
     def statistics(self, components: VmfComponents, block: Rows, shares: np.ndarray) -> Resultants:
-        squared = rows.with_cells(block, rows.cells(block) ** 2)
-        return Resultants(weighted_sums(block, shares), weighted_sums(squared, shares))
-
-    def expect(
-        self, components: VmfComponents, log_weights: np.ndarray, block: Rows
-    ) -> tuple[np.ndarray, float, Resultants]:
-        shares = self.log_density(components, block)
-        log_likelihood = posterior(shares, log_weights) @ block.record_weights()
-        if block.weights is not None:
-            shares *= block.weights
-        return shares.sum(axis=1), log_likelihood, Resultants.of_sums(weighted_sums(block, shares))
+        return Resultants(weighted_sums(block, shares))
 
     def maximise(
         self, components: VmfComponents, counts: np.ndarray, statistics: Resultants
@@ -207,6 +201,13 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
 
         return screen
 
+    def group_statistics(
+        self, components: VmfComponents, block: Rows, groups: np.ndarray
+    ) -> SquaredResultants:
+        shares = one_hot(groups, len(components)) * block.record_weights()
+        squared = rows.with_cells(block, rows.cells(block) ** 2)
+        return SquaredResultants(weighted_sums(block, shares), weighted_sums(squared, shares))
+
     def protect(
         self,
         components: VmfComponents,
@@ -214,8 +215,20 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         statistics: Resultants,
         rng: np.random.Generator,
     ) -> Resultants:
+        assert isinstance(statistics, SquaredResultants)
         means = protection.blur(counts, statistics, components.is_text, rng)
-        return Resultants.of_sums(means * counts[:, None])
+        return Resultants(means * counts[:, None])
+
+    def density_unit(self, schema: Schema) -> str:
+        return "a patch of area 1 on the unit sphere"
+
+    def bounded_sums(self) -> BoundedSums[Rows, VmfComponents]:
+        if self.tfidf:
+            raise DmcError(
+                "tfidf takes its weights from the records, which epsilon forbids. "
+                "Weight the terms by public frequencies beforehand, or leave out tfidf."
+            )
+        return BoundedResultants(self)
 
     def disclose(
         self, components: VmfComponents, statistics: Resultants, rng: np.random.Generator

@@ -1,0 +1,136 @@
+"""The gate under differential privacy: EM in which each step sees only noisy sums.
+
+Records are touched in `_step` and `_observed` alone. Every decision is made on their noisy
+answers or on public settings. docs/privacy.md has the argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.families.base import Family
+from dmc_dask.families.blocks import Block, SparseRows, Table
+from dmc_dask.families.bounded import SENSITIVITY
+from dmc_dask.families.posterior import one_hot
+from dmc_dask.mixture.em import tally
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.source import Source
+from dmc_dask.privacy.bounds import column_bounds
+from dmc_dask.privacy.noise import Allowance
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.release import Release, RoundRelease
+
+# Each query's share of the privacy loss: early steps have large groups, and so need less.
+_COLUMNS = (0.1,)
+_ZOOM = (0.1, 0.1, 0.2, 0.2)
+_GROW = (0.5, 0.5, 0.5)
+_SETTLE = (1.0, 1.0, 2.0, 3.0)
+
+
+def release_model(
+    site: str, source: Source, family: Family, k: int, exactly: bool, policy: Privacy
+) -> Release:
+    """Grow one component into k by splitting. Unless `exactly`, small ones are not split."""
+    bounded, rng = family.bounded_sums(), np.random.default_rng()
+    head = next(iter(source.read()))[:0]
+    schema, limits = head.schema.sorted(), None
+    if policy.bounds is not None:
+        order = [head.schema.columns.index(name) for name in schema.columns]
+        limits = column_bounds(policy.bounds, head.schema)[:, order]
+    source = source.through(lambda block: bounded.prepare(block.conform(schema), limits))
+    model = Model(
+        family, schema, np.ones(1), bounded.first(schema, limits, isinstance(head, SparseRows))
+    )
+
+    doublings = (k - 1).bit_length()
+    stages = [_ZOOM, *[_GROW] * doublings, _SETTLE]
+    allowance = _allowance(policy, sum(stages, _COLUMNS))
+    observed = _observed(source, allowance) if family.allows_missing else None
+    least = bounded.least_count(model.components, allowance.last_noise)
+    totals, precisions = [], []
+    for stage, shares in enumerate(stages):
+        if 0 < stage <= doublings:
+            n_records = np.average(totals, weights=precisions)
+            model = _split(model, k, 0 if exactly else 2 * least / max(n_records, 1), limits, rng)
+        for _ in shares:
+            counts, error, components = _step(source, model, allowance)
+            totals.append(counts.sum())
+            precisions.append(1 / (len(counts) * error**2))
+            model = Model.of_counts(family, schema, np.maximum(counts, error), components)
+
+    n_records = max(1, round(np.average(totals, weights=precisions)))
+    model = model[
+        np.flatnonzero((counts >= max(error, policy.min_records)) | (counts == counts.max()))
+    ]
+    if observed is not None:
+        absent = observed < min(n_records / 4, observed.max())
+        model = replace(model, components=bounded.without(model.components, absent))
+    return Release(site, n_records, model.conform(head.schema), policy, None)
+
+
+def release_round(
+    site: str, source: Source, model: Model, policy: Privacy, number: int
+) -> RoundRelease:
+    """One private step from the global model, as the statistics that would have led to it."""
+    family, bounded = model.family, model.family.bounded_sums()
+    source = source.through(lambda block: bounded.prepare(block.conform(model.schema), None))
+    counts, error, components = _step(source, model, _allowance(policy, (1.0,)))
+    counts = np.where(counts >= max(3 * error, policy.min_records), counts.round(), 0)
+    points, m = family.representatives(components, model.schema, np.random.default_rng())
+    shares = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
+    return RoundRelease(site, number, counts, tally(model, points, shares).statistics, policy)
+
+
+def _allowance(policy: Privacy, shares: tuple[float, ...]) -> Allowance:
+    assert policy.epsilon and policy.delta
+    return Allowance(policy.epsilon, policy.delta, shares)
+
+
+def _step(source: Source, model: Model, allowance: Allowance) -> tuple[np.ndarray, float, Any]:
+    """Noisy counts, their error, and the components that the noisy sums give."""
+    bounded = model.family.bounded_sums()
+
+    def sums(block: Block) -> np.ndarray:
+        scores = model.family.log_density(model.components, block) + model.log_weights[:, None]
+        scores += np.random.default_rng().gumbel(size=scores.shape)  # a draw from the posterior
+        return bounded.sums(model.components, block, scores.argmax(axis=0))
+
+    noisy, noise = allowance.answer(_total(source, sums))
+    counts, error = bounded.counts(noisy, noise)
+    return counts, error, bounded.update(model.components, np.maximum(counts, error), noisy, noise)
+
+
+def _observed(source: Source, allowance: Allowance) -> np.ndarray:
+    """For each column, about the most records that may hold a value in it."""
+
+    def sums(block: Block) -> np.ndarray:
+        assert isinstance(block, Table)
+        unit = int(SENSITIVITY / np.sqrt(block.values.shape[1]))
+        return (~np.isnan(block.values)).sum(axis=0) * unit
+
+    noisy, noise = allowance.answer(_total(source, sums))
+    return (noisy + 4 * noise) * np.sqrt(len(noisy))
+
+
+def _total(source: Source, sums: Callable[[Block], np.ndarray]) -> np.ndarray:
+    # Within a piece the sums stay below 2^53, and so are exact in floating point too.
+    return np.asarray(sum(source.map(lambda block: sum(map(sums, block.split())))))
+
+
+def _split(
+    model: Model, k: int, least_weight: float, limits: np.ndarray | None, rng: np.random.Generator
+) -> Model:
+    """Halve the largest components, up to k in all."""
+    order = model.size_order()
+    n_split = min(k - len(order), int((model.weights >= least_weight).sum()))
+    if not n_split:
+        return model
+    chosen, rest = order[:n_split], order[n_split:]
+    halves = model.family.bounded_sums().halves(model.components[chosen], limits, rng)
+    weights = np.r_[model.weights[chosen] / 2, model.weights[chosen] / 2, model.weights[rest]]
+    components = halves.pool([halves, model.components[rest]], [1, 0])
+    return replace(model, weights=weights, components=components)
