@@ -60,7 +60,8 @@ def refit(
     restarts = progress.gather("Searching for the best start", runner, pending)
     with progress.stage("Refitting on virtual records") as step:
         fit, n_virtual = runner.submit("converge", Refit.converge, shared, restarts, found).result()
-        batches = virtual.batches(n_virtual)
+        progress.board.refitted(fit.history, fit.model.weights)
+        batches, history = virtual.batches(n_virtual), []
 
         def e_step(model: Model) -> Totals:
             n_tasks = min(runner.slots, len(batches))
@@ -71,7 +72,10 @@ def refit(
             arguments = (VirtualSample.expect, held, model, n_virtual)
             pending = [runner.submit("virtual-e-step", *arguments, share) for share in shares]
             step()
-            return total(chain.from_iterable(runner.gather(pending)))
+            totals = total(chain.from_iterable(runner.gather(pending)))
+            history.append(totals.log_likelihood / totals.counts.sum())
+            progress.board.refitted(history, model.weights)
+            return totals
 
         if len(batches) > 1:
             fit = finish(fit.model, e_step, n_virtual)

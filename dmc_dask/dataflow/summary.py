@@ -56,6 +56,7 @@ def summarise(
         site["round_bytes"] = extra[name]
         site["bytes_sent"] += extra[name]
 
+    progress.board.refitted(result.fit.history, model.weights)
     n_records = sum(site["records"] for site in sites.values())
     sizes = sum(site["records"] * np.array(site["cluster_shares"]) for site in sites.values())
     profiles = model.family.profile(model.components, model.weights, model.schema)

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.dataflow.settings import check_count, check_family
 from dmc_dask.errors import DataError, DmcWarning
+from dmc_dask.estimators.display import Displayed
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block
 from dmc_dask.families.convert import as_block
@@ -23,7 +24,7 @@ from dmc_dask.mixture.selection import bic
 from dmc_dask.mixture.starts import stream
 
 
-class BaseMixture(DensityMixin, BaseEstimator):
+class BaseMixture(Displayed, DensityMixin, BaseEstimator):
     family: Family | None
     random_state: Any
 
@@ -76,6 +77,11 @@ class BaseMixture(DensityMixin, BaseEstimator):
         tags.input_tags.allow_nan = family.allows_missing
         tags.input_tags.sparse = family.allows_sparse
         return tags
+
+    def _result_html(self) -> str | None:
+        from dmc_dask.report.notebook import show_model
+
+        return show_model(self.model_, type(self).__name__) if hasattr(self, "model_") else None
 
     def _family(self) -> Family:
         family = Gaussian() if self.family is None else self.family

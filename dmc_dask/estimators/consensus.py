@@ -7,14 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.dataflow.consensus import run_consensus
 from dmc_dask.errors import DmcWarning
-from dmc_dask.io.atomic import Location
+from dmc_dask.estimators.display import Displayed
+from dmc_dask.io.atomic import Location, write_text
 
 
-class BaseConsensus(ClusterMixin, BaseEstimator):
+class BaseConsensus(Displayed, ClusterMixin, BaseEstimator):
     def __init__(
         self,
         n_clusters: int | str = "auto",
@@ -27,6 +29,19 @@ class BaseConsensus(ClusterMixin, BaseEstimator):
         self.method = method
         self.refine = refine
         self.random_state = random_state
+
+    def report(self, path: Location, replace: bool = False) -> None:
+        """Write the self-contained page that `dmc consensus` writes beside its labels."""
+        from dmc_dask.report.consensus import consensus_report
+
+        check_is_fitted(self, "summary_")
+        write_text(path, consensus_report(self.summary_), replace=replace)
+
+    def _result_html(self) -> str | None:
+        from dmc_dask.report.notebook import show_consensus
+
+        fitted = hasattr(self, "summary_")
+        return show_consensus(self.summary_, type(self).__name__) if fitted else None
 
     def _settings(self) -> Settings:
         seed = self.random_state

@@ -36,6 +36,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model: {self.n_components} x {self.family}, {len(self.schema.columns)} columns>"
 
+    def _repr_html_(self) -> str:
+        from dmc_dask.report.notebook import show_model
+
+        return show_model(self)
+
     def __getitem__(self, index: np.ndarray) -> Model:
         """The mixture of some of the components."""
         return Model.of_counts(

@@ -12,7 +12,9 @@ import numpy as np
 import pandas as pd
 
 from dmc_dask.dataflow.summary import versions
+from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.formats import VERSION
+from dmc_dask.report.simulation import simulation_report
 from dmc_dask.simulation.plan import Plan
 
 Scores = dict[str, float]
@@ -32,6 +34,7 @@ MEASURES = {
     "l1": Measure("L1 distance", False),
     "squared_l2": Measure("Squared L2 distance", False),
     "log_privacy": Measure("Log-privacy, bits", True),
+    "membership_auc": Measure("Membership AUC", False),
     "bytes": Measure("Bytes sent", False),
     "seconds": Measure("Processor seconds", False),
 }
@@ -114,6 +117,13 @@ class Simulation:
     def __repr__(self) -> str:
         return self.wide().to_string(float_format="{:.4g}".format, na_rep="-")
 
+    def _repr_html_(self) -> str:
+        return str(self.wide().to_html(float_format="{:.4g}".format, na_rep="-"))
+
+    def report(self, path: Location, replace: bool = False) -> None:
+        """Write the self-contained page that `dmc simulate` writes as report.html."""
+        write_text(path, simulation_report(self.summary), replace=replace)
+
     def wide(self, statistic: str = "mean") -> pd.DataFrame:
         """A row for each model, and a column for each measure."""
         index = list(self.table.columns[: self.table.columns.get_loc("measure")])
@@ -127,6 +137,7 @@ def write_simulation(simulation: Simulation, folder: Path) -> None:
     simulation.trials.to_csv(folder / "trials.csv", index=False)
     text = json.dumps(simulation.summary, indent=2, ensure_ascii=False)
     (folder / "summary.json").write_text(text + "\n", encoding="utf-8")
+    (folder / "report.html").write_text(simulation_report(simulation.summary), encoding="utf-8")
 
 
 def _notes(outcomes: Sequence[Outcome]) -> list[str]:

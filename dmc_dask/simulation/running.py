@@ -100,7 +100,7 @@ def simulate(
         data = absolute(data) if is_path(data) else data
         source = Given(data, family, reading or Reading(), label, by)
     progress = Progress(listener)
-    with open_runner() as runner:
+    with open_runner() as runner, progress.on_dashboard("Simulation"):
         shared = runner.share(source)
         pending = [runner.submit("trial", run_trial, shared, plan, i) for i in range(trials)]
         outcomes = progress.gather(_STAGE, runner, pending)
