@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -235,8 +237,16 @@ class Sequences(Block):
         return hash_runs(self.steps.fingerprints(), self.offsets)
 
     def to_data(self) -> Any:
-        steps = np.asarray(self.steps.to_data())
-        return np.split(steps[:, 0] if self.schema.levels else steps, self.offsets[1:-1])
+        steps = self._symbols() if self.schema.levels else self.steps.values
+        return [steps[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+    def _symbols(self) -> np.ndarray:
+        """Integers if every level is one, else strings; None for a missing or unlisted symbol."""
+        levels, codes = self.schema.levels[self.schema.columns[0]], self.steps.codes[:, 0]
+        if not all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", level) for level in levels):
+            return np.array([*levels, None], object)[codes]
+        listed = codes.min() >= 0 and codes.max() < len(levels)
+        return np.array([*map(int, levels), *[None] * (not listed)])[codes]
 
     def _take(self, index: Index) -> Self:
         starts, lengths = self.offsets[:-1][index], self.lengths[index]

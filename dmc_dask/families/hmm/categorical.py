@@ -178,6 +178,7 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         rng: np.random.Generator,
     ) -> SymbolCounts:
         emissions = blur_counts(statistics.emissions, rng)
+        emissions[..., -1] *= emissions[..., -1] >= 1  # or samples would hold nameless symbols
         return self._protect_chain(replace(statistics, emissions=emissions), counts, rng)
 
     def _to_hmmlearn(self, component: SymbolChains, schema: Schema) -> Any:

@@ -1,0 +1,140 @@
+"""No sequence can be read off a release of hidden Markov models."""
+
+import numpy as np
+import pytest
+
+from dmc_dask import CategoricalHMM, GaussianHMM, Mixture, Privacy
+from dmc_dask.errors import TooFewRecords
+from dmc_dask.families.convert import as_block
+from dmc_dask.families.hmm import lengths
+from dmc_dask.families.hmm.protection import Ratios
+from dmc_dask.io.formats import release_json
+from dmc_dask.mixture.em import expect
+from dmc_dask.mixture.source import Source
+from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+
+SYMBOLS, SIGNALS = CategoricalHMM(3), GaussianHMM(3)
+
+
+def release(family, sequences, k=1, privacy=None):
+    request = Request(family, k, k, privacy or Privacy())
+    return fit_and_release("site", Source.of(as_block(sequences, family)), request)[0]
+
+
+def cycles(n, rng, size=30):
+    """a, b, c, a, ... with pauses; never backwards."""
+    return [np.array([*"abc"])[(rng.random(size) < 0.5).cumsum() % 3] for _ in range(n)]
+
+
+def signals(n, rng):
+    return [rng.normal(size=(20, 2)) + 5 * rng.integers(2, size=(20, 1)) for _ in range(n)]
+
+
+def backwards(model):
+    """The probability of a after b."""
+    return np.exp(model.score(["aabba"]) - model.score(["aabb"]))
+
+
+def test_steps_do_not_count_as_records():
+    with pytest.raises(TooFewRecords):
+        release(SYMBOLS, cycles(10, np.random.default_rng(0), 5000))
+
+
+def test_a_symbol_of_few_sequences_is_not_named():
+    rng = np.random.default_rng(0)
+    rare = [[*own, *["secret"] * 200] for own in cycles(4, rng)]
+    assert "secret" not in release_json(release(SYMBOLS, cycles(60, rng) + rare))
+
+
+@pytest.mark.parametrize("copies", [1, 12])
+def test_a_transition_of_one_sequence_looks_like_one_of_none(copies):
+    with_it, without, exact = [], [], []
+    for seed in range(12):
+        common = cycles(100, np.random.default_rng(seed))
+        odd = [[*"aabbaabbaabbaabbccaabbccaabbcc"]] * copies
+        with_it.append(backwards(release(SYMBOLS, common + odd).model))
+        without.append(backwards(release(SYMBOLS, common).model))
+        exact.append(backwards(release(SYMBOLS, common + odd, privacy=Privacy.off()).model))
+    assert min(exact) > max(without)
+    assert abs(np.mean(with_it) - np.mean(without)) < 1.5 * np.std(without)
+
+
+def test_a_very_long_sequence_shows_neither_its_length_nor_its_habits():
+    rng = np.random.default_rng(0)
+    long = np.array([*"abc"])[(rng.random(100_000) < 0.3).cumsum() % 3]
+    model = release(SYMBOLS, [*cycles(60, rng), long]).model
+    assert model.components.lengths[0, lengths.bins(30)] == 1
+    assert np.diag(model.components.transitions[0]) == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_bin_of_few_lengths_joins_its_neighbours():
+    histogram = np.zeros(lengths.N_BINS)
+    histogram[[0, 10, 11, 12, 20, 40]] = 1, 30, 3, 4, 9, 2
+    joined = lengths.coarsened(histogram)
+    assert dict(zip(np.flatnonzero(joined), joined[joined > 0], strict=True)) == {
+        10: 31,
+        12: 7,
+        20: 11,
+    }
+
+
+@pytest.mark.parametrize("copies", [1, 3, 15])
+@pytest.mark.parametrize("steps", [1, 20])
+def test_far_steps_leave_no_trace(copies, steps):
+    rng = np.random.default_rng(0)
+    (odd,) = signals(1, rng)
+    odd[:steps] = rng.normal([612.5, -405], 1, (steps, 2))
+    components = release(SIGNALS, signals(100, rng) + [odd] * copies, k=2).model.components
+    assert np.abs(components.means).max() < 8
+    assert components.variances.max() < 20
+    assert components.floor.max() < 0.01
+
+
+def test_a_round_withholds_a_state_that_few_sequences_visit():
+    rng = np.random.default_rng(0)
+    visitors = [np.vstack([own[:15], rng.normal(9, 1, (5, 2))]) for own in signals(60, rng)]
+    model = Mixture(1, SIGNALS).fit(visitors).model_
+    rare = model.components.means[0, :, 0, 0].argmax()
+    tame = [own / 2 + 2.5 * (own > 2.5) for own in signals(60, rng)]
+    source = Source.of(as_block(tame + visitors[:2], SIGNALS))
+    exact, gated = (
+        answer_round("a", source, model, p, 1, 0)[0] for p in (Privacy.off(), Privacy())
+    )
+    assert exact.statistics.observed[0, rare].min() > 9
+    for name in ("observed", "first", "second"):
+        assert not getattr(gated.statistics, name)[0, rare].any()
+    assert gated.statistics.mixing[0, rare, 0] < 3
+
+
+def test_two_releases_do_not_give_the_sequence_between_them():
+    def estimate(sequences, extra, privacy):
+        before, after = (
+            release(GaussianHMM(1), own, privacy=privacy).model.components.means.ravel()
+            for own in (sequences, [*sequences, extra])
+        )
+        return after * (len(sequences) + 1) - before * len(sequences)
+
+    exact, gated = [], []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        # Sequences differ far more than their steps do, so noise by steps would hide nothing.
+        extra, *sequences = rng.normal(size=(51, 1, 4)) + 0.1 * rng.normal(size=(51, 200, 4))
+        exact.append(estimate(sequences, extra, Privacy.off()) - extra.mean(axis=0))
+        gated.append(estimate(sequences, extra, Privacy()) - extra.mean(axis=0))
+    assert np.abs(exact).max() < 1e-6
+    assert np.std(gated) == pytest.approx(np.sqrt(2 * 50), rel=0.35)
+
+
+@pytest.mark.parametrize("family", [SYMBOLS, SIGNALS], ids=str)
+def test_the_gates_sums_are_those_of_single_sequences(family):
+    rng = np.random.default_rng(0)
+    made = cycles(30, rng) if family is SYMBOLS else signals(30, rng)
+    sequences = [own[: rng.integers(12, 20)] for own in made]
+    model = Mixture(1, family, n_init=1, max_iter=1).fit(sequences).model_
+    block = model.prepare(as_block(sequences, family))
+    sums = family.group_statistics(model.components, block, np.zeros(30, int))
+    singles = [dict(expect(model, block[i : i + 1]).statistics.items()) for i in range(30)]
+    for name, array in sums.items():
+        each = np.array([single[name] for single in singles])
+        np.testing.assert_allclose(Ratios.of(array).top, each.sum(axis=0), atol=1e-9)
+        np.testing.assert_allclose(Ratios.of(array).top_squares, (each**2).sum(axis=0), atol=1e-9)
