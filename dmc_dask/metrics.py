@@ -29,7 +29,7 @@ def l1(p: Any, q: Any, n_draws: int = 20_000, random_state: int = 0) -> Estimate
 
 
 def squared_l2(p: Any, q: Any, n_draws: int = 20_000, random_state: int = 0) -> Estimate:
-    """The integral of (p - q)^2. Exact between Gaussian or von Mises-Fisher mixtures."""
+    """The integral of (p - q)^2. Exact for mixtures of the built-in families, unless huge."""
     return _pair(p, q, n_draws, random_state).squared_l2()
 
 

@@ -19,7 +19,6 @@ def _option(metavar: str, text: str, *flags: str) -> Any:
     return typer.Option(*flags, metavar=metavar, help=text, rich_help_panel="Simulation")
 
 
-@with_cluster
 def _with_swept_epsilon(command: opt.Command) -> opt.Command:
     """--bounds and --delta need an epsilon, for which a sweep of epsilon stands in."""
 
@@ -33,6 +32,7 @@ def _with_swept_epsilon(command: opt.Command) -> opt.Command:
 
 
 @_with_swept_epsilon
+@with_cluster
 @with_reading
 @with_privacy
 @opt.with_family

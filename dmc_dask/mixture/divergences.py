@@ -15,6 +15,8 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import stream
 from dmc_dask.mixture.virtual import VirtualSample
 
+_MOST_PAIRED = 1000  # components; a closed form over all pairs of more is slower than drawing
+
 
 class Estimate(NamedTuple):
     """The standard error of an exact value is 0."""
@@ -87,7 +89,8 @@ class Pair:
     def squared_l2(self) -> Estimate:
         """The integral of (p - q)^2. Densities over many columns can overflow it to infinity."""
         p, q = self.p, self.q
-        overlaps = p.family.log_overlaps(p.components, q.components)
+        few = p.n_components + q.n_components <= _MOST_PAIRED
+        overlaps = p.family.log_overlaps(p.components, q.components) if few else None
         if overlaps is not None:
             signed, top = np.concatenate([p.weights, -q.weights]), overlaps.max()
             return _scaled(Estimate(max(signed @ np.exp(overlaps - top) @ signed, 0)), top)

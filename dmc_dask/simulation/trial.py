@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import SerialRunner
 from dmc_dask.dataflow.settings import Settings, or_none
 from dmc_dask.dataflow.sites import Site
-from dmc_dask.errors import DataError
+from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.families.blocks import Block
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import Pair
@@ -25,13 +26,16 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.refit import MAX_ITERATIONS, TOLERANCE
 from dmc_dask.mixture.source import Source, serial_blas
 from dmc_dask.mixture.starts import stream
+from dmc_dask.privacy.audit import exposure, membership
 from dmc_dask.privacy.local import UNKNOWN_K
+from dmc_dask.privacy.policy import Privacy
 from dmc_dask.simulation.datasets import Dataset, Drawn, Given
 from dmc_dask.simulation.plan import MAX_SITES, Plan, Scenario
 from dmc_dask.simulation.results import MEASURES, Outcome, Scores
 from dmc_dask.simulation.splits import BY_CLASS, SPLITS
 
 _DRAWS = 10_000  # behind each divergence
+_TESTED = 2000  # members, and others, in a site's membership test
 
 
 class _Fitted(NamedTuple):
@@ -64,14 +68,12 @@ class _Trial:
 
     def outcome(self, scenario: Scenario) -> Outcome:
         settings, homes = replace(scenario.settings, seed=self.seed), self._homes(scenario)
-        rows = {
-            f"site{i + 1}": np.flatnonzero((homes == i) & ~self.held)
-            for i in np.unique(homes[~self.held])
-        }
+        used = np.flatnonzero(~self.held)
+        rows = {str(i): used[homes[used] == i] for i in np.unique(homes[used])}
         run, at_sites, in_all = self._federate(settings, rows)
         k = or_none(settings.n_components) or run.model.n_components
-        pooled = self._fit(k, np.flatnonzero(~self.held))
-        if settings.local_components == k and not settings.privacy.gated:
+        pooled = self._fit(k, used)
+        if settings.local_components == k and settings.privacy == Privacy.off():
             # The papers' setting, in which a site releases the very model that it would use alone.
             alone = [_Fitted(r.model, at_sites / len(run.releases)) for r in run.releases]
         else:
@@ -83,7 +85,7 @@ class _Trial:
         mean, joint, central, *local = (judge(f.model) | {"seconds": f.seconds} for f in fits)
         sites = run.summary["sites"].values()
         sent, later = (sum(site[name] for site in sites) for name in ("bytes_sent", "round_bytes"))
-        privacy = self._privacy(run, rows)
+        privacy = self._privacy(run, homes)
         scores = {
             **_ranked([own | {"bytes": 0} for own in local]),
             "mean model": mean | privacy | {"bytes": sent - later},
@@ -142,10 +144,19 @@ class _Trial:
             self.seed,
         )
 
-    def _privacy(self, run: Run, rows: dict[str, np.ndarray]) -> Scores:
-        """Exact, unlike the figure that a site releases: here the records are at hand."""
-        own = [r.model.score_samples(self.data.records[rows[r.site]]) for r in run.releases]
-        return {"log_privacy": float(-np.concatenate(own).mean() / np.log(2))}
+    def _privacy(self, run: Run, homes: np.ndarray) -> Scores:
+        """Means over the sites' records. A site's non-members are its held-out records."""
+        bits, tests, rng = [], [], stream(self.seed, "membership")
+        for release in run.releases:
+            home = homes == int(release.site)
+            members, others = (np.flatnonzero(home & part) for part in (~self.held, self.held))
+            exposed = exposure(release.model, Source.of(self.data.records[members]))
+            bits.append((exposed.log_privacy, len(members)))
+            tested = (self.data.records[rng.permutation(r)[:_TESTED]] for r in (members, others))
+            with suppress(TooFewRecords):
+                tests.append((membership(release.model, *tested).auc, len(members)))
+        measured = {"log_privacy": bits, "membership_auc": tests}
+        return {name: _weighted_mean(pairs) for name, pairs in measured.items() if pairs}
 
 
 @dataclass(frozen=True)
@@ -182,6 +193,11 @@ def _without(records: Block, absent: set[str]) -> Block | None:
     named = replace(schema, named=True)  # so that columns are matched by name, not by position
     fewer = replace(named, columns=kept, levels=levels)
     return records.conform(named).conform(fewer).conform(named).conform(schema) if kept else None
+
+
+def _weighted_mean(pairs: Sequence[tuple[float, int]]) -> float:
+    values, weights = zip(*pairs, strict=True)
+    return float(np.average(values, weights=weights))
 
 
 def _ranked(local: Sequence[Scores]) -> dict[str, Scores]:
