@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 import dmc_dask
 
@@ -44,12 +45,32 @@ def signals(n_mix, missing=0.0):
     return make
 
 
+def directions(d):
+    def make(labels, rng):
+        noise = rng.normal(size=(len(labels), d)) * np.array([0.1, 0.15, 0.2])[labels, None]
+        return dmc_dask.VonMisesFisher(), np.eye(3, d)[labels] + noise
+
+    return make
+
+
+def documents(tfidf):
+    def make(labels, rng):
+        rates = 0.03 + 0.4 * (np.arange(300) // 40 == labels[:, None])
+        return dmc_dask.VonMisesFisher(tfidf), csr_array(rng.poisson(rates))
+
+    return make
+
+
 MAKERS = {
     "gaussian-full": gaussian("full"),
     "gaussian-tied": gaussian("tied"),
     "gaussian-diag": gaussian("diag"),
     "gaussian-spherical": gaussian("spherical"),
     "gaussian-gaps": gaussian("full", missing=0.2),
+    "vmf-sphere": directions(3),
+    "vmf-embeddings": directions(50),
+    "vmf-text": documents(tfidf=False),
+    "vmf-tfidf": documents(tfidf=True),
     "categorical-hmm": symbols,
     "gaussian-hmm": signals(n_mix=1),
     "gaussian-hmm-mixed-gaps": signals(n_mix=2, missing=0.1),

@@ -14,18 +14,16 @@ from dmc_dask.families.vmf.products import by_column
 
 @dataclass(frozen=True, eq=False)
 class Resultants(Statistics):
-    """Sums of the unit rows.
-
-    squares: sums of their squared cells, from which the gate sizes its noise. Nothing else needs
-        them, so after an E-step or the gate they are one column of zeros.
-    """
+    """Sums of the unit rows."""
 
     sums: np.ndarray = axes("component", "column")
-    squares: np.ndarray = axes("component", "square")
 
-    @classmethod
-    def of_sums(cls, sums: np.ndarray) -> Resultants:
-        return cls(sums, np.zeros((len(sums), 1)))
+
+@dataclass(frozen=True, eq=False)
+class SquaredResultants(Resultants):
+    """With the sums of squared cells, from which the gate sizes its noise. They never leave."""
+
+    squares: np.ndarray = axes("component", "column")
 
 
 @dataclass(frozen=True, eq=False)

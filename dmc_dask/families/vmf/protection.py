@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.vmf.parameters import Resultants
+from dmc_dask.families.vmf.parameters import SquaredResultants
 from dmc_dask.families.vmf.rows import row_lengths
 
 _BORROWED = 3.0  # records' worth of the site's typical spread that a tighter group takes on
@@ -12,12 +12,15 @@ _COPIES = 0.01  # the spread given to a group whose records all point one way
 _FAINT = 0.5  # a term that the noise leaves within this many standard errors of zero is dropped
 
 
-def blur(counts: np.ndarray, exact: Resultants, text: bool, rng: np.random.Generator) -> np.ndarray:
+def blur(
+    counts: np.ndarray, exact: SquaredResultants, text: bool, rng: np.random.Generator
+) -> np.ndarray:
     """Each group's mean record, with one standard error of noise. Withheld terms stay zero."""
     sizes = counts[:, None]
     means, second = exact.sums / sizes, exact.squares / sizes
     if text:
-        return _blur_terms(means, np.sqrt(second / sizes), rng)
+        noisy = _blur_terms(means, np.sqrt(second / sizes), rng)
+        return noisy / np.maximum(row_lengths(noisy) * (1 + 1 / counts), 1)[:, None]
 
     held = second > 0
     variances = np.maximum(second - means**2, 0)
