@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,9 +61,19 @@ def model_columns(names: Sequence[str], named: bool, schema: Schema | None) -> l
     if schema is None or not (named and schema.named):
         return list(names)
     wanted = {column_key(name) for name in schema.columns}
+    lacking = {_letters(name): name for name in schema.missing_from(Schema(tuple(names)))}
+    for name in names:
+        if column_key(name) not in wanted and (twin := lacking.get(_letters(name))):
+            raise DataError(
+                f"Column {name!r} may be the model's {twin!r}. Rename it, or leave it out."
+            )
     if found := [name for name in names if column_key(name) in wanted]:
         return found
     raise DataError(f"The records have none of the model's columns, such as {schema.columns[0]!r}.")
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_.()]", "", name.casefold())
 
 
 @dataclass(frozen=True)

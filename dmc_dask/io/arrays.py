@@ -15,7 +15,7 @@ from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid, batch_rows, check_width
 from dmc_dask.io.reading import Reading
 
-MAX_SPARSE_SHAPE = (1 << 31, 10_000_000)
+MAX_SPARSE_SHAPE = (100_000_000, 5_000_000)
 
 
 def open_in_memory(data: Any, reading: Reading) -> Grid:
@@ -78,15 +78,21 @@ def open_zarr(file: File, reading: Reading, threads: int) -> Grid:
 
 
 def load_matrix(file: File) -> Any:
-    """The sparse or dense matrix in an npz or Matrix Market file."""
+    """The whole sparse or dense matrix in an npy, npz or Matrix Market file."""
     from scipy.io import mminfo, mmread
     from scipy.sparse import load_npz
 
+    if file.suffix == ".npy":
+        with file.open() as stream:
+            return np.load(stream)
     if file.suffix == ".mtx":
         with file.open() as stream:
             content = stream.read()
         # Not the file itself: after an error, SciPy aborts the process if its stream is closed.
-        _check_sparse_shape(mminfo(io.BytesIO(content))[:2])
+        rows, columns, entries, *_ = mminfo(io.BytesIO(content))
+        _check_sparse_shape((rows, columns))
+        if entries > len(content):
+            raise EOFError
         return mmread(io.BytesIO(content))
     with file.open() as stream, np.load(stream) as arrays:
         if len(arrays) == 1:

@@ -21,7 +21,7 @@ from dmc_dask.io.atomic import Location, filesystem, is_url
 
 T = TypeVar("T")
 _PACKED: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-_NOT_DATA = re.compile(r"^([._]|~\$|readme|licen[cs]e)|\.(md|names|crc|pdf)$", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(?i)^([._]|~\$|(readme|licen[cs]e)(\.txt)?$)|\.(md|names|crc|pdf)$")
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,13 @@ class File:
     fs: Any = None
     member: bool = False
     stamp: tuple[int, int] | None = None
+    zarr: bool = False  # whatever its name
 
     @property
     def suffix(self) -> str:
         """In lower case, and without that of any compression."""
+        if self.zarr:
+            return ".zarr"
         name = PurePosixPath(self.path.partition("?")[0] if self.fs else self.path)
         return (name.with_suffix("") if self._packing else name).suffix.lower()
 
@@ -95,7 +98,7 @@ def _local(path: str) -> list[File]:
         return _members([str(p) for p in Path(path).rglob("*") if not p.is_dir()], None, path)
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise DataError("A pipe or device cannot be read more than once. Save it to a file.")
-    return [File(path, stamp=_stamp(path))]
+    return [File(path, stamp=_stamp(path), zarr=os.path.isdir(path))]
 
 
 def _remote(url: str) -> list[File]:
@@ -105,8 +108,10 @@ def _remote(url: str) -> list[File]:
     fs.invalidate_cache()
     if url.startswith("http"):  # a web page would pass for a folder, and a query for a glob
         return [File(path, fs)]
-    if fs.isfile(path) or _is_zarr(path, fs.exists):
+    if fs.isfile(path):
         return [File(path, fs)]
+    if _is_zarr(path, fs.exists):
+        return [File(path, fs, zarr=True)]
     if re.search(r"[*?[]", path):
         return _members([name for name in fs.glob(path) if fs.isfile(name)], fs, "")
     return _members(fs.find(path), fs, path)
@@ -121,7 +126,8 @@ def _members(paths: list[str], fs: Any, folder: str) -> list[File]:
         inner = PurePosixPath(path.removeprefix(folder))
         return not any(map(_NOT_DATA.search, inner.parts if folder else [inner.name]))
 
-    paths = sorted(filter(is_data, paths), key=lambda path: (natural_order(path), path))
+    stores = {re.sub(r"(?<=\.zarr)/.*", "", path) for path in paths}
+    paths = sorted(filter(is_data, stores), key=lambda path: (natural_order(path), path))
     if not paths:
         raise DataError("There is no data file at that path. Check its spelling.")
     return [File(path, fs, True, None if fs else _stamp(path)) for path in paths]

@@ -23,8 +23,8 @@ from dmc_dask.io.reading import Reading
 
 HEAD_ROWS = 200
 MAX_NAME = 500
-_VALUE = re.compile(r"[\W\d]*\d[\W\d]*([eET][\W\d]+Z?)?|[-+]?inf")  # a number, date or time
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?")
+_VALUE = re.compile(r"(?=\W*\d)[\W\d]+([eET][\W\d]+Z?)?|[-+]?inf")  # a number, date or time
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _HEADER_CURE = (
     "If the file has no header, name its columns with --names a,b,c. "
     "If it has one, give its line with --header."
@@ -80,6 +80,10 @@ def find_layout(head: list[Row], reading: Reading) -> Layout:
         first = Row(first.line, cells := ["", *cells])  # R leaves out the heading of its row names
     if not reading.header:
         _check_header(first, body, used)
+    if body and width > 1 and re.fullmatch(r"[-=_\u2013]+", "".join(body[0].cells)):
+        raise DataError(
+            f"Line {body[0].line} is a rule or a row of units, not a record. Remove it."
+        )
     if max(map(len, cells)) > MAX_NAME:
         raise DataError(
             f"Line {first.line} has a cell of over {MAX_NAME} characters, too long for a column "

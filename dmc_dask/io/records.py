@@ -61,7 +61,9 @@ def read_records(
     if not isinstance(data, str | os.PathLike):
         return reader.of_memory(data)
     files = find_files(data)
-    if all(file.suffix in MATRICES for file in files):
+    stacked_sequences = family.sequential and not reading.sequence
+    whole = (*MATRICES, ".npy") if stacked_sequences else MATRICES
+    if all(file.suffix in whole for file in files):
         return reader.of_memory(_stacked([file.safely(load_matrix, file) for file in files]))
     return reader.of_files(files)
 

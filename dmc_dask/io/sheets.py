@@ -58,13 +58,19 @@ def _choose(workbook: Any, wanted: str | None) -> Any:
             ):
                 return load(name)
         raise DataError(f"None of the {len(names)} sheets is {wanted!r}. Check --sheet.")
-    filled = (sheet for sheet in map(load, names) if sheet.height)
+    filled = (sheet for sheet in map(load, names) if not _is_note(sheet))
     sheet = next(filled, None)
     if sheet is None:
-        raise DataError("The workbook is empty.")
+        raise DataError("No sheet holds a table. If one does, choose it with --sheet.")
     if next(filled, None) is not None:
-        raise DataError("Several sheets hold cells. Choose one by name or number with --sheet.")
+        raise DataError("Several sheets hold tables. Choose one by name or number with --sheet.")
     return sheet
+
+
+def _is_note(sheet: Any) -> bool:
+    """Empty, or a few lines of text."""
+    small = sheet.width <= 1 and sheet.height <= 20
+    return small and all(isinstance(cell, str) for row in sheet.to_python() for cell in row)
 
 
 def _check_size(content: io.BytesIO) -> None:

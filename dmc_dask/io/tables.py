@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -43,9 +43,7 @@ def open_grid(file: File, reading: Reading, threads: int = 1) -> Grid:
         raise DataError(f"{file.suffix} files are not read. Use CSV, xlsx or Parquet.")
     if file.suffix in MATRICES:
         return open_in_memory(load_matrix(file), reading)
-    folder = file.fs.isdir(file.path) if file.fs and not file.suffix else os.path.isdir(file.path)
-    opener = open_zarr if folder else _OPENERS.get(file.suffix, open_delimited)
-    return opener(file, reading, threads)
+    return _OPENERS.get(file.suffix, open_delimited)(file, reading, threads)
 
 
 def same_columns(first: list[str], names: list[str]) -> list[str]:
@@ -101,4 +99,11 @@ def read_text_table(path: Location, reading: Reading, *, one_of_many: bool = Fal
 
 def _spelling(codes: frozenset[str]) -> Callable[[Any], str | None]:
     missing = MISSING | set(map(level_name, codes))
-    return lambda cell: None if level_name(cell) in missing else as_text(cell)
+
+    def spell(cell: Any) -> str | None:
+        text = as_text(cell)
+        if level_name(text) in missing:
+            return None
+        return unicodedata.normalize("NFKC", text) if text.isdecimal() else text  # wide digits
+
+    return spell

@@ -154,7 +154,9 @@ def test_empty_rows(write, read, refusal):
     np.testing.assert_array_equal(read(single, empty_rows="keep").values[:, 0], [1, np.nan, 3])
 
 
-def test_totals_are_no_record(frame, write, refusal):
+def test_units_and_totals_are_no_records(frame, write, refusal):
+    assert "row of units" in refusal(write("a,b\n-,-\n1,2\n"))
+    assert "row of units" in refusal(write("a,b\nkg,cm\n1,2\n3,4\n"))
     text = frame.rename_axis("name").to_csv() + "Total,4242,2,3\n"
     assert "row of totals" in refusal(write(text), ignore="name")
 

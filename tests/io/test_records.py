@@ -37,7 +37,9 @@ def test_blocks_do_not_depend_on_the_format(threads, tmp_path):
     table.to_parquet(tmp_path / "a [1]'.parquet", row_group_size=5000)
     np.save(tmp_path / "c.npy", values)
     np.save(tmp_path / "f.npy", np.asfortranarray(values).astype(">f8"))
-    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(3000, 2))
+    zarr.create_array(tmp_path / "store", data=values, chunks=(3000, 2))
+    zarr.create_array(tmp_path / "stores/1.zarr", data=values[:9])
+    zarr.create_array(tmp_path / "stores/2.zarr", data=values[9:])
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/_SUCCESS").touch()
     table[:7].to_csv(tmp_path / "parts/part2.csv", index=False)
@@ -93,6 +95,7 @@ def test_a_model_reads_only_its_columns(write, read, refusal):
     block = read(path, schema=Schema(("a", "b", "c")), ignore="label")
     assert block.schema.columns == ("B", "a") and block.values.tolist() == [[2, 3]]
     assert "none of the model's" in refusal(path, schema=Schema(("z",)))
+    assert "may be the model's 'no_te'" in refusal(path, schema=Schema(("a", "no_te")))
     assert "the model has 2" in refusal(path, schema=Schema.positional(2))
 
 
@@ -212,6 +215,7 @@ def test_workbooks(tmp_path, read, refusal):
     rows = [["Secret ward"], [], ["id", "a", "b"], ["007", 1.5, "NA"], [], [8, "2", 3]]
     for row in rows:
         book.active.append([None, *row])
+    book.create_sheet("Read me")["A1"] = "Exported on Monday"
     book.save(path)
     block = read(path, id="id")
     assert list(block.ids) == ["007", "8"]

@@ -62,3 +62,9 @@ def test_one_row_per_sequence(write, read, refusal):
     assert "--split" in refusal(words, CategoricalHMM(), id="who")
     assert spelled(read(words, CategoricalHMM(), id="who", split="-")) == ["work|home", "secret"]
     assert read(words, CategoricalHMM(), ignore="who", split="chars").lengths.tolist() == [9, 6]
+
+
+def test_an_array_of_equal_sequences(tmp_path, read):
+    values = np.arange(24.0).reshape(2, 4, 3)
+    np.save(tmp_path / "a.npy", values)
+    np.testing.assert_array_equal(read(tmp_path / "a.npy", GaussianHMM()).to_data(), values)
