@@ -25,6 +25,7 @@ from dmc_dask.families.hmm.protection import blur_counts, divide
 from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.families.hmm.sampling import draw
 from dmc_dask.families.hmm.sweep import Emitter, Sums
+from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.schema import Schema
 
 MAX_SYMBOLS = 100_000
@@ -93,8 +94,10 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         codes = draw(components.emissions, states, rng).astype(np.int32)
         return Table(schema, np.empty((len(states), 0)), codes[:, None])
 
-    def _features(self, base: SymbolChains, sample: Sequences) -> np.ndarray:
-        """The roots of each sequence's frequencies of symbols, and of pairs of them."""
+    def _groups(
+        self, base: SymbolChains, sample: Sequences, k: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """By the roots of each sequence's frequencies of symbols, and of pairs of them."""
         ranks = np.argsort(np.argsort(-base.emissions[0, 0]))
         ranked = np.append(ranks, len(ranks))[sample.steps.codes[:, 0]]
         owners, n = np.arange(len(sample)).repeat(sample.lengths), len(sample)
@@ -108,7 +111,8 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         paired = (owners[1:] == owners[:-1]) & seen[1:] & seen[:-1]
         coarse = np.minimum(ranked, size - 1)
         pairs = roots(owners[1:][paired], (coarse[:-1] * size + coarse[1:])[paired], size**2)
-        return np.hstack([singles, pairs])
+        features = np.hstack([singles, pairs])
+        return kmeans(features - features.mean(axis=0), sample.record_weights(), k, rng)
 
     def _guess(
         self, base: SymbolChains, sample: Sequences, groups: np.ndarray, rng: np.random.Generator

@@ -18,7 +18,6 @@ from dmc_dask.families.hmm import lengths
 from dmc_dask.families.hmm.protection import Ratios, blur_counts, divide, jitter
 from dmc_dask.families.hmm.sampling import draw, walk
 from dmc_dask.families.hmm.sweep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Emitter, Sums, sweep
-from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
@@ -73,8 +72,8 @@ class HiddenMarkov(Family[Sequences, C, S]):
         """A step from each state; states are numbered through all the components."""
 
     @abstractmethod
-    def _features(self, base: C, sample: Sequences) -> np.ndarray:
-        """A point for each sequence, near those of sequences that behave alike."""
+    def _groups(self, base: C, sample: Sequences, k: int, rng: np.random.Generator) -> np.ndarray:
+        """Up to k groups of sequences that behave alike."""
 
     @abstractmethod
     def _guess(self, base: C, sample: Sequences, groups: np.ndarray, rng: np.random.Generator) -> C:
@@ -100,8 +99,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
     def start(
         self, base: C, sample: Sequences, k: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, C]:
-        weights, features = sample.record_weights(), self._features(base, sample)
-        groups = kmeans(features - features.mean(axis=0), weights, k, rng)
+        weights, groups = sample.record_weights(), self._groups(base, sample, k, rng)
         guess = self._guess(base, sample, groups, rng)
         return np.bincount(groups, weights), self._of_groups(guess, sample, groups, 10)
 

@@ -30,6 +30,7 @@ from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.families.hmm.sampling import draw
 from dmc_dask.families.hmm.sweep import Emitter, Sums
 from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
 MAX_MIX = 64
@@ -93,7 +94,13 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         return block if steps is block.steps else replace(block, steps=steps)
 
     def survey(self, sample: Sequences, min_support: int) -> NormalChains:
-        return self._base(sample, _STEPS.survey(_some_steps(sample, _SURVEYED), min_support))
+        usual = sample
+        if min_support:  # one sequence's many steps would pass for the support of a far value
+            (low, high), support = _ranges(sample), Support(min_support, 0, 0)
+            width = _middle(high - low)
+            far = (low < fences(low, support, width)[0]) | (high > fences(high, support, width)[1])
+            usual = sample if far.any(axis=1).all() else sample[~far.any(axis=1)]
+        return self._base(sample, _STEPS.survey(_some_steps(usual, _SURVEYED), min_support))
 
     def inherit(
         self, released: NormalChains, weights: np.ndarray, virtual: Sequences
@@ -137,8 +144,10 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
             states = states * self.n_mix + draw(components.mixing, states, rng)
         return _STEPS.sample(components.normals, schema, states, rng)
 
-    def _features(self, base: NormalChains, sample: Sequences) -> np.ndarray:
-        """Each column's mean, deviation and typical move from step to step, free of units."""
+    def _groups(
+        self, base: NormalChains, sample: Sequences, k: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """By each column's mean, deviation and typical move from step to step, free of units."""
         points = _STEPS.features(base.normals[:1], sample.steps, tame=True)
         firsts, sizes = sample.offsets[:-1], sample.lengths[:, None]
         means = np.add.reduceat(points, firsts) / sizes
@@ -146,7 +155,8 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         moves = np.diff(points, axis=0, prepend=0) ** 2
         moves[firsts] = 0
         moves = np.add.reduceat(moves, firsts) / np.maximum(2 * sizes - 2, 1)
-        return np.hstack([means, np.sqrt(variances), np.sqrt(moves)])
+        features = np.hstack([means, np.sqrt(variances), np.sqrt(moves)])
+        return _whitened_kmeans(features - features.mean(axis=0), sample.record_weights(), k, rng)
 
     def _guess(
         self, base: NormalChains, sample: Sequences, groups: np.ndarray, rng: np.random.Generator
@@ -335,6 +345,20 @@ def _clusters(points: np.ndarray, k: int, rng: np.random.Generator) -> list[np.n
     if k > 1:
         groups = kmeans(points - points.mean(axis=0), np.ones(len(points)), k, rng)
     return [np.flatnonzero(groups == i % (groups.max() + 1)) for i in range(k)]
+
+
+def _whitened_kmeans(
+    points: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """k-means that learns to discount the directions in which its own groups vary."""
+    groups, (n, d) = kmeans(points, weights, k, rng), points.shape
+    for _ in range(4 if k > 1 and n > 2 * (d + k) else 0):
+        members = one_hot(groups, groups.max() + 1)
+        residuals = points - (members @ points / members.sum(axis=1, keepdims=True))[groups]
+        spreads, directions = np.linalg.eigh(residuals.T @ residuals)
+        spreads = np.abs(spreads) + spreads.mean() / 10 + 1e-12
+        groups = kmeans(points @ directions / np.sqrt(spreads), weights, k, rng)
+    return groups
 
 
 def _ranges(block: Sequences) -> list[np.ndarray]:
