@@ -15,11 +15,10 @@ import numpy as np
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, SparseRows, Table
 from dmc_dask.families.bounded import SENSITIVITY
-from dmc_dask.families.posterior import one_hot
-from dmc_dask.mixture.em import tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.bounds import column_bounds
+from dmc_dask.privacy.gate import implied_statistics
 from dmc_dask.privacy.noise import Allowance
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
@@ -76,13 +75,11 @@ def release_round(
     site: str, source: Source, model: Model, policy: Privacy, number: int
 ) -> RoundRelease:
     """One private step from the global model, as the statistics that would have led to it."""
-    family, bounded = model.family, model.family.bounded_sums()
+    bounded = model.family.bounded_sums()
     source = source.through(lambda block: bounded.prepare(block.conform(model.schema), None))
     counts, error, components = _step(source, model, _allowance(policy, (1.0,)))
     counts = np.where(counts >= max(3 * error, policy.min_records), counts.round(), 0)
-    points, m = family.representatives(components, model.schema, np.random.default_rng())
-    shares = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
-    return RoundRelease(site, number, counts, tally(model, points, shares).statistics, policy)
+    return RoundRelease(site, number, counts, implied_statistics(model, components, counts), policy)
 
 
 def _allowance(policy: Privacy, shares: tuple[float, ...]) -> Allowance:

@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.families.arrays import Components
+from dmc_dask.families.arrays import Components, Statistics
 from dmc_dask.families.blocks import Block, concatenate
+from dmc_dask.families.posterior import one_hot
 from dmc_dask.mixture.em import Totals, m_step, over, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
@@ -111,7 +112,14 @@ def _gate_components(
     grouping = group(local, sample, policy.support, _salt(secret), merge=True)
     if grouping is None:
         return None
-    family, model = local.family, grouping.model
+    return _gate_groups(source, sample, grouping, secret)
+
+
+def _gate_groups(
+    source: Source, sample: Block, grouping: Grouping, secret: bytes
+) -> tuple[Components, _Tally]:
+    """Components estimated afresh from the groups, with noise."""
+    family, model = grouping.model.family, grouping.model[grouping.kept]
     components = family.reset(model.components, *grouping(sample, sample.fingerprints()))
     found = _tally_groups(source, grouping, replace(model, components=components), secret)
     counts, (rng,) = found.totals.counts, found.noise().spawn(1)
@@ -156,6 +164,13 @@ def release_round(
     counts, sizes = np.zeros(k), np.zeros(0, int)
     if grouping is None:
         statistics = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
+    elif model.family.allows_missing and model.family.closed_form:
+        # Missing cells would enter the statistics as the coordinator's model predicts them, and
+        # a hostile one could magnify a single record that way.
+        components, found = _gate_groups(records.source, records.sample, grouping, secret)
+        counts[grouping.kept] = _noisy(sizes := found.sizes, policy, found.noise())
+        position = np.maximum(np.cumsum(grouping.kept) - 1, 0)
+        statistics = implied_statistics(model, components[position], counts)
     else:
         kept = model[grouping.kept]
         found = _tally_groups(records.source, grouping, kept, secret)
@@ -170,6 +185,13 @@ def release_round(
         smallest_group=int(min(sizes, default=0)),
     )
     return RoundRelease(records.site, number, counts, statistics, policy), withheld
+
+
+def implied_statistics(model: Model, components: Components, counts: np.ndarray) -> Statistics:
+    """The statistics, under `model`, of counts[j] records from components[j]; in closed form."""
+    points, m = model.family.representatives(components, model.schema, np.random.default_rng(0))
+    shares = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
+    return tally(model, points, shares).statistics
 
 
 def too_few(policy: Privacy) -> TooFewRecords:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmc_dask.families.base import Screen, Support
-from dmc_dask.families.blocks import Block
+from dmc_dask.families.base import Screen, Support, fences
+from dmc_dask.families.blocks import Block, Sequences
 from dmc_dask.families.hashing import count_votes, scramble
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import posterior
@@ -25,6 +25,8 @@ class Grouping:
 
     model: draws the groups.
     kept: which of its components are groups. Records drawn for another are left out.
+    lowest: the least log density, per step, at which a record counts for its group.
+    copies: the sorted fingerprints of often repeated records, and the weight of each copy.
     """
 
     model: Model
@@ -32,13 +34,20 @@ class Grouping:
     salt: np.uint64
     screen: Screen
     censor: Censor
+    lowest: float
+    copies: tuple[np.ndarray, np.ndarray]
 
     def __call__(self, block: Block, prints: np.ndarray) -> tuple[Block, np.ndarray]:
         """The records as they may count, with weight 0 if left out, and their groups."""
         scores = self.model.family.log_density(self.model.components, block)
         drawn, own = _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
         groups = np.maximum(np.cumsum(self.kept) - 1, 0)[drawn]
-        block = self.screen(block.reweighted(self.kept[drawn]), groups, own)
+        weights = self.kept[drawn] * (_per_step(own, block) >= self.lowest)
+        repeated, factors = self.copies
+        if len(repeated):
+            at = np.minimum(np.searchsorted(repeated, prints), len(repeated) - 1)
+            weights = weights * np.where(repeated[at] == prints, factors[at], 1)
+        block = self.screen(block.reweighted(weights), groups, own)
         return self.censor(block, groups), groups
 
 
@@ -53,13 +62,18 @@ def group(
     votes, uniforms = count_votes(prints), _uniforms(prints, salt)
     scores = model.family.log_density(model.components, sample)
     kept = np.ones(model.n_components, bool)
+    home = None
     while kept.any():
         drawing = kept if merge else np.ones_like(kept)
         drawn, own = _draw(scores[drawing], model.log_weights[drawing], uniforms)
         drawn = np.flatnonzero(drawing)[drawn]
-        sizes = np.bincount(drawn, votes, len(kept))[kept]
+        home, member = drawn if home is None else home, kept[drawn]
+        # A few far records could stretch the small group that they join, and so pass its screen.
+        density, native = _per_step(own, sample), kept[home] & (votes > 0)
+        lowest = fences(density[native], support, 1.0)[0] if merge and native.any() else -np.inf
+        member &= density >= lowest
+        sizes = np.bincount(drawn, votes * member, len(kept))[kept]
         if sizes.min() >= support.records:
-            member = kept[drawn]
             members, groups = sample[member], (np.cumsum(kept) - 1)[drawn[member]]
             once = votes[member] > 0
             screen = model.family.screen(
@@ -70,11 +84,25 @@ def group(
             sizes = np.bincount(groups[counted], minlength=len(sizes))
             if sizes.min() >= support.records:
                 blank = censor(members[counted], groups[counted], len(sizes), support)
-                return Grouping(model[drawing], kept[drawing], salt, screen, blank)
+                copies = _copies(prints[member], once, sizes[groups] / support.records)
+                return Grouping(model[drawing], kept[drawing], salt, screen, blank, lowest, copies)
         # Only the smaller half go at once, since their records may lift the others.
         small = np.argsort(sizes, kind="stable")[: -(-(sizes < support.records).sum() // 2)]
         kept[np.flatnonzero(kept)[small]] = False
     return None
+
+
+def _per_step(log_densities: np.ndarray, block: Block) -> np.ndarray:
+    return log_densities / block.lengths if isinstance(block, Sequences) else log_densities
+
+
+def _copies(
+    prints: np.ndarray, once: np.ndarray, most: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weights under which one record's copies weigh no more than one member of the least group."""
+    repeated, first, further = np.unique(prints[~once], return_index=True, return_counts=True)
+    factors = most[~once][first] / (further + 1)
+    return repeated[factors < 1], factors[factors < 1]
 
 
 def _uniforms(prints: np.ndarray, salt: np.uint64) -> np.ndarray:

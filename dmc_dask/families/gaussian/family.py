@@ -63,7 +63,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
                 f"{d} columns are more than the {MAX_CORRELATED_COLUMNS} that a "
                 f"{self.covariance} covariance allows. Use diag, or the vmf family."
             )
-        floor, constant = column_floors(sample.values)
+        floor, constant = column_floors(sample.values, min_support)
         means, variances = _column_moments(sample, np.zeros(len(sample), np.intp), 1)
         return GaussianComponents(
             means, self._independent(variances, floor), floor, constant.astype(float)
@@ -205,11 +205,16 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def profile(
         self, components: GaussianComponents, weights: np.ndarray, schema: Schema, top: int = 5
     ) -> list[list[Trait]]:
-        """Means, ranked by how many of the column's deviations they lie from its mean."""
+        means, scores = self.distinctness(components, weights)
+        return top_traits(schema.numeric, means, weights, scores, top)
+
+    def distinctness(
+        self, components: GaussianComponents, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Means, and the square of how many of the column's deviations they lie from its mean."""
         means, covariances = components.filled
         offsets = (means - weights @ means) ** 2
-        scores = offsets / (weights @ (offsets + diagonal(covariances)))
-        return top_traits(schema.numeric, means, weights, scores * ~components.absent, top)
+        return means, offsets / (weights @ (offsets + diagonal(covariances))) * ~components.absent
 
     def log_overlaps(self, first: GaussianComponents, second: GaussianComponents) -> np.ndarray:
         return distances.log_overlaps(first, second)

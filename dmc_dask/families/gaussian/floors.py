@@ -6,17 +6,25 @@ bound. The floor spreads such a value over the interval that it plausibly stands
 
 import numpy as np
 
+from dmc_dask.families.base import Support, fences
 from dmc_dask.families.hashing import hash_rows
 
 _COMMON = 0.05  # the share of a column from which one value counts as often repeated
 _ENOUGH = 4000  # records from which to judge
 
 
-def column_floors(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's floor, and whether the column is constant."""
+def column_floors(values: np.ndarray, min_support: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's floor, and whether the column is constant.
+
+    Fewer than `min_support` far values play no part: in an otherwise constant column, the floor
+    would tell how far they lie.
+    """
     distinct = values[:: max(1, len(values) // _ENOUGH)]
     if values.shape[1] > 1:  # copies of one whole record say nothing about any column
         distinct = distinct[np.unique(hash_rows(distinct), return_index=True)[1]]
+    if min_support:
+        low, high = fences(distinct, Support(min_support, 0, 0))
+        values, distinct = (np.where((v < low) | (v > high), np.nan, v) for v in (values, distinct))
     low, high = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
     columns = np.sort(distinct.T, axis=1)
     floors = np.array([_floor(column[~np.isnan(column)]) for column in columns])
