@@ -142,7 +142,7 @@ def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) 
 
 def as_matrix(data: Any) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float if data.dtype.kind in "fiub" else object).filled(np.nan)
+        data = np.ma.filled(data.astype(float if data.dtype.kind in "fiub" else object), np.nan)
     try:
         array = np.asarray(data)
     except ValueError:

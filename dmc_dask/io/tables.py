@@ -82,7 +82,7 @@ def read_text_table(path: Location, reading: Reading, *, one_of_many: bool = Fal
         names = same_columns(first, columns.features)
         wanted = [*names, columns.id] if columns.id else names
         for batch in grid.read({columns.position[name]: False for name in wanted}):
-            found = {}
+            found: dict[str, Any] = {}
             if reading.id:
                 found[reading.id] = [
                     text or None for text in texts(batch.columns[-1], batch.id_text)
