@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_array
 
 import dmc_dask
@@ -61,12 +62,29 @@ def documents(tfidf):
     return make
 
 
+def mixed(n_numeric):
+    def make(labels, rng):
+        columns = {f"n{j}": rng.normal(4.0 * (labels == j)) for j in range(n_numeric)}
+        names = [f"c{j}" for j in range(10 - 2 * n_numeric)]
+        for name in names:
+            levels = np.where(
+                rng.random(len(labels)) < 0.8, labels, rng.integers(4, size=len(labels))
+            )
+            columns[name] = rng.permutation(["red", "green", "blue", "grey"])[levels]
+        frame = pd.DataFrame(columns)
+        return dmc_dask.Mixed(names), frame.mask(rng.random(frame.shape) < 0.05)
+
+    return make
+
+
 MAKERS = {
     "gaussian-full": gaussian("full"),
     "gaussian-tied": gaussian("tied"),
     "gaussian-diag": gaussian("diag"),
     "gaussian-spherical": gaussian("spherical"),
     "gaussian-gaps": gaussian("full", missing=0.2),
+    "mixed": mixed(n_numeric=3),
+    "mixed-levels-alone": mixed(n_numeric=0),
     "vmf-sphere": directions(3),
     "vmf-embeddings": directions(50),
     "vmf-text": documents(tfidf=False),

@@ -68,6 +68,7 @@ class Mixture(BaseMixture):
             raise DmcError(f"tol must be 0 or more; got {self.tol!r}.")
         family, seed = self._family(), self._seed()
         block = as_block(checked(X, family), family)
+        family.check_columns(block.schema)
         if sample_weight is not None:
             block = replace(block, weights=_weights(sample_weight, len(block)))
         source, rng = Source.of(block, allowed_threads()), stream(seed, "fit")

@@ -77,6 +77,10 @@ class Family(ABC, Generic[B, C, S]):
         """Whether a column is to be read as levels instead of numbers."""
         return False
 
+    def check_columns(self, schema: Schema) -> None:
+        """Raise DataError if the settings name a column that all the records lack."""
+        return
+
     def prepare(self, components: C, block: B) -> B:
         """Real records in the form that the methods below take, which `sample` also gives.
 

@@ -99,7 +99,7 @@ def near(
 ) -> np.ndarray:
     """Whether each record lies within its group's (low, high) box and distance limit."""
     k, d = core.means.shape
-    whiteners = np.ascontiguousarray(core.inverse_roots).reshape(k, d, -1)
+    whiteners = np.ascontiguousarray(core.inverse_roots).reshape(k, d, d if core.correlated else 1)
     values = np.require(values, np.float64, ["C", "W"])
     return _near(values, groups, box, np.ascontiguousarray(core.filled[0]), whiteners, limits)
 

@@ -64,7 +64,7 @@ class BoundedResultants(BoundedSums[Rows, VmfComponents]):
         # Only the part of a noisy mean that is not noise points where the records do.
         lengths = norms - np.count_nonzero(means, axis=1) * errors**2 / norms
         lengths = np.maximum(np.minimum(lengths, 1 - errors), np.minimum(norms, 0.01))
-        resultants = Resultants.of_sums(means * (lengths * counts / norms)[:, None])
+        resultants = Resultants(means * (lengths * counts / norms)[:, None])
         return self.family.maximise(components, counts, resultants)
 
     def halves(

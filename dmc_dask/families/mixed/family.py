@@ -1,0 +1,208 @@
+"""The mixed family: a Gaussian over the numeric columns, and a distribution per categorical one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Self, cast
+
+import numpy as np
+
+from dmc_dask.errors import DataError, DmcError
+from dmc_dask.families.base import Family, Screen, Support, Trait, top_traits
+from dmc_dask.families.blocks import Table
+from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.mixed import levels
+from dmc_dask.families.mixed.parameters import MixedComponents, MixedMoments, other_slots
+from dmc_dask.families.posterior import one_hot
+from dmc_dask.families.schema import Schema, column_key
+
+# Records' worth of all components' levels that each component takes on.
+_FALLBACK = 1e-3  # in an M-step; it matters only where a component's records lack a column
+_BORROWED = 1.0  # at a start, where a zero would stay a zero, and in the gate
+_FEWEST_OTHERS = 3
+
+
+@dataclass(frozen=True)
+class Mixed(Family[Table, MixedComponents, MixedMoments]):
+    """Components over numeric and categorical columns. Missing cells are marginalised.
+
+    categorical: those columns' names, in any case, or their positions in an array.
+    covariance: of the numeric columns, as for `Gaussian`.
+    """
+
+    categorical: Sequence[str | int] = ()
+    covariance: str = "full"
+
+    name = "mixed"
+    components_type = MixedComponents
+    statistics_type = MixedMoments
+    allows_missing = True
+    closed_form = True
+
+    def __post_init__(self) -> None:
+        Gaussian(self.covariance)
+        given = self.categorical
+        listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        # One spelling and order, so that sites which mean the same columns have the same family.
+        object.__setattr__(self, "categorical", tuple(sorted({*map(_column_name, listed)})))
+
+    @property
+    def _numeric(self) -> Gaussian:
+        return Gaussian(self.covariance)
+
+    def is_categorical(self, column: str) -> bool:
+        return column_key(column) in self.categorical
+
+    def check_columns(self, schema: Schema) -> None:
+        if absent := {*map(str, self.categorical)} - {*map(column_key, schema.columns)}:
+            raise DataError(
+                f"There is no column {min(absent)!r}, which categorical names. Check its spelling. "
+                "Name a frame's columns, and give an array's by position, counted from 0."
+            )
+
+    def prepare(self, components: MixedComponents, block: Table) -> Table:
+        return self._numeric.prepare(components, block)
+
+    def survey(self, sample: Table, min_support: int) -> MixedComponents:
+        numeric = self._numeric.survey(sample, min_support)
+        tallies = levels.tally(sample, sample.record_weights()[None])
+        base = MixedComponents.of(numeric, tallies, sample.schema)
+        return replace(base, probabilities=base.normalised(tallies))
+
+    def inherit(
+        self, released: MixedComponents, weights: np.ndarray, virtual: Table
+    ) -> MixedComponents:
+        self.check_columns(virtual.schema)
+        probabilities = released.normalised(weights @ released.probabilities)[None]
+        numeric = self._numeric.inherit(released, weights, virtual)
+        return MixedComponents.of(numeric, probabilities, virtual.schema)
+
+    def start(
+        self, base: MixedComponents, sample: Table, k: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, MixedComponents]:
+        numbers = self._numeric.features(base, sample, tame=True)
+        points = np.hstack([numbers, levels.features(base.probabilities[0], sample)])
+        groups = kmeans(points, sample.record_weights(), k, rng)
+        counts = np.bincount(groups, sample.weights).astype(float)
+        return counts, self.reset(base[np.zeros(len(counts), np.intp)], sample, groups)
+
+    def log_density(self, components: MixedComponents, block: Table) -> np.ndarray:
+        scores = self._numeric.log_density(components, block)
+        levels.add_scores(scores, components.log_probabilities, block)
+        return scores
+
+    def statistics(
+        self, components: MixedComponents, block: Table, shares: np.ndarray
+    ) -> MixedMoments:
+        moments = self._numeric.statistics(components, block, shares)
+        return MixedMoments.of(moments, levels.tally(block, shares))
+
+    def maximise(
+        self, components: MixedComponents, counts: np.ndarray, statistics: MixedMoments
+    ) -> MixedComponents:
+        moved = cast(MixedComponents, self._numeric.maximise(components, counts, statistics))
+        tallies = components.smoothed(statistics.tallies, _FALLBACK)
+        return replace(moved, probabilities=components.normalised(tallies))
+
+    def sample(
+        self,
+        components: MixedComponents,
+        schema: Schema,
+        labels: np.ndarray,
+        rng: np.random.Generator,
+    ) -> Table:
+        numbers = self._numeric.sample(components, schema, labels, rng)
+        return replace(numbers, codes=levels.draw(components.probabilities, schema, labels, rng))
+
+    def representatives(
+        self, components: MixedComponents, schema: Schema, rng: np.random.Generator
+    ) -> tuple[Table, int]:
+        corners, m = self._numeric.representatives(components, schema, rng)
+        codes = np.full((len(corners), len(schema.categorical)), -1, np.int32)
+        parts = components.probabilities.repeat(m, axis=0)
+        return levels.Blends(schema, corners.values, codes, parts), m
+
+    def n_parameters(self, components: MixedComponents) -> int:
+        n_columns = int(components.known.any(axis=0) @ components.other.round())
+        n_levels = int(components.probabilities.any(axis=0).sum())
+        numeric = self._numeric.n_parameters(components) if components.means.size else 0
+        return numeric + len(components) * (n_levels - n_columns)
+
+    def validate(self, components: MixedComponents, schema: Schema) -> None:
+        self._numeric.validate(components, schema)
+        if not np.allclose(components.other, other_slots(schema), rtol=1e-9, atol=0):
+            raise DmcError("other does not mark the last slot of each column")
+        totals = components.column_totals(components.probabilities)
+        if not ((components.probabilities >= 0) & ((totals == 0) | (abs(totals - 1) < 1e-6))).all():
+            raise DmcError("a column's probabilities are negative or do not sum to 1")
+
+    def profile(
+        self, components: MixedComponents, weights: np.ndarray, schema: Schema, top: int = 5
+    ) -> list[list[Trait]]:
+        """Means, and shares of the levels that a component favours, ranked as for `Gaussian`."""
+        means, scores = self._numeric.distinctness(components, weights)
+        shares = components.filled_probabilities
+        overall = weights @ shares
+        excess = np.maximum(shares - overall, 0) * components.known
+        names = [
+            f"{name} = {'(other)' if level is None else level}" for name, level in schema.slots
+        ]
+        return top_traits(
+            [*schema.numeric, *names],
+            np.hstack([means, shares]),
+            weights,
+            np.hstack([scores, excess**2 / np.maximum(overall * (1 - overall), 1e-3)]),
+            top,
+        )
+
+    def records_per_component(self, base: MixedComponents) -> int:
+        return self._numeric.records_per_component(base) + 2 * len(self.categorical)
+
+    def frugal(self) -> Self:
+        return replace(self, covariance=self._numeric.frugal().covariance)
+
+    def screen(
+        self, components: MixedComponents, sample: Table, groups: np.ndarray, support: Support
+    ) -> Screen[Table]:
+        return self._numeric.screen(components, sample, groups, support)
+
+    def reset(
+        self, components: MixedComponents, sample: Table, groups: np.ndarray
+    ) -> MixedComponents:
+        tallies = levels.tally(sample, one_hot(groups, len(components)) * sample.record_weights())
+        probabilities = components.normalised(components.smoothed(tallies, _BORROWED))
+        numeric = self._numeric.reset(components, sample, groups)
+        return MixedComponents.of(numeric, probabilities, sample.schema)
+
+    def protect(
+        self,
+        components: MixedComponents,
+        counts: np.ndarray,
+        statistics: MixedMoments,
+        rng: np.random.Generator,
+    ) -> MixedMoments:
+        """Tallies drawn afresh from gamma distributions, whose shares are a Dirichlet draw."""
+        # In a column of two levels, a lone "other" could only be the level that was withheld.
+        telling = (components.other > 0) & (statistics.tallies < _FEWEST_OTHERS)
+        tallies = np.where(telling, 0, statistics.tallies)
+        noisy = rng.gamma(components.smoothed(tallies, _BORROWED))
+        moments = self._numeric.protect(components, counts, statistics, rng)
+        return MixedMoments.of(moments, noisy * (components.column_totals(tallies) > 0))
+
+    def disclose(
+        self, components: MixedComponents, statistics: MixedMoments, rng: np.random.Generator
+    ) -> MixedComponents:
+        shown = cast(MixedComponents, self._numeric.disclose(components, statistics, rng))
+        answered = components.column_totals(statistics.tallies) > 0
+        return replace(shown, probabilities=components.probabilities * answered)
+
+
+def _column_name(column: object) -> str:
+    if isinstance(column, str) and column.strip():
+        return column_key(column)
+    if isinstance(column, Integral) and not isinstance(column, bool) and int(column) >= 0:
+        return f"x{column}"
+    raise DmcError("categorical must list column names, or positions counted from 0.")

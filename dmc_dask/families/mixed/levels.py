@@ -1,0 +1,96 @@
+"""The categorical columns' part of scoring, tallying, starting and sampling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+from dmc_dask.families.blocks import Index, Table
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.schema import Schema
+
+_START_LEVELS = 200  # a start looks at this many of the commonest levels
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Blends(Table):
+    """Rows that hold each level in part, so that a few of them can stand for a component.
+
+    parts: (records, slots). It takes the place of `codes`, which are all missing.
+    """
+
+    parts: np.ndarray
+
+    def _take(self, index: Index) -> Self:
+        return replace(super()._take(index), parts=self.parts[index])
+
+
+def add_scores(scores: np.ndarray, log_probabilities: np.ndarray, block: Table) -> None:
+    if isinstance(block, Blends):
+        scores += log_probabilities @ block.parts.T
+    else:
+        _add_scores(scores, np.ascontiguousarray(log_probabilities), _codes(block))
+
+
+def tally(block: Table, shares: np.ndarray) -> np.ndarray:
+    """(components, slots): the shares summed over each level's holders."""
+    if isinstance(block, Blends):
+        return shares @ block.parts
+    tallies = np.zeros((len(shares), len(block.schema.slots)))
+    _tally(tallies, np.ascontiguousarray(shares), _codes(block))
+    return tallies
+
+
+def features(probabilities: np.ndarray, block: Table) -> np.ndarray:
+    """Centred indicators of levels, zero where missing.
+
+    Two different levels lie as far apart as two values of a standardised column do on average.
+    """
+    slots = np.argsort(-probabilities, kind="stable")[:_START_LEVELS]
+    codes = block.codes[:, np.searchsorted(block.schema.slot_bounds, slots, side="right") - 1]
+    return ((codes == slots) - probabilities[slots]) * (codes >= 0)
+
+
+def draw(
+    probabilities: np.ndarray, schema: Schema, labels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Codes from component labels[i] for each i; missing where it says nothing of a column."""
+    codes = np.empty((len(labels), len(schema.categorical)), np.int32)
+    for column, (first, end) in enumerate(pairwise(schema.slot_bounds)):
+        # With the components laid end to end, one search serves them all.
+        cumulative = probabilities[:, first:end].cumsum(axis=1)
+        totals = cumulative[:, -1]
+        ladder = cumulative + 2 * np.arange(len(totals))[:, None]
+        heights = 2 * labels + (1 - rng.random(len(labels))) * totals[labels]
+        level = np.searchsorted(ladder.ravel(), heights) % (end - first)
+        codes[:, column] = np.where(totals[labels] > 0, first + level, -1)
+    return codes
+
+
+def _codes(block: Table) -> np.ndarray:
+    return np.require(block.codes, np.int32, ["C", "W"])
+
+
+@kernel
+def _add_scores(scores: np.ndarray, log_probabilities: np.ndarray, codes: np.ndarray) -> None:
+    for j in range(len(scores)):
+        logs = log_probabilities[j]
+        for i in range(len(codes)):
+            score = scores[j, i]
+            for column in range(codes.shape[1]):
+                if codes[i, column] >= 0:
+                    score += logs[codes[i, column]]
+            scores[j, i] = score
+
+
+@kernel
+def _tally(tallies: np.ndarray, shares: np.ndarray, codes: np.ndarray) -> None:
+    for j in range(len(shares)):
+        own = tallies[j]
+        for i in range(len(codes)):
+            for column in range(codes.shape[1] if shares[j, i] > 0 else 0):
+                if codes[i, column] >= 0:
+                    own[codes[i, column]] += shares[j, i]

@@ -1,0 +1,83 @@
+"""Gaussian parameters and statistics, extended by those of the categorical columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from dmc_dask.families.arrays import axes
+from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
+from dmc_dask.families.schema import Schema
+
+_UNSEEN = 1e-6  # the probability spread evenly over a column, so that no level is impossible
+
+
+@dataclass(frozen=True, eq=False)
+class MixedMoments(Moments):
+    """tallies: how many records hold each level."""
+
+    tallies: np.ndarray = axes("component", "slot")
+
+    @classmethod
+    def of(cls, numeric: Moments, tallies: np.ndarray) -> MixedMoments:
+        return cls(numeric.first, numeric.second, numeric.observed, tallies)
+
+
+@dataclass(frozen=True, eq=False)
+class MixedComponents(GaussianComponents):
+    """Given the component, each categorical column is independent of all other columns.
+
+    probabilities: of each level; all 0 for a column that a component says nothing about.
+    other: 1 at each column's last slot, which stands for any unlisted level.
+    """
+
+    probabilities: np.ndarray = axes("component", "slot")
+    other: np.ndarray = axes("slot")
+
+    @classmethod
+    def of(
+        cls, numeric: GaussianComponents, probabilities: np.ndarray, schema: Schema
+    ) -> MixedComponents:
+        arrays = dict(numeric.items())
+        return cls(**arrays | {"probabilities": probabilities, "other": other_slots(schema)})
+
+    def conform(self, source: Schema, target: Schema) -> Self:
+        return replace(super().conform(source, target), other=other_slots(target))
+
+    def column_totals(self, by_slot: np.ndarray) -> np.ndarray:
+        """Each column's sum, repeated in each of its slots, along the last axis."""
+        bounds = np.append(0, np.flatnonzero(self.other) + 1)
+        return np.add.reduceat(by_slot, bounds[:-1], axis=-1).repeat(np.diff(bounds), axis=-1)
+
+    def normalised(self, by_slot: np.ndarray) -> np.ndarray:
+        """Shares within each column; zeros for a column that sums to zero."""
+        return by_slot / np.maximum(self.column_totals(by_slot), 1e-300)
+
+    def smoothed(self, tallies: np.ndarray, n_records: float) -> np.ndarray:
+        """Tallies with n_records added to each component, spread as in all components."""
+        return tallies + n_records * self.normalised(tallies.sum(axis=0))
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """(components, slots): whether the component says anything about the slot's column."""
+        return self.column_totals(self.probabilities) > 0
+
+    @cached_property
+    def filled_probabilities(self) -> np.ndarray:
+        """In which an absent column is as in the components that have it."""
+        usual = self.normalised(self.probabilities.sum(axis=0))
+        return np.where(self.known, self.probabilities, usual)
+
+    @cached_property
+    def log_probabilities(self) -> np.ndarray:
+        """Zero for a column that no component knows, which is thereby marginalised."""
+        even = self.normalised(np.ones(len(self.other)))
+        logs = np.log((1 - _UNSEEN) * self.filled_probabilities + _UNSEEN * even)
+        return logs * self.known.any(axis=0)
+
+
+def other_slots(schema: Schema) -> np.ndarray:
+    return np.array([level is None for _, level in schema.slots], float)
