@@ -12,7 +12,7 @@ _NO_ENTROPY = 1e-12  # rounding; one object apart from a billion already gives 2
 
 
 def xlogx(counts: np.ndarray) -> np.ndarray:
-    return counts * np.log(np.maximum(counts, 1))
+    return counts * np.log(counts, out=np.zeros(counts.shape), where=counts > 1)
 
 
 @dataclass(frozen=True, eq=False)

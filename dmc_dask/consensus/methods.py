@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -12,9 +11,10 @@ from dmc_dask.consensus.information import Information
 from dmc_dask.consensus.linkage import Tree
 from dmc_dask.consensus.partition import cspa, hgpa, mcla
 from dmc_dask.consensus.problem import Inputs, Problem
-from dmc_dask.consensus.refine import descend, refine
+from dmc_dask.consensus.refine import coarsen, refine
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.spectral import hbgf
+from dmc_dask.consensus.votes import Votes
 from dmc_dask.errors import DmcError
 from dmc_dask.mixture.starts import stream
 
@@ -22,6 +22,8 @@ MAX_TABLE = 50_000_000  # input clusters times clusters
 _CUTS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla}
 _GROUPS = {"supra": ("cspa", "hgpa", "mcla"), "auto": ("hbgf", "lwea")}
 _MAX_SPARE = 200  # clusters beyond k in a start that is merged down
+_SHAKES = 5
+_SAME = 2e-5  # an ANMI this close means that the search came back to the same optimum
 _PRICE = 0.02  # doubling k must raise ANMI by 1.4%
 
 
@@ -40,21 +42,25 @@ def candidates(problem: Problem, settings: Settings) -> dict[str, np.ndarray]:
     if auto or settings.refine:
         found |= {f"{name}+refine": refine(problem, labels) for name, labels in found.items()}
     if auto:
-        found["greedy"] = solver.greedy(k)
+        found["greedy"] = solver.greedy(k, found.values())
+        found["greedy+vote"] = solver.revote(found["greedy"])
     return found
 
 
 def choose(scores: Mapping[str, Information], inputs: Inputs, k: int, method: str) -> str:
-    """The candidate with the highest ANMI, except where ANMI cannot tell.
-
-    If the labelings are finer than k and mostly nest in the clusters, almost any grouping of
-    their clusters agrees with them, and ANMI rewards little but equal sizes. The linkage,
-    which follows the gaps between groups, is then the better guide.
-    """
+    """The candidate with the highest ANMI. "auto" also allows for two biases of that measure."""
+    best = max(scores, key=lambda name: scores[name].anmi)
+    if method != "auto":
+        return best
+    # Almost any grouping of fine, nesting clusters agrees with them, so ANMI rewards little but
+    # equal sizes. The linkage follows the gaps between groups instead.
     finer = np.average(np.diff(inputs.starts), weights=inputs.weights) > 1.25 * k
-    if method == "auto" and finer and scores["lwea"].nesting > 0.7:
+    if finer and scores["lwea"].nesting > 0.7:
         return "lwea"
-    return max(scores, key=lambda name: scores[name].anmi)
+    # ANMI gains a little from putting doubtful objects in the largest cluster; a vote does not.
+    if 0.999 < scores["greedy+vote"].anmi / (scores[best].anmi or 1) < 1:
+        return "greedy+vote"
+    return best
 
 
 class _Solver:
@@ -68,8 +74,8 @@ class _Solver:
     def score(self, labels: np.ndarray) -> Information:
         return Information.of(self.problem.inputs, self.problem.table(labels))
 
-    def best(self, options: list[np.ndarray]) -> np.ndarray:
-        return max(options, key=lambda labels: self.score(labels).anmi)
+    def anmi(self, labels: np.ndarray) -> float:
+        return self.score(labels).anmi
 
     def run(self, method: str, k: int) -> np.ndarray:
         n = len(self.problem)
@@ -81,13 +87,26 @@ class _Solver:
             return hbgf(self.problem, k, stream(self.seed, method))
         return _CUTS[method](self.problem, k)
 
-    def greedy(self, k: int) -> np.ndarray:
-        """The better of two starts with too many clusters, each merged down by ANMI."""
-        starts = (
-            self.run("lwea", k + min(3 * k, _MAX_SPARE)),
-            self.run("hbgf", k + min(k, _MAX_SPARE)),
-        )
-        return self.best([deque(descend(self.problem, start, k), 1).pop() for start in starts])
+    def greedy(self, k: int, rivals: Iterable[np.ndarray]) -> np.ndarray:
+        """A search for the highest ANMI: coarsen a fine linkage, then random splits of the best."""
+        rng, rival = stream(self.seed, "greedy"), max(rivals, key=self.anmi)
+        best = coarsen(self.problem, self.run("lwea", k + min(3 * k, _MAX_SPARE)), k)
+        top, other = self.anmi(best), self.anmi(rival)
+        for _ in range(_SHAKES):
+            if abs(top - other) < _SAME:
+                break
+            split = (rng.permutation(k) < _MAX_SPARE)[best] & (rng.random(len(best)) < 0.5)
+            tried = coarsen(self.problem, best + k * split, k)
+            other = self.anmi(tried)
+            if other > top:
+                best, top, other = tried, other, top
+        return max(best, rival, key=self.anmi)
+
+    def revote(self, labels: np.ndarray) -> np.ndarray:
+        """Put each pattern where its labels are likeliest, unless that empties a cluster."""
+        votes = Votes.learn(self.problem, labels)
+        voted = votes.complete(self.problem.patterns, np.full(len(labels), -1))
+        return voted if len(np.unique(voted)) == len(np.unique(labels)) else labels
 
     def choose_k(self) -> int:
         """The k at which ANMI levels off, unless the labelings only subdivide fewer, clear groups.
@@ -97,9 +116,12 @@ class _Solver:
         widest = min(int(np.diff(self.problem.inputs.starts).max()), MAX_K)
         if widest == 1 or len(self.problem) == 1:
             return 1
-        path = descend(self.problem, self.greedy(widest), 2, pace=0.98)
-        curve = {int(labels.max()) + 1: self.score(labels).anmi for labels in path}
-        k = max(curve, key=lambda k: curve[k] / k**_PRICE)
+        labels = self.greedy(widest, [self.run("hbgf", widest)])
+        curve = {}
+        while (k := len(np.unique(labels))) > 1:
+            curve[k] = self.anmi(labels)
+            labels = coarsen(self.problem, labels, int(0.98 * k))
+        k = max(curve, key=lambda k: curve[k] / k**_PRICE, default=1)
         lifetimes = self.tree.lifetimes()[:k]
         coarse = int(lifetimes.argmax()) + 1
         clear = lifetimes[coarse - 1] > 3 * lifetimes[-1]

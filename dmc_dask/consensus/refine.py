@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from dmc_dask.consensus.information import Information, ratio, xlogx
@@ -34,20 +32,12 @@ def refine(problem: Problem, labels: np.ndarray) -> np.ndarray:
     return labels
 
 
-def descend(
-    problem: Problem, labels: np.ndarray, k: int, pace: float = 0.75
-) -> Iterator[np.ndarray]:
-    """Ever coarser refined clusterings, down to k clusters, each with `pace` times as many.
+def coarsen(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
+    """Refine too many clusters, merge them down to k, and refine those.
 
-    Moves alone cannot part two groups that share a cluster, so a good start has too many.
+    Moves alone cannot part two groups that share a cluster; this way they start apart.
     """
-    while True:
-        labels = refine(problem, labels)
-        yield labels
-        n = labels.max() + 1
-        if n <= k:
-            return
-        labels = merge_down(problem, labels, max(k, int(n * pace)))
+    return refine(problem, merge_down(problem, refine(problem, labels), k))
 
 
 def merge_down(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
@@ -56,15 +46,15 @@ def merge_down(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
     table = problem.table(labels)
     per_cell, per_total = _slopes(Information.of(inputs, table))
     slopes = np.concatenate([per_cell[inputs.owners], -per_total])
-    counts = np.vstack([table, inputs.by_labeling(table)]).T.astype(np.int64, order="C")
+    counts = np.vstack([table, inputs.by_labeling(table)]).astype(np.int64)
     terms = xlogx(np.arange(problem.counts.sum() + 1))
-    n = len(counts)
+    n = counts.shape[1]
     gains = np.array([_merge_gains(counts, a, slopes, terms) for a in range(n)])
     into = np.arange(n)
     for _ in range(n - k):
         a, b = divmod(int(gains.argmax()), n)
-        counts[a] += counts[b]
-        counts[b] = 0
+        counts[:, a] += counts[:, b]
+        counts[:, b] = 0
         into[into == b] = a
         gains[b] = gains[:, b] = -np.inf
         row = np.where(into == np.arange(n), _merge_gains(counts, a, slopes, terms), -np.inf)
@@ -80,13 +70,14 @@ def _slopes(now: Information) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _merge_gains(counts: np.ndarray, a: int, slopes: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    gains = np.zeros(len(counts))
-    held = np.nonzero(counts[a])[0]
-    for b in range(len(counts)):
-        if b != a:
-            for j in held:
-                x, y = counts[a, j], counts[b, j]
-                gains[b] += slopes[j] * (terms[x + y] - terms[x] - terms[y])
+    gains = np.zeros(counts.shape[1])
+    for j in range(len(counts)):
+        x = counts[j, a]
+        if x:
+            for b in range(len(gains)):
+                y = counts[j, b]
+                if y and b != a:
+                    gains[b] += slopes[j] * (terms[x + y] - terms[x] - terms[y])
     gains[a] = -np.inf
     return gains
 

@@ -20,7 +20,8 @@ def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
     points = ratio(points, np.linalg.norm(points, axis=1, keepdims=True))
     core = problem.core(max(2500, 10 * k))
     few, counts = points[core].astype(float), problem.counts[core]
-    trials = [_centres(few, counts, kmeans(few, counts, k, rng)) for _ in range(_STARTS)]
+    starts = int(np.clip(200 // k, 1, _STARTS))  # each costs k cubed
+    trials = [_centres(few, counts, kmeans(few, counts, k, rng)) for _ in range(starts)]
     centres, _ = max(trials, key=lambda trial: trial[1])
     return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
 

@@ -10,15 +10,16 @@ import numpy as np
 from dmc_dask.consensus.information import ratio
 from dmc_dask.consensus.problem import Problem
 from dmc_dask.families.jit import kernel
+from dmc_dask.families.simd import LANES, load, store
 
-_LANES = 16  # the kernel adds this many votes at a time
+_STRIDE = 2 * LANES  # the kernel adds this many votes at a time
 
 
 @dataclass(frozen=True, eq=False)
 class Votes:
     """Naive Bayes: an object joins the cluster under which its labels are likeliest.
 
-    evidence: (input clusters, k) log-likelihood ratios. prior: (k,). Both are padded to _LANES.
+    evidence: (input clusters, k) log-likelihood ratios. prior: (k,). Both are padded to _STRIDE.
     """
 
     evidence: np.ndarray
@@ -34,8 +35,8 @@ class Votes:
         lift = (ratio(table, usual) + 1) / (inputs.by_labeling(table)[inputs.owners] + 1)
         evidence = np.log(lift) * (usual > 0) * inputs.weights[inputs.owners, None]
         members = np.bincount(labels + 1, problem.counts)[1:]
-        k, width = len(members), -(-len(members) // _LANES) * _LANES
-        votes = cls(np.zeros((len(table), width), np.float32), np.full(width, -np.inf, np.float32))
+        k, width = len(members), -(-len(members) // _STRIDE) * _STRIDE
+        votes = cls(np.zeros((len(table), width)), np.full(width, -np.inf))
         votes.evidence[:, :k] = evidence
         np.log(members, out=votes.prior[:k], where=members > 0)
         return votes
@@ -63,18 +64,25 @@ def through_core(problem: Problem, size: int, solve: Callable[[Problem], np.ndar
 
 @kernel
 def _elect(labels: np.ndarray, rows: np.ndarray, evidence: np.ndarray, prior: np.ndarray) -> None:
-    scores = np.empty(len(prior), np.float32)
+    width = len(prior)
+    scores = np.empty(width)
     for i in range(len(rows)):
         if labels[i] >= 0:
             continue
-        for c in range(len(prior)):
-            scores[c] = prior[c]
         labelled = False
-        for q in range(rows.shape[1]):
-            cluster = rows[i, q]
-            if cluster >= 0:
-                labelled = True
-                for c in range(len(prior)):
-                    scores[c] += evidence[cluster, c]
+        for first in range(0, width, _STRIDE):
+            low, high = load(prior, first), load(prior, first + LANES)
+            for q in range(rows.shape[1]):
+                cluster = rows[i, q]
+                if cluster >= 0:
+                    labelled = True
+                    low = low + load(evidence, cluster * width + first)
+                    high = high + load(evidence, cluster * width + first + LANES)
+            store(scores, first, low)
+            store(scores, first + LANES, high)
         if labelled:
-            labels[i] = scores.argmax()
+            best, top = 0, scores[0]
+            for c in range(1, width):
+                best = c if scores[c] > top else best
+                top = max(top, scores[c])
+            labels[i] = best

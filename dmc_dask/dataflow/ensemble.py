@@ -14,6 +14,7 @@ from dmc_dask.consensus.labelings import as_weights
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.views import Recipe, cluster_view
 from dmc_dask.dataflow.attendance import Attendance
+from dmc_dask.dataflow.owner import check_labels_may_leave, held_records
 from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import open_runner
 from dmc_dask.dataflow.settings import check_count, check_family, or_none
@@ -22,7 +23,7 @@ from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.labelings import Joined, Labelings, join_labelings, read_labelings
 from dmc_dask.io.reading import Reading
-from dmc_dask.io.records import read_records, refuse_absent
+from dmc_dask.io.records import refuse_absent
 from dmc_dask.mixture.fitting import CACHED_CELLS
 from dmc_dask.mixture.starts import stream
 
@@ -92,10 +93,8 @@ def label_views(
 
 def view_task(holding: Holding, recipe: Recipe, seed: int) -> Labelings:
     """All that leaves the site is what this returns."""
-    family = recipe.family or Gaussian()
-    records = read_records(
-        holding.data, family, holding.reading, threads=holding.threads, one_of_many=True
-    )
+    check_labels_may_leave(holding)
+    records = held_records(holding, recipe.family or Gaussian())
     source = records.cached(CACHED_CELLS)
     ids = [block.ids for block in source.read() if block.ids is not None]
     codes = cluster_view(source, recipe, stream(seed, "view", holding.name))

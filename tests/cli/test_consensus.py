@@ -1,13 +1,21 @@
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import zarr
+from distributed import LocalCluster
 from typer.testing import CliRunner
 
 from dmc_dask.cli import app
 from dmc_dask.errors import DmcError
 from dmc_dask.io.labels import open_labels, read_labels
 from tests.consensus.samples import noisy, ragged, reference_nmi
+
+DMC = Path(sys.executable).with_name("dmc")
 
 
 @pytest.fixture
@@ -107,3 +115,26 @@ def test_six_views_of_digits(dmc, data):
         save(f"{name}.csv", frame, rng.permutation(2000))
     dmc(f"ensemble {'.csv '.join(names)}.csv --id id -k 10 -o out.zarr")
     assert reference_nmi(by_id("out.zarr").to_numpy(), truth) >= 0.83
+
+
+@pytest.mark.slow
+def test_views_at_remote_sites(dmc, tmp_path):
+    rng, truth, workers = np.random.default_rng(0), np.arange(300) % 3, []
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        ExitStack() as stack,
+    ):
+        address = cluster.scheduler_address
+        for name in "ab":
+            save(
+                f"{name}.csv",
+                9 * np.eye(3)[truth] + rng.normal(size=(300, 3)),
+                rng.permutation(300),
+            )
+            line = f"worker {address} --site {name} --data {name}.csv --id id"
+            workers.append(stack.enter_context(subprocess.Popen([DMC, *line.split()])))
+            stack.callback(workers[-1].terminate)
+        cluster.wait_for_workers(2, timeout=60)
+        dmc(f"ensemble --scheduler {address} --site a,b -k 3 -o out.zarr")
+    assert reference_nmi(by_id("out.zarr").to_numpy(), truth) == pytest.approx(1)
+    assert len(list(tmp_path.rglob("releases.log"))) == 2

@@ -205,7 +205,8 @@ for n, k, copies, method in [
     (2_000_000, 5, 3, "auto"), (40_000, 4, 100, "cspa"), (240_000, 16, 7, "hgpa")
 ]:
     truth = np.arange(n) % k
-    assert (Consensus(k, method=method).fit(np.column_stack([truth] * copies)).labels_ == truth).all()
+    fitted = Consensus(k, method=method).fit(np.column_stack([truth] * copies))
+    assert (fitted.labels_ == truth).all()
 Consensus(3, method="supra").fit(np.random.default_rng(0).integers(3, size=(200, 5)))
 print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
