@@ -13,8 +13,8 @@ from dmc_dask.errors import DataError
 
 
 def column_key(name: str) -> str:
-    """Columns match across sites whatever their case or padding."""
-    return " ".join(name.split()).casefold()
+    """Columns match across sites whatever their case or padding, and _ counts as a space."""
+    return " ".join(name.replace("_", " ").split()).casefold()
 
 
 def natural_order(name: str) -> list[str | int]:
