@@ -138,6 +138,10 @@ class Family(ABC, Generic[B, C, S]):
     def maximise(self, components: C, counts: np.ndarray, statistics: S) -> C:
         """The M-step, from statistics taken under `components`. All counts are positive."""
 
+    def tolerance(self, components: C, tol: float) -> float:
+        """The gain per record at which EM stops, where `tol` is that for an ordinary record."""
+        return tol
+
     @abstractmethod
     def sample(
         self, components: C, schema: Schema, labels: np.ndarray, rng: np.random.Generator
@@ -250,14 +254,16 @@ class Family(ABC, Generic[B, C, S]):
         raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
 
 
-def fences(values: np.ndarray, support: Support, least_width: Any = 0.0) -> np.ndarray:
+def fences(
+    values: np.ndarray, support: Support, least_width: Any = 0.0, reach: float = 3
+) -> np.ndarray:
     """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
     ordered = np.sort(values, axis=0)  # NaN sorts last
     count = np.maximum((~np.isnan(values)).sum(axis=0, keepdims=True), 1)
     rank = np.minimum(support.records - 1, count // 4)
     low, high = (np.take_along_axis(ordered, at, axis=0)[0] for at in (rank, count - 1 - rank))
-    reach = 3 * np.maximum(high - low, least_width)
-    return np.array([low - reach, high + reach])
+    margin = reach * np.maximum(high - low, least_width)
+    return np.array([low - margin, high + margin])
 
 
 def top_traits(

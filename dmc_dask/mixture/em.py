@@ -61,7 +61,8 @@ def run_em(model: Model, e_step: EStep, max_iter: int, tol: float) -> Fit:
         totals = e_step(model)
         model = m_step(model, totals)
         history.append(totals.log_likelihood / totals.counts.sum())
-        if len(history) > 1 and abs(history[-1] - history[-2]) < tol:
+        least = model.family.tolerance(model.components, tol)
+        if len(history) > 1 and abs(history[-1] - history[-2]) < least:
             return Fit(model, tuple(history), converged=True)
     return Fit(model, tuple(history), converged=False)
 

@@ -175,8 +175,8 @@ def test_sites_may_have_seen_different_symbols():
     assert fitted.model_.schema.levels == {"x0": ("7", "down", "up")}
     assert adjusted_rand_score([0] * 40 + [1] * 40, fitted.predict(sites[0] + sites[1])) == 1
     assert {cluster["traits"][0]["name"] for cluster in fitted.summary_["clusters"]} == {
-        "7",
-        "down",
+        "symbol=7",
+        "symbol=down",
     }
 
 

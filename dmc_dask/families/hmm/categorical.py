@@ -171,7 +171,9 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         overall = weights @ values
         scores = (values - overall) / np.sqrt(values + overall)
         scores[:, -1] = np.abs(scores[:, -1])
-        names = [*schema.levels[schema.columns[0]], "(same as the step before)"]
+        column = schema.columns[0] if schema.named else "symbol"
+        names = [f"{column}={level}" for level in schema.levels[schema.columns[0]]]
+        names.append(f"{column} repeats")
         return top_traits(names, values, weights, scores, top)
 
     def protect(

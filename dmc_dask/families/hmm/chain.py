@@ -159,6 +159,10 @@ class HiddenMarkov(Family[Sequences, C, S]):
             lengths=divide(statistics.lengths, statistics.lengths.sum(axis=1, keepdims=True)),
         )
 
+    def tolerance(self, components: C, tol: float) -> float:
+        """A long sequence counts as several of 50 steps."""
+        return tol * max(1.0, lengths.typical(components.lengths).mean() / 50)
+
     def sample(
         self,
         components: C,
@@ -215,7 +219,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
 
     def reset(self, components: C, sample: Sequences, groups: np.ndarray) -> C:
         # States that served only screened-out sequences get no visits, and lose their parameters.
-        return self._of_groups(components, sample, groups, 5)
+        return self._of_groups(components, sample, groups, 3)
 
     def group_statistics(self, components: C, block: Sequences, groups: np.ndarray) -> S:
         """Each statistic gets a last axis, with the five sums of `Ratios`."""
