@@ -53,7 +53,7 @@ def secured(address: str, role: str) -> tuple[str, Any]:
     has_certificate = bool(given["ca_file"] or given["cert"])
     if "://" not in address:
         address = f"{'tls' if has_certificate else 'tcp'}://{address}"
-    _host(address)
+    host_and_port(address)
     if not address.startswith("tls://"):
         if has_certificate or Security().require_encryption:
             raise DmcError(f"TLS is set up, but {address} would not use it. Write tls://.")
@@ -75,9 +75,12 @@ def secured(address: str, role: str) -> tuple[str, Any]:
 def refuse_plain_text(address: str) -> None:
     from dask import config
 
-    if address.startswith(("tls://", "wss://", "inproc://")) or _is_loopback(_host(address)):
+    if address.startswith(("tls://", "wss://", "inproc://")):
         return
-    if config.get("dmc.insecure", False) is not True:
+    if (
+        not _is_loopback(host_and_port(address)[0])
+        and config.get("dmc.insecure", False) is not True
+    ):
         raise DmcError(
             f"{address} is beyond this machine and does not use TLS, so anyone on the network "
             "could read the traffic and run code at the sites. Use tls:// (`dmc certs` makes the "
@@ -90,11 +93,11 @@ def check_timeout(timeout: Any) -> None:
         raise DmcError(f"timeout must be a positive number of seconds; got {timeout!r}.")
 
 
-def _host(address: str) -> str:
+def host_and_port(address: str) -> tuple[str, int]:
     try:
         parts = urlsplit(address)
         if parts.hostname and parts.port is not None and "@" not in parts.netloc:
-            return parts.hostname
+            return parts.hostname, parts.port
     except ValueError:
         pass
     raise DmcError("Write a Dask address as tls://HOST:PORT, or tcp://127.0.0.1:PORT.")

@@ -7,9 +7,10 @@ import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import dask
-from distributed import Client, Scheduler, SpecCluster
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from dmc_dask.dataflow.access import Access, secured
 from dmc_dask.dataflow.dashboard import PAGE, install
@@ -19,6 +20,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.mixture.source import allowed_threads, serial_blas
 
 MAX_EMBEDDED_WORKERS = 16
+MANY_SITES = 100  # from here, worker processes repay their start
 _CONNECT_SECONDS = 10
 
 
@@ -28,7 +30,7 @@ def connect(access: Access | None = None, sites: Sequence[Site] = ()) -> Iterato
     access = access or Access()
     with (
         dask.config.set(access.config()),
-        _remote(access.scheduler) if access.scheduler else _embedded(sites) as client,
+        _remote(access) if access.scheduler else _embedded(sites) as client,
     ):
         yield client
 
@@ -43,38 +45,49 @@ def dashboard_link(client: Client) -> str:
 
 @contextmanager
 def _embedded(sites: Sequence[Site]) -> Iterator[Client]:
-    n_workers = min(max(len(sites), 1), MAX_EMBEDDED_WORKERS)
-    threads = -(-allowed_threads() // n_workers)
-    workers = {}
-    for i in range(n_workers):
-        held = sites[i::n_workers]
-        options = worker_options([site.name for site in held], threads)
-        workers[held[0].name if len(held) == 1 else i] = {
-            "cls": PromptWorker,
-            "options": options | {"protocol": "inproc"},
-        }
+    cores, security = allowed_threads(), None
+    if len(sites) >= MANY_SITES and cores > 1:
+        # Small fits are mostly Python, which threads cannot share out. TLS keeps out other users.
+        security = Security.temporary()
+        link: dict[str, Any] = {"protocol": "tls", "host": LOOPBACK, "security": security}
+        options = worker_options((), 1) | link | {"silence_logs": logging.CRITICAL}
+        count = min(cores, MAX_EMBEDDED_WORKERS)
+        workers: dict[Any, Any] = {i: {"cls": Nanny, "options": options} for i in range(count)}
+    else:
+        link, workers = {"protocol": "inproc"}, _threads_by_site(sites, cores)
     # Dask's dashboard listens on every interface unless it is given an address.
-    options = {
-        "protocol": "inproc",
-        "dashboard": True,
-        "dashboard_address": f"{LOOPBACK}:{_dashboard_port()}",
-    }
+    dashboard = {"dashboard": True, "dashboard_address": f"{LOOPBACK}:{_dashboard_port()}"}
+    scheduler = {"cls": Scheduler, "options": link | dashboard | {"port": 0}}
     with (
         serial_blas(),
         SpecCluster(
-            workers, {"cls": Scheduler, "options": options}, silence_logs=logging.CRITICAL
+            workers, scheduler, security=security, silence_logs=logging.CRITICAL
         ) as cluster,
         Client(cluster) as client,
     ):
         yield client
 
 
+def _threads_by_site(sites: Sequence[Site], cores: int) -> dict[Any, Any]:
+    n_workers = min(max(len(sites), 1), MAX_EMBEDDED_WORKERS)
+    workers = {}
+    for i in range(n_workers):
+        held = sites[i::n_workers]
+        options = worker_options([site.name for site in held], -(-cores // n_workers))
+        workers[held[0].name if len(held) == 1 else i] = {
+            "cls": PromptWorker,
+            "options": options | {"protocol": "inproc"},
+        }
+    return workers
+
+
 @contextmanager
-def _remote(scheduler: str) -> Iterator[Client]:
-    address, security = secured(scheduler, "client")
+def _remote(access: Access) -> Iterator[Client]:
+    address, security = secured(access.scheduler or "", "client")
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # the command reports faults
     try:
-        client = Client(address, security=security, timeout=_CONNECT_SECONDS)
+        patience = min(access.timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
+        client = Client(address, security=security, timeout=patience)
     except (OSError, ValueError):
         also = ", and that its CA signed the certificate" if security.require_encryption else ""
         raise DmcError(

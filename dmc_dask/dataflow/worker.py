@@ -6,13 +6,15 @@ import asyncio
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import dask
 from distributed import Worker, WorkerPlugin
+from distributed.utils import get_ip
 
 from dmc_dask import __version__
-from dmc_dask.dataflow.access import Access, refuse_plain_text, secured
+from dmc_dask.dataflow.access import Access, host_and_port, refuse_plain_text, secured
 from dmc_dask.dataflow.roster import VERSION_FIELD, site_resource
 from dmc_dask.dataflow.sites import PLUGIN, Holding
 from dmc_dask.errors import DmcError
@@ -62,19 +64,23 @@ def serve(
     listen: by default any port of the interface that leads to the scheduler.
     contact: where others reach it, if that differs.
     """
+    import_module("dmc_dask.dataflow.flow")  # a task's imports would hold up the heartbeat
     with dask.config.set(access.config()), serial_blas():
         scheduler, security = secured(access.scheduler or "", "worker")
         protocol = scheduler.partition("://")[0]
         options = worker_options([holding.name], holding.threads) | {
             "name": holding.name,
+            "protocol": protocol,
             "security": security,
             "plugins": (SitePlugin(holding),),
             "startup_information": {VERSION_FIELD: lambda _: __version__},
             "death_timeout": access.timeout or _JOIN_SECONDS,
         }
         if listen:
-            host, _, port = _full(listen, protocol).partition("://")[2].rpartition(":")
-            options |= {"host": host, "port": int(port), "protocol": protocol}
+            host, port = host_and_port(_full(listen, protocol))
+        else:  # left to itself, Dask would listen on every interface
+            host, port = get_ip(*host_and_port(scheduler)), 0
+        options |= {"host": f"[{host}]" if ":" in host else host, "port": port}
         if contact:
             options["contact_address"] = _full(contact, protocol)
         try:

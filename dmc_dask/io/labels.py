@@ -65,8 +65,11 @@ def write_labels(
     return np.roll(counts, -1)
 
 
-def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> None:
-    """An unfinished store for n labels, which writers can fill in parallel, chunk by chunk."""
+def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[Any, dict]:
+    """An unfinished store for n labels, which writers can fill in parallel, chunk by chunk.
+
+    Returns its group, and its arrays by name.
+    """
     import zarr
 
     check_target(path)
@@ -76,8 +79,8 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> None:
         ("confidence", "float32", np.nan),
         *([("ids", str, "")] if with_ids else []),
     ]
-    for name, dtype, fill in arrays:
-        group.create_array(
+    return group, {
+        name: group.create_array(
             name,
             shape=(n,),
             chunks=(max(chunk, 1),),
@@ -85,6 +88,8 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> None:
             fill_value=fill,
             dimension_names=["record"],
         )
+        for name, dtype, fill in arrays
+    }
 
 
 def write_chunk(path: Location, start: int, part: Labelled) -> None:
@@ -163,14 +168,17 @@ def _joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
     first = next(chunks)
-    create_store(path, 0, len(first.labels), first.ids is not None)
-    arrays, start = dict(_open(path, "r+").arrays()), 0
+    size, start = len(first.labels), 0
+    # Each call to zarr costs a millisecond, which adds up over a thousand small sites.
+    group, arrays = create_store(path, size, size, first.ids is not None)
     for chunk in chain([first], chunks):
+        stop = start + len(chunk.labels)
         for name, array in arrays.items():
-            array.resize(start + len(chunk.labels))
+            if stop > size:
+                array.resize(stop)
             array[start:] = getattr(chunk, name)
-        start += len(chunk.labels)
-    finish_store(path)
+        start = stop
+    group.attrs["complete"] = True
 
 
 def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
