@@ -12,7 +12,7 @@ from dmc_dask.consensus.labelings import encode
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, Table, concatenate
 from dmc_dask.families.gaussian import Gaussian
-from dmc_dask.mixture.fitting import fit_source
+from dmc_dask.mixture.fitting import CACHED_CELLS, fit_source
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE, bic
 from dmc_dask.mixture.source import Source
@@ -20,6 +20,7 @@ from dmc_dask.mixture.starts import sample_size
 
 _FITS = 4  # per view: their local optima differ, and the consensus evens them out
 _TIED_AXES, _FULL_AXES = 20, 10
+_RESIDUAL = 0.01  # the share of a column's variance that the axes are taken to miss
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,23 @@ def cluster_view(source: Source, recipe: Recipe, rng: np.random.Generator) -> np
     if recipe.family is not None:
         models = [(source, recipe.family)]
     else:
-        # Few records can support a covariance in hundreds of columns, or many in dozens.
-        axes = _Axes.of(source.sample(sample_size(recipe.k or 0), rng)[0])
-        models = [
-            (axes.project(source, max(_TIED_AXES, recipe.k or 0)), Gaussian("tied")),
-            (axes.project(source, _FULL_AXES), Gaussian("full")),
-        ]
+        models = _gaussians(source, recipe.k or 0, rng)
     k = recipe.k or _choose_k(*models[-1], rng)
     columns = []
     for records, family in models * (_FITS // len(models)):
         columns.append(_predict(fit_source(records, family, k, rng, n_init=2).model, records))
     return np.column_stack(columns)
+
+
+def _gaussians(source: Source, k: int, rng: np.random.Generator) -> list[tuple[Source, Family]]:
+    """Few records can support one covariance in hundreds of columns, or many in dozens."""
+    tied = full = source
+    sample, _ = source.sample(sample_size(k), rng)
+    if isinstance(sample, Table) and sample.values.shape[1] > _FULL_AXES:
+        axes = _Axes.of(sample.values)
+        tied = source.through(lambda block: axes.scores(block, max(_TIED_AXES, k)))
+        full = source.through(lambda block: axes.scores(block, _FULL_AXES))
+    return [(tied.cached(CACHED_CELLS), Gaussian("tied")), (full.cached(CACHED_CELLS), Gaussian())]
 
 
 def _predict(model: Model, records: Source) -> np.ndarray:
@@ -88,31 +95,32 @@ def _by_clusterer(block: Block, clusterer: Any, rng: np.random.Generator) -> np.
 
 @dataclass(frozen=True, eq=False)
 class _Axes:
-    """Principal axes of the standardised columns, largest first; None unless the view is wide."""
+    """Principal axes of a table's standardised columns, and their variances, largest first."""
 
     centre: np.ndarray
-    axes: np.ndarray | None
+    scale: np.ndarray
+    axes: np.ndarray
+    variances: np.ndarray
 
     @classmethod
-    def of(cls, sample: Block) -> _Axes:
-        if not isinstance(sample, Table) or sample.values.shape[1] <= _FULL_AXES:
-            return cls(np.empty(0), None)
-        observed = (~np.isnan(sample.values)).sum(axis=0)
-        centre = ratio(np.nansum(sample.values, axis=0), observed)
-        centred = np.nan_to_num(sample.values - centre)
-        varies = np.fmax.reduce(sample.values) > np.fmin.reduce(sample.values)
-        scale = ratio(varies, np.sqrt(ratio((centred**2).sum(axis=0), observed)))
-        _, spreads, axes = np.linalg.svd(centred * scale, full_matrices=False)
-        return cls(centre, (axes[spreads >= 1e-6 * spreads[0]] * scale).T)
+    def of(cls, values: np.ndarray) -> _Axes:
+        seen = (~np.isnan(values)).astype(float)
+        centre = ratio(np.nansum(values, axis=0), seen.sum(axis=0))
+        centred = np.nan_to_num(values - centre)
+        # Over the rows that have both columns: filled gaps would form axes of their own.
+        covariance = ratio(centred.T @ centred, seen.T @ seen)
+        varies = np.fmax.reduce(values) > np.fmin.reduce(values)
+        scale = ratio(varies, np.sqrt(np.diag(covariance)))
+        variances, axes = np.linalg.eigh(covariance * scale * scale[:, None])
+        order = np.argsort(-variances)[: max(1, (variances > 1e-9).sum())]
+        return cls(centre, scale, axes[:, order], np.maximum(variances[order], 1e-9))
 
-    def project(self, source: Source, n_axes: int) -> Source:
-        if self.axes is None:
-            return source
-        axes = self.axes[:, :n_axes]
-
-        def scores(block: Any) -> Block:
-            values = np.nan_to_num(block.values - self.centre) @ axes
-            values[np.isnan(block.values).all(axis=1)] = np.nan
-            return Table.of_values(values)
-
-        return source.through(scores)
+    def scores(self, block: Any, n_axes: int) -> Table:
+        """For a row with gaps, the likeliest scores given its other cells."""
+        axes, seen = self.axes[:, :n_axes], ~np.isnan(block.values)
+        scores = np.nan_to_num((block.values - self.centre) * self.scale) @ axes
+        prior = np.diag(_RESIDUAL / self.variances[:n_axes])
+        for i in np.flatnonzero(~seen.all(axis=1)):
+            own = axes[seen[i]]
+            scores[i] = np.linalg.solve(own.T @ own + prior, scores[i]) if len(own) else np.nan
+        return Table.of_values(scores)

@@ -93,5 +93,7 @@ def test_a_clusterers_error_quotes_no_record(tmp_path):
     view(0).to_csv(tmp_path / "view.csv", index=False)
     with pytest.raises(DmcError, match="RuntimeError") as caught:
         Ensemble(4, clusterer=Quoting(), reading=BY_ID).fit([tmp_path / "view.csv"])
-    assert "secret" not in str(caught.value)
-    assert caught.value.__context__ is None
+    error = caught.value
+    while error is not None:
+        assert "secret" not in repr(error)
+        error = error.__context__
