@@ -19,9 +19,8 @@ from timing import data_folder, seconds, seconds_per_iteration
 
 from dmc_dask import CategoricalHMM, DistributedMixture, GaussianHMM, Mixture
 from dmc_dask.families.hmm import to_hmmlearn
-from dmc_dask.families.hmm.categorical import SymbolChains
-from dmc_dask.families.hmm.gaussian import NormalChains
 from dmc_dask.families.hmm.lengths import N_BINS, bins
+from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains
 from dmc_dask.families.schema import Schema
 from dmc_dask.mixture.model import Model
 

@@ -216,7 +216,7 @@ def test_profiles_give_the_shares_and_moments_of_real_steps():
         assert values["x0 (deviation)"] == pytest.approx(np.concatenate(own).std(), abs=0.1)
         assert values["x0 (change per step)"] == pytest.approx(change, abs=0.1)
 
-    sequences, labels = sticky_and_alternating([60] * 100, np.random.default_rng(0))
+    sequences, _ = sticky_and_alternating([60] * 100, np.random.default_rng(0))
     model = Mixture(2, CategoricalHMM(2)).fit(sequences).model_
     profiles = model.family.profile(model.components, model.weights, model.schema)
     assert sorted(traits[0].value for traits in profiles) == pytest.approx([0.05, 0.95], abs=0.02)

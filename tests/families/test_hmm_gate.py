@@ -80,10 +80,11 @@ def test_a_bin_of_few_lengths_joins_its_neighbours():
 
 @pytest.mark.parametrize("copies", [1, 3, 15])
 @pytest.mark.parametrize("steps", [1, 20])
-def test_far_steps_leave_no_trace(copies, steps):
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_far_steps_leave_no_trace(copies, steps, scale):
     rng = np.random.default_rng(0)
     (odd,) = signals(1, rng)
-    odd[:steps] = rng.normal([612.5, -405], 1, (steps, 2))
+    odd[:steps] = scale * rng.normal([612.5, -405], 1, (steps, 2))
     components = release(SIGNALS, signals(100, rng) + [odd] * copies, k=2).model.components
     assert np.abs(components.means).max() < 8
     assert components.variances.max() < 20
@@ -138,3 +139,14 @@ def test_the_gates_sums_are_those_of_single_sequences(family):
         each = np.array([single[name] for single in singles])
         np.testing.assert_allclose(Ratios.of(array).top, each.sum(axis=0), atol=1e-9)
         np.testing.assert_allclose(Ratios.of(array).top_squares, (each**2).sum(axis=0), atol=1e-9)
+
+
+def test_what_all_sites_withhold_in_a_round_stays_as_it_was():
+    rng = np.random.default_rng(0)
+    visitors = [np.vstack([own[:15], rng.normal(20, 1, (5, 2))]) for own in signals(60, rng)]
+    model = Mixture(1, SIGNALS).fit(visitors).model_
+    answer, _ = answer_round(
+        "a", Source.of(as_block(signals(60, rng), SIGNALS)), model, Privacy(), 1, 0
+    )
+    after = SIGNALS.maximise(model.components, answer.counts, answer.statistics)
+    assert after.means.max() == model.components.means.max() > 19

@@ -8,41 +8,26 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.arrays import axes
 from dmc_dask.families.base import Trait, top_traits
 from dmc_dask.families.blocks import Sequences, Table
 from dmc_dask.families.cells import level_name
-from dmc_dask.families.hmm.chain import (
-    ChainCounts,
-    Chains,
-    HiddenMarkov,
+from dmc_dask.families.hmm import starts
+from dmc_dask.families.hmm.chain import HiddenMarkov
+from dmc_dask.families.hmm.overlaps import log_overlaps
+from dmc_dask.families.hmm.parameters import (
+    SymbolChains,
+    SymbolCounts,
     check_distributions,
     distributions,
     occupancy,
 )
-from dmc_dask.families.hmm.overlaps import log_overlaps
-from dmc_dask.families.hmm.protection import blur_counts, divide
+from dmc_dask.families.hmm.protection import blur_counts
 from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.families.hmm.sampling import draw
 from dmc_dask.families.hmm.sweep import Emitter, Sums
-from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.schema import Schema
 
 MAX_SYMBOLS = 100_000
-_FREQUENT = 12  # symbols whose pairs describe a sequence for the start
-_BUCKETS = 256  # rarer symbols share a feature
-
-
-@dataclass(frozen=True, eq=False)
-class SymbolChains(Chains):
-    """emissions: each state's probability of each symbol, and last of any other."""
-
-    emissions: np.ndarray = axes("component", "state", "slot", absent=1e-10)
-
-
-@dataclass(frozen=True, eq=False)
-class SymbolCounts(ChainCounts):
-    emissions: np.ndarray = axes("component", "state", "slot")
 
 
 @dataclass(frozen=True)
@@ -55,6 +40,7 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
     name = "categorical-hmm"
     components_type = SymbolChains
     statistics_type = SymbolCounts
+    _groups, _guess = staticmethod(starts.symbol_groups), staticmethod(starts.guess_symbols)
 
     def is_categorical(self, column: str) -> bool:
         return True
@@ -69,7 +55,7 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
             raise DataError(
                 f"There are more than {MAX_SYMBOLS:,} symbols. For numbers use gaussian-hmm."
             )
-        frequencies = _frequencies(sample, np.zeros(len(sample), np.intp))
+        frequencies = starts.symbol_frequencies(sample, np.zeros(len(sample), np.intp))
         return SymbolChains(
             *self._flat_chain(sample), frequencies[:, None].repeat(self.n_states, 1)
         )
@@ -93,43 +79,6 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
     ) -> Table:
         codes = draw(components.emissions, states, rng).astype(np.int32)
         return Table(schema, np.empty((len(states), 0)), codes[:, None])
-
-    def _groups(
-        self, base: SymbolChains, sample: Sequences, k: int, rng: np.random.Generator
-    ) -> np.ndarray:
-        """By the roots of each sequence's frequencies of symbols, and of pairs of them."""
-        ranks = np.argsort(np.argsort(-base.emissions[0, 0]))
-        ranked = np.append(ranks, len(ranks))[sample.steps.codes[:, 0]]
-        owners, n = np.arange(len(sample)).repeat(sample.lengths), len(sample)
-
-        def roots(owners: np.ndarray, items: np.ndarray, size: int) -> np.ndarray:
-            counts = np.bincount(owners * size + items, minlength=n * size).reshape(n, size)
-            return np.sqrt(divide(counts, counts.sum(axis=1, keepdims=True)))
-
-        seen, size = ranked < len(ranks), min(len(ranks), _FREQUENT)
-        singles = roots(owners[seen], ranked[seen] % _BUCKETS, min(len(ranks), _BUCKETS))
-        paired = (owners[1:] == owners[:-1]) & seen[1:] & seen[:-1]
-        coarse = np.minimum(ranked, size - 1)
-        pairs = roots(owners[1:][paired], (coarse[:-1] * size + coarse[1:])[paired], size**2)
-        features = np.hstack([singles, pairs])
-        return kmeans(features - features.mean(axis=0), sample.record_weights(), k, rng)
-
-    def _guess(
-        self, base: SymbolChains, sample: Sequences, groups: np.ndarray, rng: np.random.Generator
-    ) -> SymbolChains:
-        """Each state favours one of the group's frequent symbols, so EM starts near their chain."""
-        frequencies = _frequencies(sample, groups)
-        (k, n_slots), states = frequencies.shape, np.arange(self.n_states)
-        ranked = np.argsort(-frequencies * rng.gamma(4, size=(k, n_slots)), axis=1)
-        n_present = np.maximum((frequencies > 1e-3).sum(axis=1, keepdims=True), 1)
-        favoured = np.take_along_axis(ranked, states % n_present, axis=1)
-        emissions = frequencies[:, None] * rng.gamma(4, 1 / 4, (k, self.n_states, n_slots))
-        emissions[np.arange(k)[:, None], states, favoured] += 1
-        return replace(
-            base[np.zeros(k, np.intp)],
-            transitions=distributions(rng.gamma(4, size=(k, self.n_states, self.n_states))),
-            emissions=distributions(emissions),
-        )
 
     def maximise(
         self, components: SymbolChains, counts: np.ndarray, statistics: SymbolCounts
@@ -224,11 +173,3 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
 
 def _is_index(level: str) -> bool:
     return level.isdecimal() and len(level) < 7 and level == str(int(level))
-
-
-def _frequencies(sample: Sequences, groups: np.ndarray) -> np.ndarray:
-    """Each group's distribution of symbols."""
-    k, size = groups.max() + 1, len(sample.schema.slots) + 1
-    cells = groups.repeat(sample.lengths) * size + sample.steps.codes[:, 0] + 1
-    counts = np.bincount(cells, sample.record_weights().repeat(sample.lengths), k * size)
-    return distributions(counts.reshape(k, size)[:, 1:])

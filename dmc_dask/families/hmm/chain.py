@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.base import Family, Screen, Support, fences
 from dmc_dask.families.blocks import BLOCK_CELLS, Sequences, Table
 from dmc_dask.families.hashing import count_votes
 from dmc_dask.families.hmm import lengths
+from dmc_dask.families.hmm.parameters import ChainCounts, Chains, check_distributions, distributions
 from dmc_dask.families.hmm.protection import Ratios, blur_counts, divide, jitter
 from dmc_dask.families.hmm.sampling import draw, walk
 from dmc_dask.families.hmm.sweep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Emitter, Sums, sweep
@@ -22,24 +22,7 @@ from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
 MAX_STATES = 256
-_LEAST_MASS = 1e-6  # what a distribution keeps, in all, for outcomes that were never seen
 _MOST_VIRTUAL_STEPS = 4_000_000
-
-
-@dataclass(frozen=True, eq=False)
-class Chains(Components):
-    """lengths: the share of sequences in each bin of `lengths.EDGES`."""
-
-    starts: np.ndarray = axes("component", "state")
-    transitions: np.ndarray = axes("component", "state", "state")
-    lengths: np.ndarray = axes("component", "length")
-
-
-@dataclass(frozen=True, eq=False)
-class ChainCounts(Statistics):
-    starts: np.ndarray = axes("component", "state")
-    transitions: np.ndarray = axes("component", "state", "state")
-    lengths: np.ndarray = axes("component", "length")
 
 
 C = TypeVar("C", bound=Chains)
@@ -71,12 +54,14 @@ class HiddenMarkov(Family[Sequences, C, S]):
     ) -> Table:
         """A step from each state; states are numbered through all the components."""
 
+    @staticmethod
     @abstractmethod
-    def _groups(self, base: C, sample: Sequences, k: int, rng: np.random.Generator) -> np.ndarray:
+    def _groups(base: C, sample: Sequences, k: int, rng: np.random.Generator) -> np.ndarray:
         """Up to k groups of sequences that behave alike."""
 
+    @staticmethod
     @abstractmethod
-    def _guess(self, base: C, sample: Sequences, groups: np.ndarray, rng: np.random.Generator) -> C:
+    def _guess(base: C, sample: Sequences, groups: np.ndarray, rng: np.random.Generator) -> C:
         """A rough component for each group, with states that differ."""
 
     def _bottoms(self, statistics: S) -> dict[str, np.ndarray]:
@@ -218,8 +203,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         )
 
     def reset(self, components: C, sample: Sequences, groups: np.ndarray) -> C:
-        # States that served only screened-out sequences get no visits, and lose their parameters.
-        return self._of_groups(components, sample, groups, 3)
+        return self._of_groups(components, sample, groups, 2)
 
     def group_statistics(self, components: C, block: Sequences, groups: np.ndarray) -> S:
         """Each statistic gets a last axis, with the five sums of `Ratios`."""
@@ -288,32 +272,9 @@ class HiddenMarkov(Family[Sequences, C, S]):
         return np.ones(len(parts)), type(base).pool(parts, [1.0] * len(parts))
 
 
-def distributions(counts: np.ndarray) -> np.ndarray:
-    """The likeliest distributions along the last axis among those that rule nothing out."""
-    shares = divide(counts, counts.sum(axis=-1, keepdims=True))
-    shares = np.maximum(shares, _LEAST_MASS / counts.shape[-1])
-    return shares / shares.sum(axis=-1, keepdims=True)
-
-
-def occupancy(components: Chains) -> np.ndarray:
-    """The share of its steps that a sequence of typical length spends in each state."""
-    shares = []
-    for j, steps in enumerate(np.rint(lengths.typical(components.lengths)).astype(int)):
-        # A power of this matrix holds the sum of the transition matrix's lower powers.
-        n = len(components.starts[j])
-        summing = np.block([[components.transitions[j], np.eye(n)], [np.zeros((n, n)), np.eye(n)]])
-        shares.append(components.starts[j] @ np.linalg.matrix_power(summing, steps)[:n, n:] / steps)
-    return np.array(shares)
-
-
 def check_size(name: str, value: Any, most: int) -> None:
     if not isinstance(value, Integral) or not 1 <= value <= most:
         raise DmcError(f"{name} must be a whole number from 1 to {most}.")
-
-
-def check_distributions(name: str, array: np.ndarray) -> None:
-    if not ((array >= 0).all() and (np.abs(array.sum(axis=-1) - 1) < 1e-4).all()):
-        raise DmcError(f"{name} are not probabilities that sum to 1")
 
 
 def _enough_steps(k: int) -> int:

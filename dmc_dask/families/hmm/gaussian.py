@@ -3,72 +3,35 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.arrays import axes
 from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Sequences, Table
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.hmm import lengths
-from dmc_dask.families.hmm.chain import (
-    ChainCounts,
-    Chains,
-    HiddenMarkov,
+from dmc_dask.families.hmm import lengths, starts
+from dmc_dask.families.hmm.chain import HiddenMarkov, check_size
+from dmc_dask.families.hmm.parameters import (
+    NormalChains,
+    NormalMoments,
     check_distributions,
-    check_size,
     distributions,
     occupancy,
+    shares_of_normals,
 )
-from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.protection import blur_counts, blur_moments, divide
 from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.families.hmm.sampling import draw
 from dmc_dask.families.hmm.sweep import Emitter, Sums
-from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
 MAX_MIX = 64
 _STEPS = Gaussian("diag")  # what holds for its rows holds for steps: floors, units, absent columns
 _SURVEYED = 50_000  # steps
-_CLUSTERED = 1500  # steps of each group, from which its states are guessed
-
-
-@dataclass(frozen=True, eq=False)
-class NormalChains(Chains):
-    """Each state mixes normals with independent columns. The rest is as in GaussianComponents."""
-
-    mixing: np.ndarray = axes("component", "state", "mix")
-    means: np.ndarray = axes("component", "state", "mix", "column", absent=np.nan)
-    variances: np.ndarray = axes("component", "state", "mix", "column", absent=np.nan)
-    floor: np.ndarray = axes("column")
-    constant: np.ndarray = axes("column")
-
-    @cached_property
-    def normals(self) -> GaussianComponents:
-        """The normals of all states and components, one after another."""
-        means, variances = (a.reshape(-1, len(self.floor)) for a in (self.means, self.variances))
-        return GaussianComponents(means, variances, self.floor, self.constant)
-
-    @property
-    def filled(self) -> tuple[np.ndarray, np.ndarray]:
-        means, variances = self.normals.filled
-        return means.reshape(self.means.shape), variances.reshape(self.means.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class NormalMoments(ChainCounts):
-    """Visits to each normal, and the sums of `Moments` over them."""
-
-    mixing: np.ndarray = axes("component", "state", "mix")
-    first: np.ndarray = axes("component", "state", "mix", "column")
-    second: np.ndarray = axes("component", "state", "mix", "column")
-    observed: np.ndarray = axes("component", "state", "mix", "column")
 
 
 @dataclass(frozen=True)
@@ -84,6 +47,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
     name = "gaussian-hmm"
     components_type = NormalChains
     statistics_type = NormalMoments
+    _groups, _guess = staticmethod(starts.normal_groups), staticmethod(starts.guess_normals)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,71 +108,23 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
             states = states * self.n_mix + draw(components.mixing, states, rng)
         return _STEPS.sample(components.normals, schema, states, rng)
 
-    def _groups(
-        self, base: NormalChains, sample: Sequences, k: int, rng: np.random.Generator
-    ) -> np.ndarray:
-        """By each column's mean, deviation and typical move from step to step, free of units."""
-        points = _STEPS.features(base.normals[:1], sample.steps, tame=True)
-        firsts, sizes = sample.offsets[:-1], sample.lengths[:, None]
-        means = np.add.reduceat(points, firsts) / sizes
-        variances = np.maximum(np.add.reduceat(points**2, firsts) / sizes - means**2, 0)
-        moves = np.diff(points, axis=0, prepend=0) ** 2
-        moves[firsts] = 0
-        moves = np.add.reduceat(moves, firsts) / np.maximum(2 * sizes - 2, 1)
-        features = np.hstack([means, np.sqrt(variances), np.sqrt(moves)])
-        return _whitened_kmeans(features - features.mean(axis=0), sample.record_weights(), k, rng)
-
-    def _guess(
-        self, base: NormalChains, sample: Sequences, groups: np.ndarray, rng: np.random.Generator
-    ) -> NormalChains:
-        """Each state is a cluster of the group's steps, and each normal a cluster within it."""
-        guess = base[np.zeros(groups.max() + 1, np.intp)]
-        owners = groups.repeat(sample.lengths)
-        for j in range(len(guess)):
-            steps = sample.steps[rng.permutation(np.flatnonzero(owners == j))[:_CLUSTERED]]
-            points = _STEPS.features(base.normals[:1], steps, tame=True)
-            values = np.where(np.isnan(steps.values), base.means[0, 0, 0], steps.values)
-            guess.variances[j] = np.maximum(values.var(axis=0) / 2, base.floor)
-            for i, state in enumerate(_clusters(points, self.n_states, rng)):
-                for m, part in enumerate(_clusters(points[state], self.n_mix, rng)):
-                    guess.means[j, i, m] = values[state[part]].mean(axis=0)
-        return guess
-
     def maximise(
         self, components: NormalChains, counts: np.ndarray, statistics: NormalMoments
     ) -> NormalChains:
-        observed, normals = statistics.observed, (1, 2)
-        shifts = divide(statistics.first, observed)
-        means = components.filled[0] + shifts
+        observed, (means, before) = statistics.observed, components.filled
+        shifts, shares = divide(statistics.first, observed), shares_of_normals(observed)
         variances = np.maximum(divide(statistics.second, observed) - shifts**2, 0)
-        shares = divide(observed, observed.sum(axis=normals, keepdims=True))
-        used = shares > 1e-12
-        shares *= used
-        centre = (shares * means).sum(axis=normals, keepdims=True)
-        within = (shares * variances).sum(axis=normals, keepdims=True)
-        between = (shares * (means - centre) ** 2).sum(axis=normals, keepdims=True)
-        # A normal cannot close in on a few steps; one without any becomes the whole component's.
+        # A normal cannot close in on a few steps, and one without any stays as it is.
+        within = (shares * variances).sum(axis=(1, 2), keepdims=True)
         variances = np.maximum(variances, within * 4 / np.maximum(observed, 2) ** 2)
-        means, variances = (
-            np.where(used, means, centre),
-            np.where(used, variances, within + between),
-        )
-        known = used.any(axis=normals, keepdims=True)
+        variances = np.maximum(np.where(shares, variances, before), components.floor)
+        unknown = np.isnan(components.means) & ~shares.any(axis=(1, 2), keepdims=True)
         return replace(
             self._maximise_chain(components, statistics),
             mixing=distributions(statistics.mixing),
-            means=np.where(known, means, np.nan),
-            variances=np.where(known, np.maximum(variances, components.floor), np.nan),
+            means=np.where(unknown, np.nan, means + shifts * (shares > 0)),
+            variances=np.where(unknown, np.nan, variances),
         )
-
-    def log_overlaps(self, first: NormalChains, second: NormalChains) -> np.ndarray | None:
-        def of_states(both: NormalChains) -> np.ndarray:
-            shares = np.log(np.maximum(both.mixing, 1e-300))
-            logs = _STEPS.log_overlaps(both.normals, both.normals[:0]).reshape(shares.shape * 2)
-            logs += np.add.outer(shares, shares)
-            return np.logaddexp.reduce(np.logaddexp.reduce(logs, axis=5), axis=2)
-
-        return log_overlaps(first, second, of_states)
 
     def n_parameters(self, components: NormalChains) -> int:
         mixing = self.n_states * (self.n_mix - 1)
@@ -271,7 +187,11 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         self, components: NormalChains, sample: Sequences, groups: np.ndarray
     ) -> NormalChains:
         base = self.survey(sample[sample.record_weights() > 0], 0)
-        return super().reset(components.sharing(base), sample, groups)
+        # A normal that served only screened-out sequences still stands where they are.
+        shares = one_hot(groups, len(components)) * sample.record_weights()
+        statistics = self.statistics(components, sample, shares)
+        components = self.maximise(components.sharing(base), shares.sum(axis=1), statistics)
+        return super().reset(components.without_unseen(statistics.observed), sample, groups)
 
     def protect(
         self,
@@ -290,6 +210,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
     def disclose(
         self, components: NormalChains, statistics: NormalMoments, rng: np.random.Generator
     ) -> NormalChains:
+        components = components.without_unseen(statistics.observed)
         known = ~components.normals.absent.all(axis=0)
         floor = np.where(known, components.floor, 0) * rng.lognormal(-0.25, 0.25, len(known))
         return replace(components, floor=floor, constant=components.constant * known)
@@ -337,28 +258,6 @@ def _some_steps(sample: Sequences, most: int) -> Table:
     if len(sample.steps) <= most:
         return sample.steps
     return sample.steps[np.sort(np.random.default_rng(0).choice(len(sample.steps), most, False))]
-
-
-def _clusters(points: np.ndarray, k: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """The members of k clusters; some repeat if there are too few distinct points."""
-    groups = np.zeros(len(points), np.intp)
-    if k > 1:
-        groups = kmeans(points - points.mean(axis=0), np.ones(len(points)), k, rng)
-    return [np.flatnonzero(groups == i % (groups.max() + 1)) for i in range(k)]
-
-
-def _whitened_kmeans(
-    points: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator
-) -> np.ndarray:
-    """k-means that learns to discount the directions in which its own groups vary."""
-    groups, (n, d) = kmeans(points, weights, k, rng), points.shape
-    for _ in range(4 if k > 1 and n > 2 * (d + k) else 0):
-        members = one_hot(groups, groups.max() + 1)
-        residuals = points - (members @ points / members.sum(axis=1, keepdims=True))[groups]
-        spreads, directions = np.linalg.eigh(residuals.T @ residuals)
-        spreads = np.abs(spreads) + spreads.mean() / 10 + 1e-12
-        groups = kmeans(points @ directions / np.sqrt(spreads), weights, k, rng)
-    return groups
 
 
 def _ranges(block: Sequences) -> list[np.ndarray]:

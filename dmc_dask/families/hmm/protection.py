@@ -106,7 +106,7 @@ def blur_moments(
     shifts = shifts + np.sqrt(errors) * rng.normal(size=shifts.shape)
     shifts = np.where(whole, common - centres, shifts)
     variances = np.where(whole, spread, jitter(variances, unsure, rng))
-    evenly = np.broadcast_to(observed.mean(axis=normals, keepdims=True), observed.shape)
-    observed = np.where(whole, evenly, observed * kept)
+    # In a further round, that counts for little beside what other sites can say.
+    observed = np.where(whole, observed.mean(axis=normals, keepdims=True) / 100, observed * kept)
     observed = jitter(observed, np.where(whole, observed**2 / sizes, first.bottom_squares), rng)
     return shifts * observed, (variances + shifts**2) * observed, observed
