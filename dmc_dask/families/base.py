@@ -211,6 +211,18 @@ class Family(ABC, Generic[B, C, S]):
         lowest = [fences(own[groups == j], support)[0] for j in range(len(components))]
         return lambda block, groups, own: block.reweighted(own >= np.array(lowest)[groups])
 
+    def remote(
+        self, components: C, weights: np.ndarray, block: B, beyond: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which records lie more than `beyond` of the mixture's deviations from every component,
+        and how many. A family that finds any also supplies `broadened`.
+        """
+        return np.zeros(0, np.intp), np.zeros(0)
+
+    def broadened(self, components: C, weights: np.ndarray, factor: float) -> C:
+        """One component at the mixture's mean, with `factor` times its deviations."""
+        raise NotImplementedError
+
     def reset(self, components: C, sample: B, groups: np.ndarray) -> C:
         """Components that owe nothing to screened-out records, if `statistics` would echo them."""
         return components

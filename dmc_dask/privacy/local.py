@@ -27,6 +27,7 @@ from dmc_dask.privacy.gate import (
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.privacy.support import common_levels
+from dmc_dask.privacy.tail import with_tail
 
 FINER = 3  # local components per global one, where the site has the records for them
 UNKNOWN_K = 12  # stands in for the number of global components while that is yet to be chosen
@@ -77,8 +78,12 @@ def _gated_release(site: str, source: Source, request: Request) -> tuple[Release
     base, sample = survey(request.family, sample.conform(schema.sorted()), policy.support.site)
     records = SiteRecords(site, source.through(base.prepare), sample, n_records)
 
+    def gated(local: Model) -> tuple[Release, Withheld]:
+        release, withheld = release_model(records, local, policy)
+        return with_tail(release, records), withheld
+
     def attempt(k: int) -> tuple[Release, Withheld]:
-        return release_model(records, _fit(base, sample, k, request, rng, source.threads), policy)
+        return gated(_fit(base, sample, k, request, rng, source.threads))
 
     if request.fitted is None:
         k = request.local_components or _resolution(base, len(sample), most, request)
@@ -88,7 +93,7 @@ def _gated_release(site: str, source: Source, request: Request) -> tuple[Release
         counts, components = request.family.from_external(request.fitted, own, schema)
         local = Model.of_counts(request.family, schema, counts, components)
         local = local[np.flatnonzero(counts)].conform(base.schema)
-        release, withheld = _finest(lambda _: release_model(records, local, policy), 1, records)
+        release, withheld = _finest(lambda _: gated(local), 1, records)
     return replace(release, model=release.model.conform(schema)), replace(withheld, levels=n_rare)
 
 

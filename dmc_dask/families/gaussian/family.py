@@ -193,6 +193,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def validate(self, components: GaussianComponents, schema: Schema) -> None:
         if components.correlated != self.correlated:
             raise DmcError(f"covariances do not have the shape of {self.covariance} ones")
+        if self.correlated and len(components.floor) > MAX_CORRELATED_COLUMNS:
+            raise DmcError(f"covariances have more than {MAX_CORRELATED_COLUMNS} columns")
         means, covariances = components.filled
         for array in (means, np.sqrt(np.abs(covariances)), np.sqrt(np.abs(components.floor))):
             if not (np.abs(array) < 1e120).all():
@@ -245,6 +247,24 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         return lambda block, groups, _: block.reweighted(
             protection.near(block.values, groups, box, core, limits)
         )
+
+    def remote(
+        self, components: GaussianComponents, weights: np.ndarray, block: Table, beyond: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.covariance == "tied":  # no component may be broader than the others
+            return super().remote(components, weights, block, beyond)
+        units = np.sqrt(self.broadened(components, weights, 1.0).variances[0])
+        return protection.remote(block.values, components.filled[0], units, beyond)
+
+    def broadened(
+        self, components: GaussianComponents, weights: np.ndarray, factor: float
+    ) -> GaussianComponents:
+        means, covariances = components.filled
+        centre, absent = weights @ means, components.absent.all(axis=0)[None]
+        variances = factor**2 * weights @ ((means - centre) ** 2 + diagonal(covariances))
+        spread = self._independent(variances[None], components.floor)
+        spread = floored(*self._constrained(components, np.ones(1), spread))
+        return replace(components, means=centre[None], covariances=spread).without(absent)
 
     def reset(
         self, components: GaussianComponents, sample: Table, groups: np.ndarray

@@ -90,6 +90,17 @@ def distance_limits(counts: np.ndarray, d: int) -> np.ndarray:
     return limits / (1 + limits / (counts + 2 * d))
 
 
+def remote(
+    values: np.ndarray, means: np.ndarray, units: np.ndarray, beyond: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose largest gap in any column to the nearest mean is beyond so many units."""
+    rows, nearest = np.arange(len(values)), np.full(len(values), np.inf)
+    for mean in means:
+        gaps = np.fmax.reduce(np.abs(values[rows] - mean) / units, axis=1, initial=0)
+        rows, nearest = rows[gaps > beyond], np.minimum(nearest, gaps)[gaps > beyond]
+    return rows, nearest
+
+
 def near(
     values: np.ndarray,
     groups: np.ndarray,
