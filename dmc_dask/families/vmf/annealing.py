@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from dmc_dask.families.posterior import one_hot, posterior
-from dmc_dask.families.vmf.products import Rows, by_column, project, weighted_sums
+from dmc_dask.families.vmf.products import Rows, project, weighted_sums
 from dmc_dask.families.vmf.rows import row_lengths, squared_lengths
 
 # The spread of a record's log densities over the components, at each step.
@@ -31,7 +31,7 @@ def _harden(sample: Rows, shares: np.ndarray, spreads: np.ndarray) -> np.ndarray
     weights, even = sample.record_weights(), np.zeros(len(shares))
     for spread in spreads:
         sums = weighted_sums(sample, shares * weights)
-        shares = project(sample, by_column(sums, 1 / np.maximum(row_lengths(sums), 1e-300)), even)
+        shares = project(sample, sums, 1 / np.maximum(row_lengths(sums), 1e-300), even)
         shares -= shares.mean(axis=0)
         shares *= spread / max(shares.std(), 1e-12)
         posterior(shares, even)

@@ -18,7 +18,7 @@ from dmc_dask.families.vmf import bessel, protection, rows, sampling
 from dmc_dask.families.vmf.annealing import anneal
 from dmc_dask.families.vmf.bounded import BoundedResultants
 from dmc_dask.families.vmf.parameters import Resultants, SquaredResultants, VmfComponents
-from dmc_dask.families.vmf.products import Rows, by_column, project, weighted_sums
+from dmc_dask.families.vmf.products import Rows, expect_dense, project, weighted_sums
 
 CONCENTRATIONS = ("auto", "shared", "separate")
 _TEXT_DENSITY = 0.25  # records with a smaller share of non-zero cells are taken for text
@@ -89,20 +89,33 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         if d > _FEW_COLUMNS:
             groups = anneal(sample, k, rng)
         else:
-            points = project(sample, by_column(np.eye(d), np.ones(d)), np.zeros(d)).T
+            points = project(sample, np.eye(d), np.ones(d), np.zeros(d)).T
             groups = kmeans(points, sample.record_weights(), k, rng)
         shares = one_hot(groups, groups.max() + 1) * sample.record_weights()
         counts = shares.sum(axis=1)
         return counts, self.maximise(base, counts, self.statistics(base, sample, shares))
 
     def log_density(self, components: VmfComponents, block: Rows) -> np.ndarray:
-        scores = project(block, components.slopes, components.log_normalisers)
+        scores = project(
+            block, components.directions, components.concentrations, components.log_normalisers
+        )
         if block.weights is not None:
             scores[:, block.weights == 0] = 0  # an empty row keeps the prior weights
         return scores
 
     def statistics(self, components: VmfComponents, block: Rows, shares: np.ndarray) -> Resultants:
         return Resultants(weighted_sums(block, shares))
+
+    def expect(
+        self, components: VmfComponents, log_weights: np.ndarray, block: Rows
+    ) -> tuple[np.ndarray, float, Resultants]:
+        if isinstance(block, SparseRows):
+            return super().expect(components, log_weights, block)
+        offsets = components.log_normalisers + log_weights
+        counts, log_likelihood, sums = expect_dense(
+            block, components.directions, components.concentrations, offsets
+        )
+        return counts, log_likelihood, Resultants(sums)
 
     def maximise(
         self, components: VmfComponents, counts: np.ndarray, statistics: Resultants

@@ -9,7 +9,6 @@ import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.vmf import bessel
-from dmc_dask.families.vmf.products import by_column
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +63,3 @@ class VmfComponents(Components):
     def means(self) -> np.ndarray:
         """Each component's expected record."""
         return self.directions * bessel.mean_length(self.n_columns, self.concentrations)[:, None]
-
-    @cached_property
-    def slopes(self) -> np.ndarray:
-        """kappa mu, laid out for `products.project`."""
-        return by_column(self.directions, self.concentrations)
