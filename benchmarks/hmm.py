@@ -135,7 +135,7 @@ def speed():
 
 def synthetic(trials=10):
     """Table 1 of Merugu and Ghosh: five clusters of five states, and 30 steps."""
-    print("KL from the truth: pooled, global, best released local, best site fitting alone")
+    print("KL from the truth: global, best released local, best site fitting alone")
     for family, n, n_sites in [(CategoricalHMM(5), 1000, 5), (GaussianHMM(5, 4), 600, 3)]:
         results = []
         for seed in range(trials):
@@ -145,14 +145,13 @@ def synthetic(trials=10):
             sites = [sequences[i::n_sites] for i in range(n_sites)]
             fitted = DistributedMixture(5, family, random_state=seed).fit(sites)
             scores = [
-                Mixture(5, family).fit(sequences).score(fresh),
                 fitted.score(fresh),
                 max(release.model.score(fresh) for release in fitted.releases_),
                 max(Mixture(5, family).fit(site).score(fresh) for site in sites),
             ]
             results.append(truth.score(fresh) - np.array(scores))
         results = np.array(results)
-        wins = (results[:, 1:2] < results[:, 2:]).sum(axis=0)
+        wins = (results[:, :1] < results[:, 1:]).sum(axis=0)
         print(f"  {family}: {results.mean(axis=0).round(2)}; global wins {wins} of {trials}")
 
 

@@ -154,7 +154,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         schema: Schema,
         labels: np.ndarray,
         rng: np.random.Generator,
-        longest: int | None = None,
+        longest: int = lengths.EDGES[-1],
     ) -> Sequences:
         sizes = lengths.within(draw(components.lengths, labels, rng), rng).clip(None, longest)
         states = walk(components.starts, components.transitions, labels, sizes, rng)
@@ -213,7 +213,8 @@ class HiddenMarkov(Family[Sequences, C, S]):
         size = max(8, BLOCK_CELLS // (emitter.size + self.n_states**2 + lengths.N_BINS))
         for j in range(len(components)):
             members, one = order[((groups == j) & (shares[0] > 0))[order]], slice(j, j + 1)
-            chain, sums = (components.starts[one], components.transitions[one]), {}
+            chain = components.starts[one], components.transitions[one]
+            sums: dict[str, Any] = {}
             for some in np.array_split(members, len(members) // size + 1):
                 apart = sweep(APART, *chain, emitter.of(one), block, some, shares)[1]
                 each = self._named(apart, np.eye(lengths.N_BINS)[own_bins[some]])
@@ -273,7 +274,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
 
 
 def check_size(name: str, value: Any, most: int) -> None:
-    if not isinstance(value, Integral) or not 1 <= value <= most:
+    if not isinstance(value, Integral) or not 1 <= int(value) <= most:
         raise DmcError(f"{name} must be a whole number from 1 to {most}.")
 
 

@@ -212,7 +212,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
     ) -> NormalChains:
         components = components.without_unseen(statistics.observed)
         known = ~components.normals.absent.all(axis=0)
-        floor = np.where(known, components.floor, 0) * rng.lognormal(-0.25, 0.25, len(known))
+        floor = np.where(known, components.floor, 0) * rng.lognormal(-0.25, 0.25, known.shape)
         return replace(components, floor=floor, constant=components.constant * known)
 
     def _to_hmmlearn(self, component: NormalChains, schema: Schema) -> Any:

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from dmc_dask.families.hmm.chain import Chains
 from dmc_dask.families.hmm.lengths import EDGES
+from dmc_dask.families.hmm.parameters import Chains
 
 C = TypeVar("C", bound=Chains)
 

@@ -72,7 +72,7 @@ def sweep(
     matrices = np.zeros((2, k, width, width))
     matrices[0, :, :n_states, :n_states] = transitions = np.maximum(transitions, LEAST)
     matrices[1] = matrices[0].swapaxes(1, 2)
-    n_rows = {SCORE: 0, APART: -(-len(order) // LANES)}.get(mode, k)
+    n_rows = -(-len(order) // LANES) if mode == APART else 0 if mode == SCORE else k
     first, moves, emitted = sums = tuple(
         np.zeros((n_rows, size * LANES)) for size in (n_states, n_states * width, emitter.size)
     )
