@@ -32,10 +32,10 @@ def install(client: Client) -> bool:
     """Have the scheduler serve the page, if it does not yet; False if it cannot."""
     try:
         client.register_plugin(DmcPage())
+        return bool(client.run_on_scheduler(_has_dashboard))
     except Exception:
         logger.debug("The scheduler cannot serve the dmc page", exc_info=True)
         return False
-    return True
 
 
 @contextmanager
@@ -44,7 +44,8 @@ def publishing(client: Client, board: Board) -> Iterator[None]:
     ended = threading.Event()
 
     def publish() -> None:
-        install(client)
+        if not install(client):
+            return
         last, sent = False, 0.0
         try:
             while not last:
@@ -80,8 +81,8 @@ class DmcPage(SchedulerPlugin):
     _app: Any = None
 
     async def start(self, scheduler: Any) -> None:
-        if not scheduler.http_application.applications:
-            return  # its owner has turned the dashboard off, or Bokeh is missing
+        if not _has_dashboard(scheduler):
+            return
         from bokeh.application.handlers import FunctionHandler
         from distributed.dashboard.core import BokehApplication
         from distributed.dashboard.scheduler import template_variables
@@ -99,6 +100,11 @@ class DmcPage(SchedulerPlugin):
     async def close(self) -> None:
         if self._app:
             self._app.stop()
+
+
+def _has_dashboard(dask_scheduler: Any) -> bool:
+    """Not if its owner has turned it off, or Bokeh is missing."""
+    return bool(dask_scheduler.http_application.applications)
 
 
 def _add_tab(document: Any) -> None:

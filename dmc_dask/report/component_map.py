@@ -5,17 +5,16 @@ The clusters are laid out first. Each local component is then placed by its dist
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dmc_dask.mixture.merge import Bundles
 from dmc_dask.mixture.model import Model
-from dmc_dask.privacy.matching import matched_models
 from dmc_dask.privacy.release import Release
 
-WIDTH, HEIGHT = 940, 520
+_WIDTH = 940
 MAX_CLUSTERS, MAX_SITES, MAX_LOCAL = 100, 100, 400
 _MAX_WORK = 20_000_000  # cells of the local components' records, times clusters that score them
 _MARGIN = 36
@@ -36,18 +35,21 @@ class Dot(NamedTuple):
 class ComponentMap(NamedTuple):
     clusters: list[Dot]
     local: list[Dot]
-    width: int = WIDTH
-    height: int = HEIGHT
+    height: int
+    width: int = _WIDTH
 
 
 def component_map(model: Model, releases: Sequence[Release]) -> ComponentMap:
-    """Of more sites than it can show, the first are taken."""
+    """releases: with matched columns. Of more than it can show, the first are taken."""
     rng = np.random.default_rng(0)
     shown = model[np.arange(min(model.n_components, MAX_CLUSTERS))]
     k, bundles = shown.n_components, Bundles.of(shown, rng)
     most = int(np.clip(_MAX_WORK // max(bundles.records.n_cells, 1), 20, MAX_LOCAL))
     divergences, owners, shares, weights = [], [], [], []
-    for release, local, index in _heaviest(releases, most):
+    n_sites = min(len(releases), MAX_SITES, most // 4)
+    for release in releases[:n_sites]:
+        local = release.model
+        index = local.size_order()[: most // n_sites]
         local_bundles = Bundles.of(local[index].conform(model.schema), rng)
         own = local_bundles.scores(local_bundles.source).diagonal()
         divergences.append(own[:, None] - local_bundles.scores(shown).T)
@@ -61,7 +63,8 @@ def component_map(model: Model, releases: Sequence[Release]) -> ComponentMap:
     unit = (np.median(np.sort(between, axis=1)[:, 1]) if k > 1 else 0) or 1.0
     between, to_clusters = np.arcsinh(between / unit), np.arcsinh(to_clusters / unit)
     centres = _lay_out(between, rng)
-    places = _fit_to_page(np.vstack([centres, _place(to_clusters, centres, rng)]))
+    height = int(np.clip(200 + 100 * np.sqrt(k), 340, 860))
+    places = _fit_to_page(np.vstack([centres, _place(to_clusters, centres, rng)]), height)
 
     largest = float(np.clip(60 / np.sqrt(k), 10, 22))
     radii = np.maximum(largest * np.sqrt(shown.weights / shown.weights.max()), 9)
@@ -69,17 +72,7 @@ def component_map(model: Model, releases: Sequence[Release]) -> ComponentMap:
     nearest = to_clusters.argmin(axis=1).tolist()
     clusters = zip(*places[:k].T, radii.round(1), range(k), model.weights[:k], strict=True)
     dots = zip(*places[k:].T, small.round(1), nearest, shares, owners, strict=True)
-    return ComponentMap([Dot(*each) for each in clusters], [Dot(*each) for each in dots])
-
-
-def _heaviest(
-    releases: Sequence[Release], most: int
-) -> Iterator[tuple[Release, Model, np.ndarray]]:
-    """Up to `most` components in all, shared evenly among the sites."""
-    models = matched_models(releases, [release.site for release in releases])
-    n_sites = min(len(releases), MAX_SITES, most // 4)
-    for release, model in zip(releases[:n_sites], models, strict=False):
-        yield release, model, model.size_order()[: most // n_sites]
+    return ComponentMap([Dot(*each) for each in clusters], [Dot(*each) for each in dots], height)
 
 
 def _lengths(divergences: np.ndarray) -> np.ndarray:
@@ -126,8 +119,8 @@ def _pulled(
     return np.column_stack([moved.real, moved.imag])
 
 
-def _fit_to_page(points: np.ndarray) -> np.ndarray:
+def _fit_to_page(points: np.ndarray, height: int) -> np.ndarray:
     """One scale for both directions, so that distances can be compared."""
-    low, high, page = points.min(axis=0), points.max(axis=0), np.array([WIDTH, HEIGHT])
+    low, high, page = points.min(axis=0), points.max(axis=0), np.array([_WIDTH, height])
     scale = ((page - 2 * _MARGIN) / np.maximum(high - low, 0.5)).min()
     return ((points - (low + high) / 2) * scale + page / 2).round(1)

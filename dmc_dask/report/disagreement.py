@@ -9,6 +9,7 @@ import numpy as np
 from dmc_dask.io.runs import Run
 
 _FACTOR, _LEAST = 2, 0.25  # a site stands out at twice the usual divergence plus this many nats
+_NOTICEABLE = 100  # records; a smaller cluster may be one that other sites were too small to find
 
 
 class Disagreement(NamedTuple):
@@ -50,6 +51,7 @@ def own_clusters(run: Run) -> dict[str, list[int]]:
     counts = records[:, None] * np.array([site["cluster_shares"] for site in sites.values()])
     parts = counts / np.maximum(counts.sum(axis=0), 1e-9)
     owned = parts > np.maximum(2 / 3, 0.5 + records[:, None] / records.sum())
+    owned &= counts >= _NOTICEABLE
     return {
         n: np.flatnonzero(row).tolist() for n, row in zip(sites, owned, strict=True) if row.any()
     }

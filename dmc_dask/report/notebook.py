@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from dmc_dask.io.formats import release_json
@@ -24,7 +25,7 @@ def show_release(release: Release) -> str:
     facts = {
         "records": release.n_records,
         "bytes_sent": len(release_json(release).encode()),
-        "privacy": release.privacy.to_json(),
+        "privacy": asdict(release.privacy),
     }
     return show_model(release.model, f"Release of site {release.site}", facts)
 

@@ -51,16 +51,15 @@ class Axis:
     def of(cls, title: str, values: Sequence[float], start: float, end: float) -> Axis:
         low, high = min(values), max(values)
         whole = all(value == round(value) for value in values)
-        if high - low <= 1e-9 * abs(high):
+        if high - low <= 1e-7 * abs(high):
             low, high = low - (abs(low) / 20 or 1), high + (abs(high) / 20 or 1)
         rough = max((high - low) / 5, whole)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         margin = (high - low) / 16
         low, high = low - margin, high + margin
-        digits = max(0, -math.floor(math.log10(step)))
         steps = range(math.ceil(low / step), math.floor(high / step) + 1)
-        ticks = {i * step: _tick(i * step, digits) for i in steps}
+        ticks = {i * step: _tick(i * step, step) for i in steps}
         return cls(title, low, high, start, end, ticks)
 
     @classmethod
@@ -127,13 +126,13 @@ def plot(
 
 def convergence(history: Sequence[float]) -> Plot | None:
     points = [Point(i, value) for i, value in enumerate(history, 1)]
-    return plot([Series(points)], "Iteration", "Mean log-likelihood of the virtual records")
+    return plot([Series(points)], "Iteration", "Mean log-likelihood")
 
 
-def _tick(value: float, digits: int) -> str:
-    if abs(value) >= 1e5 and not digits:
-        return f"{value / 1e6:g}M" if abs(value) >= 1e6 else f"{value / 1e3:g}k"
-    return f"{value:,.{digits}f}"
+def _tick(value: float, step: float) -> str:
+    if value and step >= 1e4:
+        return f"{value / 1e6:,.10g}M" if step >= 1e6 else f"{value / 1e3:,.10g}k"
+    return f"{value:,.{max(0, -math.floor(math.log10(step)))}f}"
 
 
 def _half_width(text: str) -> float:

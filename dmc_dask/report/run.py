@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dmc_dask.io.runs import Run
+from dmc_dask.privacy.matching import matched_models
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.report.component_map import component_map
 from dmc_dask.report.disagreement import disagreements, own_clusters
@@ -14,15 +17,18 @@ _STABLE = 0.75  # the usual bar for a cluster's mean Jaccard index
 
 def run_report(run: Run) -> str:
     summary, ranked = run.summary, disagreements(run)
-    sites, releases = summary["sites"], {release.site: release for release in run.releases}
+    sites, names = summary["sites"], [release.site for release in run.releases]
+    matched = zip(run.releases, matched_models(run.releases, names), strict=True)
+    releases = {release.site: replace(release, model=model) for release, model in matched}
     least = min((each["bic"] for each in summary["criterion"]), default=0)
     criterion = [
         Point(each["k"], each["bic"] - least, label="chosen" * best, marked=best)
         for each in summary["criterion"]
         for best in [each["bic"] == least]
     ]
+    few = len(sites) <= 12
     trade_off = [
-        Point(bits, each.kl, label=each.site, marked=each.stands_out)
+        Point(bits, each.kl, label=each.site * (few or each.stands_out), marked=each.stands_out)
         for each in ranked[:MAX_ROWS]
         if (bits := sites[each.site]["privacy"]["log_privacy_bits"]) is not None
     ]

@@ -29,6 +29,9 @@ class Case(NamedTuple):
     def mean(self, measure: str, model: str) -> float:
         return self.cells[measure][model].mean
 
+    def loses(self, measure: str) -> bool:
+        return self.mean(measure, "global") < self.mean(measure, "average local") - _NEGLIGIBLE
+
     def recovered(self, measure: str) -> float | None:
         """The global model's part of what pooling gains over the average site; None if nothing."""
         alone = self.mean(measure, "average local")
