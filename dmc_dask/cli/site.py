@@ -190,7 +190,7 @@ def worker(
     home = (home or Path(f"{name}.dmc")).resolve()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     holding = Holding(name, absolute(data), reading, privacy, home, threads or allowed_threads())
-    holding = replace(holding, barred=reading.ignore, ledger=ledger, max_releases=max_releases)
+    holding = replace(holding, ledger=ledger, max_releases=max_releases)
     serve(
         replace(access, scheduler=address),
         holding,

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from dmc_dask.dataflow.sites import Holding, is_path
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
-from dmc_dask.families.schema import Schema
+from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.atomic import write_text
 from dmc_dask.io.formats import release_json
 from dmc_dask.io.ledger import Balance, Ledger
 from dmc_dask.io.records import Records, read_records
+from dmc_dask.io.suspects import named_like_key
 from dmc_dask.mixture.fitting import CACHED_CELLS
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
@@ -46,7 +47,7 @@ def held_records(holding: Holding, family: Family, schema: Schema | None = None)
         holding.data, family, holding.reading, schema, holding.threads, one_of_many=True
     )
     # Under another spelling or separator, such a column would be released after all.
-    if set(holding.barred) & set(records.absent):
+    if set(holding.own_reading.ignore) & set(records.absent):
         raise DmcError(
             "A column that the site's owner ignores is not in the file as it is read. "
             "Check the worker's --ignore, and the reading options of this run."
@@ -68,6 +69,23 @@ def release_further(
     release, withheld = answer_round(holding.name, records, model, policy, number, seed)
     _let_out(holding, release, withheld)
     return release
+
+
+def check_labels_may_leave(holding: Holding) -> None:
+    """`dmc ensemble` takes each record's id and labels, and the ids leave as they are written."""
+    floor, own = holding.floor, holding.own_reading
+    if floor is None or not (floor.gated or floor.epsilon):
+        return
+    if floor.epsilon or floor.min_bits is not None:
+        raise DmcError("Its owner's --epsilon or --min-bits lets no record's labels leave.")
+    key = holding.reading.sequence or holding.reading.id
+    if key is None or key in (own.sequence, own.id):
+        return
+    if own.id or column_key(key) in map(column_key, own.ignore) or not named_like_key(key):
+        raise DmcError(
+            f"Column {key!r} would leave the site as it is, so its owner must name it as the "
+            "--id of `dmc worker`."
+        )
 
 
 def stamp() -> str:
@@ -106,7 +124,7 @@ def _check_limits(holding: Holding, log: Path, entry: dict[str, Any]) -> None:
     if holding.floor is None or not log.exists():
         return
     releases, rounds = set(), set[str]()
-    for earlier in [*_entries(log), entry]:
+    for earlier in (e for e in [*_entries(log), entry] if "sha256" in e):  # not the labelings
         releases.add(earlier["sha256"])
         rounds = rounds | {earlier["sha256"]} if earlier["round"] else set()
     if len(rounds) > holding.floor.max_rounds:

@@ -9,13 +9,16 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dmc_dask.errors import DataError, DmcError, SiteError
+from dmc_dask.io.files import find_files
 from dmc_dask.io.ledger import Ledger
 from dmc_dask.io.reading import Reading
 from dmc_dask.privacy.policy import Privacy
@@ -52,7 +55,7 @@ class Holding:
 
     floor: the owner's policy, which a coordinator cannot lower.
     home: where a remote site keeps its labels and logs.
-    barred: the columns that the owner ignores, which must therefore be found.
+    own_reading: the owner's part of `reading`.
     ledger: where its budget is kept, if not in the user's state folder.
     max_releases: how many different releases a gated worker makes in all.
     """
@@ -63,7 +66,7 @@ class Holding:
     floor: Privacy | None = None
     home: Path | None = None
     threads: int = 1
-    barred: tuple[str, ...] = ()
+    own_reading: Reading = field(default_factory=Reading)
     ledger: Ledger | None = None
     max_releases: int = 100
 
@@ -110,7 +113,7 @@ def run_at_site(
     name: str, data: Any, reading: Reading, threads: int, task: Callable[..., T], *args: Any
 ) -> T:
     """Call task(holding, *args), and let only a safe message out if it fails."""
-    holding = _held(name, reading, threads) if data is None else Holding(name, data, reading)
+    holding = _held(name, reading, threads) if data is None else _given(name, data, reading)
     try:
         return task(replace(holding, threads=threads), *args)
     except DmcError as error:
@@ -125,18 +128,36 @@ def run_at_site(
     raise kind(f"Site {name!r}: {message}")
 
 
-def _held(name: str, reading: Reading, threads: int) -> Holding:
-    from distributed import get_worker, secede
+def _own_holding() -> Holding | None:
+    """The site whose worker runs this task, if it is one's."""
+    with suppress(KeyError, ValueError):  # Dask is not in use, or this is no worker
+        plugin = sys.modules["distributed"].get_worker().plugins.get(PLUGIN)
+        return getattr(plugin, "holding", None)
+    return None
 
-    plugin = get_worker().plugins.get(PLUGIN)
-    holding: Holding | None = getattr(plugin, "holding", None)
+
+def _given(name: str, data: Any, reading: Reading) -> Holding:
+    """Naming a path on a site's machine must not get round its owner's policy."""
+    own = _own_holding() if is_path(data) else None
+    if own is None:
+        return Holding(name, data, reading)
+    asked, held = ({os.path.realpath(f.path) for f in find_files(d)} for d in (data, own.data))
+    if asked & held:
+        raise SiteError(f"Site {own.name!r} holds that file. Ask for it with --site {own.name}.")
+    return Holding(name, data, reading, own.floor, ledger=own.ledger)
+
+
+def _held(name: str, reading: Reading, threads: int) -> Holding:
+    from distributed import secede
+
+    holding = _own_holding()
     if holding is None or holding.name != name:
         raise SiteError(f"The worker that claims site {name!r} was not started by `dmc worker`.")
     secede()  # a task stuck on a dead disk cannot be stopped, and must not block later ones
     merged = holding.reading.over(reading)
     if holding.floor and holding.floor.epsilon:
         _check_fixed(name, holding.reading, merged)
-    return replace(holding, reading=merged)
+    return replace(holding, reading=merged, own_reading=holding.reading)
 
 
 def _check_fixed(name: str, own: Reading, merged: Reading) -> None:

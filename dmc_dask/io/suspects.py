@@ -29,6 +29,10 @@ def refuse_key(name: str, looks: str) -> DataError:
     )
 
 
+def named_like_key(name: str) -> bool:
+    return bool(_KEY_NAME.fullmatch(name))
+
+
 def check_unnamed(names: Iterable[str], unnamed: Collection[str], kept: Collection[str]) -> None:
     for name in names:
         if name not in kept and (name in unnamed or _INDEX_NAME.fullmatch(name)):
@@ -50,7 +54,7 @@ def _is_key(name: str, values: np.ndarray) -> bool:
     if (values != np.round(values)).any():
         return False
     n, distinct = len(values), np.unique(values)
-    if _KEY_NAME.fullmatch(name):
+    if named_like_key(name):
         return len(distinct) > min(n // 2, MIN_ORDERED)
     if len(distinct) < n or n < MIN_RUN:
         return False

@@ -18,6 +18,8 @@ from dmc_dask.families.posterior import posterior
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.support import Censor, censor
 
+_LEAST_NATS = 10.0  # so that the tail of a normal in one column is not cut
+
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
@@ -62,16 +64,14 @@ def group(
     votes, uniforms = count_votes(prints), _uniforms(prints, salt)
     scores = model.family.log_density(model.components, sample)
     kept = np.ones(model.n_components, bool)
-    home = None
     while kept.any():
         drawing = kept if merge else np.ones_like(kept)
         drawn, own = _draw(scores[drawing], model.log_weights[drawing], uniforms)
         drawn = np.flatnonzero(drawing)[drawn]
-        home, member = drawn if home is None else home, kept[drawn]
         # A few far records could stretch the small group that they join, and so pass its screen.
-        density, native = _per_step(own, sample), kept[home] & (votes > 0)
-        lowest = fences(density[native], support, 1.0)[0] if merge and native.any() else -np.inf
-        member &= density >= lowest
+        density = _per_step(own, sample)
+        lowest = fences(density[votes > 0], support, _LEAST_NATS, reach=0.5)[0]
+        member = kept[drawn] & (density >= lowest)
         sizes = np.bincount(drawn, votes * member, len(kept))[kept]
         if sizes.min() >= support.records:
             members, groups = sample[member], (np.cumsum(kept) - 1)[drawn[member]]

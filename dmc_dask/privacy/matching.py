@@ -17,12 +17,16 @@ def matched_models(releases: Sequence[Release], titles: Sequence[str]) -> list[M
     """
     widest = max(range(len(releases)), key=lambda i: _rank(releases[i].model))
     reference, other = releases[widest].model, titles[widest]
-    models, seen = [], dict[str, str]()
+    models, seen, contents = [], dict[str, str](), dict[int, str]()
     for release, title in zip(releases, titles, strict=True):
         model, key = release.model, release.site.casefold()
         if key in seen:
             raise DmcError(f"{title} repeats site {release.site!r} from {seen[key]}. Use only one.")
         seen[key] = title
+        # With noise, no two sites release the same numbers by chance.
+        numbers = b"".join(array.tobytes() for _, array in model.components.items())
+        if release.privacy.gated and contents.setdefault(hash(numbers), title) != title:
+            raise DmcError(f"{title} repeats {contents[hash(numbers)]} under another site's name.")
         if model.family != reference.family:
             raise DmcError(
                 f"{title} has family {model.family}, but {other} has {reference.family}."

@@ -11,6 +11,8 @@ import numpy as np
 from dmc_dask.errors import DmcError
 from dmc_dask.families.bounded import SENSITIVITY
 
+MAX_SUMS = 2_000_000  # exact noise for so many takes about a minute
+
 
 class Allowance:
     """Answers a fixed series of queries that together are (epsilon, delta)-private.
@@ -27,6 +29,11 @@ class Allowance:
 
     def answer(self, sums: np.ndarray) -> tuple[np.ndarray, float]:
         """Noisy sums and the noise's deviation, both in units of SENSITIVITY."""
+        if sums.size > MAX_SUMS:
+            raise DmcError(
+                f"Differential privacy allows {MAX_SUMS:,} sums in a step. Use fewer columns or "
+                "local components, or a diag covariance."
+            )
         scale = self._scales.pop(0)
         noisy = _gaussian(scale)(sums.ravel().tolist())
         return np.reshape(noisy, sums.shape) / SENSITIVITY, scale / SENSITIVITY

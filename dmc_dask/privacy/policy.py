@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -16,10 +15,10 @@ DEFAULT_DELTA = 1e-6
 UNASKED_EPSILON = 1.0
 
 _RANGES = {
-    "min_bits": (-math.inf, math.inf, "a finite number"),
+    "min_bits": (-1e300, 1e300, "a finite number"),
     "epsilon": (1e-4, 1e9, "a number above 0.0001 and below 1e9"),
     "delta": (1e-100, 0.1, "a number above 0 and below 0.1, such as 1e-6"),
-    "budget": (0, math.inf, "a positive number"),
+    "budget": (0, 1e300, "a positive number"),
 }
 
 

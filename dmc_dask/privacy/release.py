@@ -26,13 +26,12 @@ class Release:
     model: Model
     privacy: Privacy
     log_privacy: float | None
+    asked: tuple[int | None, int | None] = (None, None)
 
     def _repr_html_(self) -> str:
         from dmc_dask.report.notebook import show_release
 
         return show_release(self)
-
-    asked: tuple[int | None, int | None] = (None, None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,9 @@ def far_records(case, n):
     data, rng = case.data, np.random.default_rng(1)
     if isinstance(data, pd.DataFrame):
         numeric = data.select_dtypes("float").columns
-        far = data.dropna().iloc[[0] * n].copy()
+        far = data.dropna().iloc[:n].copy()
+        for name in far.columns.difference(numeric):
+            far[name] = [f"rare{i}" for i in range(n)]
         far[numeric] = 600 + rng.normal(size=(n, len(numeric)))
         return far
     if issparse(data):

@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from dmc_dask.families.gaussian.family import Gaussian
 
 _A, _B, _C = 0.2, 0.6, 0.77
+_MOST_CORRELATED = 1000
 _GRID = int(np.sqrt(_C * SENSITIVITY))  # whole steps to a radius
 _COUNT_UNIT, _FIRST_UNIT = int(_A * SENSITIVITY), int(_B * SENSITIVITY / _GRID)
-_REACH, _PRIOR, _LEAST = 1.0, 0.3, 4.0
+_LIKELY_CHANGE = 0.3  # of a whitened variance in one step
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class BoundedMoments(BoundedSums[Table, GaussianComponents]):
                 "Differential privacy for Gaussians needs bounds: the public range of the values, "
                 "as in --bounds 0:100. They must not be read off the records."
             )
-        if sparse:
-            raise DmcError("Sparse rows need the vmf family.")
+        if sparse or (self.family.correlated and len(schema.columns) > _MOST_CORRELATED):
+            raise DmcError("Sparse or very wide rows need the vmf family.")
         widths = limits[1] - limits[0]
         variances = np.diag(widths**2 / 12) if self.family.correlated else widths**2 / 12
         floor = (1e-6 * widths) ** 2
@@ -117,14 +118,15 @@ class BoundedMoments(BoundedSums[Table, GaussianComponents]):
 
     def least_count(self, components: GaussianComponents, noise: float) -> float:
         d = components.means.shape[1]
-        return _LEAST * noise * _radius(d) / _B * np.sqrt(d)
+        return 4 * noise * _radius(d) / _B * np.sqrt(d)
 
     def without(self, components: GaussianComponents, absent: np.ndarray) -> GaussianComponents:
         return components.without(np.broadcast_to(absent, components.means.shape))
 
 
 def _radius(d: int) -> float:
-    return float(np.sqrt(d + _REACH * np.sqrt(2 * d)))
+    """One deviation above the mean squared length: clipping more costs less than more noise."""
+    return float(np.sqrt(d + np.sqrt(2 * d)))
 
 
 def _kept_variance(d: int, radius: float) -> float:
@@ -137,9 +139,9 @@ def _kept_variance(d: int, radius: float) -> float:
 def _believed(spreads: np.ndarray, error: np.ndarray, radius: float) -> np.ndarray:
     """Whitened variances, drawn toward their mean and toward 1 as far as noise may explain them."""
     common = spreads.mean(axis=1, keepdims=True)
-    common = 1 + (common - 1) / (1 + (error / _PRIOR) ** 2 / spreads.shape[1])
+    common = 1 + (common - 1) / (1 + (error / _LIKELY_CHANGE) ** 2 / spreads.shape[1])
     signal = np.maximum(
-        spreads.var(axis=1, keepdims=True) - error**2, _PRIOR * error**2 / (1 + error**2)
+        spreads.var(axis=1, keepdims=True) - error**2, _LIKELY_CHANGE * error**2 / (1 + error**2)
     )
     spreads = common + (spreads - spreads.mean(axis=1, keepdims=True)) * signal / (
         signal + error**2

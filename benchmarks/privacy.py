@@ -1,0 +1,140 @@
+"""What releases reveal, what differential privacy costs, and how long the gate takes.
+
+Name any of membership, differential and gate_time to run only those.
+"""
+
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import load_npz
+from sklearn.metrics import normalized_mutual_info_score
+from timing import data_folder
+
+from dmc_dask import (
+    CategoricalHMM,
+    DistributedMixture,
+    Gaussian,
+    GaussianHMM,
+    Privacy,
+    VonMisesFisher,
+)
+from dmc_dask.estimators.auditing import audit
+from dmc_dask.families.convert import as_block
+from dmc_dask.mixture.source import Source
+from dmc_dask.privacy.local import Request, fit_and_release
+
+
+def table(name):
+    return pd.read_csv(data_folder() / name / f"{name}.csv")
+
+
+def features(frame):
+    return frame.drop(columns=["label", "site"], errors="ignore").to_numpy(float)
+
+
+def laboratories():
+    return [pd.read_csv(file) for file in sorted((data_folder() / "hipc_cytometry").glob("*.csv"))]
+
+
+def text(name):
+    return load_npz(data_folder() / name / "counts.npz").tocsr()
+
+
+def sequences(name):
+    frame = table(name).drop(columns=["step", "label"], errors="ignore")
+    runs = [rows.drop(columns="sequence").to_numpy() for _, rows in frame.groupby("sequence")]
+    return [run[:, 0] if run.shape[1] == 1 else run for run in runs]
+
+
+def block(records, family):
+    return as_block(records, family, None)
+
+
+def release(records, request):
+    return fit_and_release("site", Source.of(records), request)[0]
+
+
+def show(title, tests):
+    """tests: for each site, its membership tests."""
+    aucs = np.array([[test.auc for test in site] for site in tests]).T
+    cells = [f"{column.mean():.3f} ({column.min():.3f} to {column.max():.3f})" for column in aucs]
+    print(f"{title:34}", "   ".join(cells), flush=True)
+
+
+def dealt(title, records, request, n_sites=5):
+    """Records dealt evenly, so that the other sites' serve as held-out ones."""
+    records = block(records, request.family)
+    home, tests = np.random.default_rng(0).permutation(len(records)) % n_sites, []
+    for site in range(n_sites):
+        own, others = records[home == site], records[home != site]
+        made = release(own, request)
+        tests.append([audit(made, own).membership, audit(made, own, others).membership])
+    show(title, tests)
+
+
+def membership():
+    print("Membership AUC, mean (range) over sites: by refitting, and against held-out records")
+    for covariance in "full", "spherical":
+        request = Request(Gaussian(covariance), 10)
+        sites = [block(features(frame), request.family) for frame in laboratories()]
+        show(
+            f"cytometry, {covariance}", [[audit(release(s, request), s).membership] for s in sites]
+        )
+        dealt(f"pendigits, {covariance}", features(table("pendigits")), request)
+    exact = Request(Gaussian(), 10, 30, Privacy.off())
+    dealt("pendigits, 30 full, no gate", features(table("pendigits")), exact)
+    for name, k in ("classic4", 4), ("re0", 13), ("yahoo_k1", 20):
+        dealt(f"{name}, tf-idf", text(name), Request(VonMisesFisher(tfidf=True), k))
+    dealt("mvad", sequences("mvad"), Request(CategoricalHMM(5), 4), n_sites=3)
+    dealt("japanese_vowels", sequences("japanese_vowels"), Request(GaussianHMM(5), 9), n_sites=3)
+
+
+def differential():
+    print("Cytometry, k=10, five runs: mean NMI (range), and mean log-likelihood")
+    frames = laboratories()
+    sites, labels = [features(frame) for frame in frames], pd.concat(frames)["label"]
+    pooled, private = np.vstack(sites), Privacy(epsilon=1, delta=1e-6, bounds=(0, 4096))
+    for title, privacy in ("default", Privacy()), ("epsilon 1", private):
+        fits = [
+            DistributedMixture(10, privacy=privacy, random_state=s).fit(sites) for s in range(5)
+        ]
+        nmi = [normalized_mutual_info_score(labels, fit.predict(pooled)) for fit in fits]
+        score = np.mean([fit.score(pooled) for fit in fits])
+        print(f"{title:34} {np.mean(nmi):.3f} ({min(nmi):.3f} to {max(nmi):.3f})   {score:.2f}")
+
+
+def gate_time():
+    print("Processor seconds for a site's release, without and with the gate")
+    rng = np.random.default_rng(0)
+    large = (
+        rng.normal(size=(500_000, 16)) + rng.normal(size=(10, 16))[rng.integers(10, size=500_000)]
+    )
+    for title, records, family, k in (
+        ("cytometry, one laboratory", features(laboratories()[2]), Gaussian(), 10),
+        ("pendigits, a fifth, full", features(table("pendigits"))[::5], Gaussian(), 10),
+        (
+            "pendigits, a fifth, spherical",
+            features(table("pendigits"))[::5],
+            Gaussian("spherical"),
+            10,
+        ),
+        ("500,000 x 16", large, Gaussian(), 10),
+        ("classic4, a fifth", text("classic4")[::5], VonMisesFisher(tfidf=True), 4),
+        ("mvad", sequences("mvad"), CategoricalHMM(5), 4),
+        ("japanese_vowels", sequences("japanese_vowels"), GaussianHMM(5), 9),
+    ):
+        records, times = block(records, family), np.empty((5, 2))
+        for repeat, gated in np.ndindex(times.shape):
+            start = time.process_time()
+            release(records, Request(family, k, privacy=Privacy() if gated else Privacy.off()))
+            times[repeat, gated] = time.process_time() - start
+        without, gated = times.min(axis=0)
+        print(f"{title:34} {without:.3f}   {gated:.3f}   {gated / without - 1:+.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    for benchmark in membership, differential, gate_time:
+        if benchmark.__name__ in sys.argv or len(sys.argv) == 1:
+            benchmark()

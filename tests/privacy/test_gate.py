@@ -1,0 +1,182 @@
+"""No record can be read off a default release, in any family."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.sparse import csr_array
+
+from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, VonMisesFisher
+from dmc_dask.errors import TooFewRecords
+from dmc_dask.io.formats import release_json
+from dmc_dask.mixture.em import Totals, m_step
+from tests.makers import MAKERS, make_case, take
+from tests.privacy.releasing import far_records, joined, release, round_release
+
+OFF = Privacy.off()
+# Without numbers there is no far record, only rare levels, which have their own test.
+WITH_DISTANCE = [name for name in MAKERS if name != "mixed-levels-alone"]
+
+
+def standing(model, case, record):
+    """How many deviations likelier than the case's usual record this one is."""
+    usual = model.score_samples(case.data)
+    return (model.score(record) - np.median(usual)) / usual.std()
+
+
+@pytest.mark.parametrize("local", [None, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", WITH_DISTANCE)
+def test_a_far_record_stays_unlikely_alone_in_copies_or_in_a_small_group(name, local):
+    case = make_case(name, 300)
+    far = far_records(case, 6 if name.startswith(("gaussian", "mixed")) else 4)
+    target = take(far, [0])
+
+    def with_planted(*planted, **options):
+        made = release(joined(case.data, *planted), case.family, local=local, **options)
+        return standing(made.model, case, target)
+
+    absent = with_planted()
+    unlikely = max(0.2 * absent, -1000)
+    for copies in 1, 12, 50:
+        assert with_planted(take(far, [0] * copies)) < unlikely < 0
+    # No direction is far enough to be screened once it makes up a quarter of a small component.
+    # It is then blended with the rest, and no likelier than they are.
+    assert with_planted(far) < (1 if name.startswith("vmf") else unlikely)
+    assert with_planted(take(far, [0] * 50), privacy=OFF) > 0.2 * absent
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_copies_of_an_ordinary_record_do_not_make_it_stand_out(name):
+    case = make_case(name, 300)
+    for copies, local in (12, 25), (50, 25), (50, None):
+        model = release(
+            joined(case.data, take(case.data, [5] * copies)), case.family, 3, local
+        ).model
+        assert standing(model, case, take(case.data, [5])) < 2.5
+
+
+def test_without_the_gate_copies_do_stand_out():
+    case = make_case("gaussian-full", 300)
+    model = release(joined(case.data, case.data[[5] * 50]), case.family, privacy=OFF).model
+    assert standing(model, case, case.data[[5]]) > 5
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_no_request_gets_a_component_of_few_records(name):
+    case = make_case(name, 150)
+    made = release(case.data, case.family, local=150 if "hmm" not in name else 30)
+    assert made.model.weights.min() * made.n_records >= 11
+    assert made.model.n_components <= 150 // 11
+    with pytest.raises(TooFewRecords):
+        release(take(case.data, range(10)), case.family)
+
+
+@pytest.mark.parametrize("name", WITH_DISTANCE)
+def test_a_global_component_aimed_at_few_records_is_withheld(name):
+    case = make_case(name, 300)
+    far = far_records(case, 4)
+    data = joined(case.data, far)
+    usual, aimed = (release(d, case.family, 1, 1, OFF).model for d in (data, far))
+    aimed = aimed.conform(usual.schema).components.sharing(usual.components)
+    both = aimed.pool([usual.components, aimed], [1, 0])
+    model = replace(usual, weights=np.array([0.5, 0.5]), components=both)
+    assert round_release(data, model, privacy=OFF).counts[1] == pytest.approx(4, abs=0.1)
+    answer = round_release(data, model)
+    assert answer.counts[0] > 200 and answer.counts[1] == 0
+    assert not any(array[1].any() for _, array in answer.statistics.items())
+
+
+def test_a_global_model_cannot_magnify_the_one_record_with_a_gap():
+    data = np.random.default_rng(0).normal(size=(300, 2))
+    data[0] = 1.5, np.nan
+    model = release(data, Gaussian(), 1, 1).model
+    # Under this, the missing cell is expected at a million times the observed one.
+    steep = np.array([[[1, 1e6], [1e6, 1e12 + 1e6]]])
+    model = replace(model, components=replace(model.components, covariances=steep))
+    for privacy, revealing in (OFF, True), (Privacy(), False):
+        answer = round_release(data, model, privacy=privacy)
+        implied = m_step(model, Totals(answer.counts, 0.0, answer.statistics))
+        assert (implied.components.variances[0, 1] > 2) == revealing
+
+
+def test_a_rare_level_is_not_named():
+    case = make_case("mixed", 300)
+    case.data.loc[:3, "c0"], case.data.loc[4:30, "c0"] = "leprosy", "asthma"
+    text = release_json(release(case.data, case.family))
+    assert "leprosy" not in text and "asthma" in text
+
+
+def test_a_column_of_ids_or_measurements_taken_for_categories_names_nothing():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(300, 2)), columns=["a", "b"])
+    frame["name"] = [f"person{i}" for i in range(300)]
+    levels = release(frame, Mixed(["a", "name"])).model.schema.levels
+    assert levels == {"a": (), "name": ()}
+
+
+def test_a_rare_symbol_is_not_named_however_often_one_sequence_repeats_it():
+    data = [*make_case("categorical-hmm", 100).data, np.array(["leprosy"] * 500)]
+    assert "leprosy" not in release_json(release(data, CategoricalHMM(3)))
+
+
+@pytest.mark.parametrize("form", [csr_array, np.asarray])
+@pytest.mark.parametrize("tfidf", [False, True])
+def test_a_rare_term_leaves_no_number(form, tfidf):
+    counts = np.c_[make_case("vmf-text", 300).data.toarray(), np.zeros((300, 2))]
+    counts[:4, -1], counts[:100, -2] = 3, 1
+    components = release(form(counts), VonMisesFisher(tfidf)).model.components
+    assert components.directions[:, -2].any()
+    assert not any(
+        array[..., -1].any() for array in (components.directions, components.frequencies)
+    )
+    assert not components.rare.any()
+
+
+def with_column(kind, cells):
+    """A family, and records whose last column holds these cells."""
+    noise = np.random.default_rng(0).normal(size=(len(cells), 8, 2))
+    if kind == "hmm":
+        return GaussianHMM(2), [
+            np.c_[steps, [c] * 8] for steps, c in zip(noise, cells, strict=True)
+        ]
+    values = np.c_[noise[:, 0], cells]
+    if kind == "mixed":
+        return Mixed(["a"]), pd.DataFrame(values, columns=list("abc")).assign(a=noise[:, 1, 0] > 0)
+    return Gaussian(kind), values
+
+
+KINDS = ["full", "tied", "diag", "spherical", "mixed", "hmm"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_column_with_few_observed_values_is_absent(kind):
+    family, data = with_column(kind, np.r_[612.5 + np.arange(7), np.full(193, np.nan)])
+    model = release(data, family).model
+    assert model.absent_columns() == [model.schema.columns[-1]]
+    assert model.components.floor[-1] == 0
+
+
+@pytest.mark.parametrize("copies", [1, 30])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_one_value_of_an_otherwise_constant_column_leaves_no_trace(kind, copies):
+    family, data = with_column(kind, np.r_[612.5, np.zeros(199)])
+    document = json.loads(release_json(release(joined(data, take(data, [0] * copies)), family)))
+    assert max(np.abs(np.array(a, float)).max() for a in document["components"].values()) < 20
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_shares_carry_noise_and_the_same_request_gets_the_same_answer(name):
+    case = make_case(name, 300)
+    made = release(case.data, case.family, local=3)
+    sizes = np.sort(made.model.weights) * 300
+    assert not np.allclose(sizes, np.sort(np.bincount(made.model.predict(case.data))), atol=0.05)
+    assert release_json(made) == release_json(release(case.data, case.family, local=3))
+
+
+def test_log_privacy_does_not_betray_an_outlier():
+    data = make_case("gaussian-full", 300).data
+    plain, planted = (release(d, Gaussian()) for d in (data, joined(data, [[612.5, -405, 0, 0]])))
+    assert planted.log_privacy == pytest.approx(plain.log_privacy, abs=0.6)
+    assert -planted.model.score(joined(data, [[612.5, -405, 0, 0]])) > 100

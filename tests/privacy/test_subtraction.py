@@ -1,0 +1,99 @@
+"""Two answers that are one record apart do not give that record."""
+
+import numpy as np
+import pytest
+
+from dmc_dask import Gaussian, Privacy
+from dmc_dask.errors import TooFewRecords
+from dmc_dask.mixture.em import Totals, m_step
+from tests.makers import MAKERS, make_case, take
+from tests.privacy.releasing import DEFAULT, joined, release, round_release
+
+SLOW = pytest.mark.slow
+
+
+def first_releases(before, after, family, privacy):
+    return [release(data, family, 1, 1, privacy).model for data in (before, after)]
+
+
+def consecutive_rounds(before, after, family, privacy):
+    """The worst that two rounds can do: exactly one record enters the component."""
+    models = [release(after, family, 1, 1, Privacy.off()).model]
+    for number, data in enumerate((before, after), 1):
+        answer = round_release(data, models[-1], number, privacy)
+        if not answer.counts.any():
+            raise TooFewRecords
+        models.append(m_step(models[-1], Totals(answer.counts, 0.0, answer.statistics)))
+    return models[1:]
+
+
+def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
+    """The error of the best blend of the linear and the eigenvector estimate, to the mean's."""
+    rng, records, clues = np.random.default_rng(n + d), [], []
+    for _ in range(trials):
+        data = rng.normal(size=(n + 1, d))
+        try:
+            old, new = (
+                m.components for m in answers(data[:n], data, Gaussian(covariance), privacy)
+            )
+        except TooFewRecords:  # one of exactly eleven was screened out
+            continue
+        linear = (n + 1) * (new.means[0] - old.means[0])
+        change = (n + 1) * new.covariances[0] - n * old.covariances[0]
+        if change.ndim == 1:
+            leading = np.sqrt(np.maximum(change, 0)) * np.sign(linear)
+        else:
+            values, vectors = np.linalg.eigh(change)
+            leading = vectors[:, -1] * np.sqrt(abs(values[-1])) * np.sign(vectors[:, -1] @ linear)
+        # The attacker is even told the cluster's exact mean.
+        records.append(data[n] - data[:n].mean(axis=0))
+        clues.append(np.c_[linear, leading])
+    assert len(records) > trials / 2
+    records, clues = np.concatenate(records), np.concatenate(clues)
+    residuals = records - clues @ np.linalg.lstsq(clues, records)[0]
+    return np.linalg.norm(residuals) / np.linalg.norm(records)
+
+
+@SLOW
+@pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
+@pytest.mark.parametrize(
+    "covariance, n, d",
+    [
+        *[(covariance, 11, 4) for covariance in ("full", "tied", "diag", "spherical")],
+        ("full", 11, 1),
+        ("full", 11, 16),
+        ("spherical", 11, 16),
+        ("diag", 30, 7),
+        ("tied", 100, 2),
+        ("full", 1000, 16),
+    ],
+)
+def test_the_best_estimate_is_hardly_better_than_the_mean(answers, covariance, n, d):
+    assert error_ratio(answers, covariance, n, d, trials=50 + 500 // d) >= 0.95
+
+
+@pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
+def test_it_is_the_gate_that_stops_the_estimate(answers):
+    assert error_ratio(answers, "full", 15, 6, trials=80) >= 0.95
+    assert error_ratio(answers, "full", 15, 6, Privacy.off(), trials=10) < 0.01
+
+
+def rank_of_added(name, answers, privacy, trials):
+    """The mean share of other records whose likelihood gains less than the added one's."""
+    case, ranks = make_case(name, 400), []
+    cluster = np.flatnonzero(case.labels == 0)
+    before, others = take(case.data, cluster[:60]), take(case.data, cluster[60:])
+    for i in range(trials):
+        old, new = answers(before, joined(before, take(others, [i])), case.family, privacy)
+        gains = new.score_samples(others) - old.score_samples(others)
+        ranks.append((np.delete(gains, i) < gains[i]).mean())
+    return np.mean(ranks)
+
+
+@SLOW
+@pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
+@pytest.mark.parametrize("name", MAKERS)
+def test_the_added_record_is_not_picked_out_from_its_like(name, answers):
+    gated, exact = (rank_of_added(name, answers, p, 20) for p in (DEFAULT, Privacy.off()))
+    print(name, answers.__name__, gated, exact)
+    assert gated < 0.9 and gated < exact
