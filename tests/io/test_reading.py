@@ -20,8 +20,8 @@ def test_every_field_is_an_option():
     arguments = ["f", "--ignore", 'a, "b,c"', "--ignore", "d", "--missing", "-9", "--header", "2"]
     CliRunner().invoke(app, arguments)
     assert seen == [Reading(ignore=["a", "b,c", "d"], missing=-9, header=2)]
-    options = {parameter.name for parameter in typer.main.get_command(app).params}
-    assert options >= {field.name for field in dataclasses.fields(Reading)}
+    options = {parameter.opts[0] for parameter in typer.main.get_command(app).params}
+    assert options >= {"--" + f.name.replace("_", "-") for f in dataclasses.fields(Reading)}
 
 
 def test_an_owner_overrules_a_coordinator():
