@@ -15,7 +15,9 @@ from dmc_dask.families.vmf.rows import row_lengths, squared_lengths
 # The spread of a record's log densities over the components, at each step.
 _COOLING = np.geomspace(1.3, 4, 25)
 _SETTLING = np.geomspace(3, 6, 8)
-_SURPLUS = 2  # groups found for each one wanted; a small cluster is missed less often that way
+_HARD = np.full(2, 100.0)
+_SURPLUS = 2  # groups found for each one wanted
+_RESCUES = 2
 
 
 def anneal(sample: Rows, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -24,17 +26,35 @@ def anneal(sample: Rows, k: int, rng: np.random.Generator) -> np.ndarray:
         return np.zeros(len(sample), np.intp)
     shares = rng.random((_SURPLUS * k, len(sample)))
     groups = _join(sample, _harden(sample, shares, _COOLING), k)
+    for _ in range(_RESCUES):
+        groups = _join(sample, _harden(sample, _reseeded(sample, groups, k, rng), _HARD), k)
     return _harden(sample, one_hot(groups, groups.max() + 1), _SETTLING)
 
 
+def _reseeded(sample: Rows, groups: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Shares for the groups, and for up to k new ones of a single badly fitted record each.
+
+    Annealing spends its groups on the large clusters, and may pass over a small one.
+    """
+    shares = one_hot(groups, groups.max() + 1)
+    cosines = _cosines(sample, shares).max(axis=0)
+    shortfalls = np.maximum(np.median(cosines) - cosines, 0)
+    odds = sample.record_weights() * shortfalls**4
+    seeds = np.argsort(-odds / rng.exponential(size=len(odds)))[:k]
+    return np.vstack([shares, seeds[:, None] == np.arange(len(sample))])
+
+
+def _cosines(sample: Rows, shares: np.ndarray) -> np.ndarray:
+    sums = weighted_sums(sample, shares * sample.record_weights())
+    return project(sample, sums, 1 / np.maximum(row_lengths(sums), 1e-300), np.zeros(len(sums)))
+
+
 def _harden(sample: Rows, shares: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    weights, even = sample.record_weights(), np.zeros(len(shares))
     for spread in spreads:
-        sums = weighted_sums(sample, shares * weights)
-        shares = project(sample, sums, 1 / np.maximum(row_lengths(sums), 1e-300), even)
+        shares = _cosines(sample, shares)
         shares -= shares.mean(axis=0)
         shares *= spread / max(shares.std(), 1e-12)
-        posterior(shares, even)
+        posterior(shares, np.zeros(len(shares)))
     return np.unique(shares.argmax(axis=0), return_inverse=True)[1]
 
 

@@ -51,44 +51,37 @@ def project(values: np.ndarray, slopes: np.ndarray, offsets: np.ndarray, out: np
 
 @kernel
 def add_rows(values: np.ndarray, shares: np.ndarray, least: np.ndarray, sums: np.ndarray) -> None:
-    """Three components at a time, over the rows that matter to any of them."""
+    """Two components at a time, over the rows that matter to either."""
     (n, d), (k, stride) = values.shape, shares.shape
-    rows, factors = np.empty(_TILE, np.int64), np.empty((3, _TILE))
+    rows, ours, theirs = np.empty(_TILE, np.int64), np.empty(_TILE), np.empty(_TILE)
     wide = d - d % (2 * LANES)
     for start in range(0, n, _TILE):
-        for j in range(0, k, 3):
-            # Past the end, the last component stands in, and so gets the same sums stored again.
-            j1, j2, count = min(j + 1, k - 1), min(j + 2, k - 1), 0
+        for j in range(0, k, 2):
+            # An odd last component is its own partner, and so gets the same sums stored twice.
+            partner, count = min(j + 1, k - 1), 0
             for i in range(start, min(start + _TILE, n)):
-                f0, f1 = item(shares, j * stride + i), item(shares, j1 * stride + i)
-                f2, at = item(shares, j2 * stride + i), np.uint64(count)
-                rows[at], factors[0, at], factors[1, at], factors[2, at] = i * d, f0, f1, f2
-                count += f0 + f1 + f2 > item(least, i)
+                f, g = item(shares, j * stride + i), item(shares, partner * stride + i)
+                at = np.uint64(count)
+                rows[at], ours[at], theirs[at] = i * d, f, g
+                count += f + g > item(least, i)
             for t in range(0, wide if count else 0, 2 * LANES):
-                a, b, c = j * d + t, j1 * d + t, j2 * d + t
-                a0, b0, c0 = load(sums, a), load(sums, b), load(sums, c)
-                a1, b1, c1 = load(sums, a + LANES), load(sums, b + LANES), load(sums, c + LANES)
+                a, b = j * d + t, partner * d + t
+                a0, a1 = load(sums, a), load(sums, a + LANES)
+                b0, b1 = load(sums, b), load(sums, b + LANES)
                 for r in range(count):
-                    cell = rows[r] + t
-                    f0, f1 = item(factors, r), item(factors, _TILE + r)
-                    f2, x = item(factors, 2 * _TILE + r), load(values, cell)
-                    a0, b0, c0 = a0 + f0 * x, b0 + f1 * x, c0 + f2 * x
-                    x = load(values, cell + LANES)
-                    a1, b1, c1 = a1 + f0 * x, b1 + f1 * x, c1 + f2 * x
+                    x0, x1 = load(values, rows[r] + t), load(values, rows[r] + t + LANES)
+                    f, g = item(ours, r), item(theirs, r)
+                    a0, a1, b0, b1 = a0 + f * x0, a1 + f * x1, b0 + g * x0, b1 + g * x1
                 store(sums, a, a0)
-                store(sums, b, b0)
-                store(sums, c, c0)
                 store(sums, a + LANES, a1)
+                store(sums, b, b0)
                 store(sums, b + LANES, b1)
-                store(sums, c + LANES, c1)
             for t in range(wide, d):
-                s0, s1, s2 = sums[j, t], sums[j1, t], sums[j2, t]
+                first, second = sums[j, t], sums[partner, t]
                 for r in range(count):
-                    value = item(values, rows[r] + t)
-                    s0 += item(factors, r) * value
-                    s1 += item(factors, _TILE + r) * value
-                    s2 += item(factors, 2 * _TILE + r) * value
-                sums[j, t], sums[j1, t], sums[j2, t] = s0, s1, s2
+                    first += item(ours, r) * item(values, rows[r] + t)
+                    second += item(theirs, r) * item(values, rows[r] + t)
+                sums[j, t], sums[partner, t] = first, second
 
 
 @kernel

@@ -1,0 +1,104 @@
+"""No record can be read off a release of directions."""
+
+import numpy as np
+import pytest
+from scipy.sparse import csr_array
+from sklearn.preprocessing import normalize
+
+from dmc_dask import Privacy, VonMisesFisher
+from dmc_dask.families.convert import as_block
+from dmc_dask.families.vmf.sampling import draw
+from dmc_dask.mixture.source import Source
+from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from tests.makers import make_case
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+FAMILY = VonMisesFisher()
+both_forms = pytest.mark.parametrize("form", [np.array, csr_array])
+
+
+def source(X):
+    return Source.of(as_block(X, FAMILY))
+
+
+def released(X, k=3, family=FAMILY, **options):
+    return fit_and_release("site", source(X), Request(family, k, k, **options))[0].model
+
+
+def embeddings(d, kappa, n=300):
+    rng = np.random.default_rng(0)
+    return draw(np.eye(2, d), np.full(2, float(kappa)), rng.integers(2, size=n), rng)
+
+
+def counts(spare=10):
+    """Documents of three topics, with some last terms that none holds."""
+    case = make_case("vmf-text", n=300)
+    return np.pad(case.data.toarray(), [(0, 0), (0, spare)]).astype(float), case.labels
+
+
+@pytest.mark.parametrize("copies", [1, 30])
+@pytest.mark.parametrize("d", [5, 100])
+def test_an_outlier_leaves_no_trace(d, copies):
+    outlier = np.eye(d)[-1]
+    X = np.vstack([embeddings(d, 1e5), *[outlier] * copies])
+    assert np.abs(released(X).components.directions @ outlier).max() < 2e-3
+    assert (released(X, privacy=Privacy.off()).components.directions @ outlier).max() > 5e-3
+
+
+@both_forms
+@pytest.mark.parametrize("d", [4, 200])
+def test_repeated_rows_are_not_released_exactly(form, d):
+    rows = np.zeros((3, d))
+    rows[:, :4] = [[9, 1, 1, 2], [1, 9, 2, 1], [2, 1, 9, 1]]
+    directions = released(form(rows.repeat(20, axis=0)), k=5).components.directions
+    assert (directions @ normalize(rows).T).max() < 1 - 1e-6
+
+
+@both_forms
+@pytest.mark.parametrize("tfidf", [False, True])
+def test_rare_terms_are_not_revealed(form, tfidf):
+    X, labels = counts()
+    X[np.flatnonzero(labels == 0)[:4], -1] = 3  # four at the site
+    X[[np.flatnonzero(labels == topic)[:2] for topic in range(3)], -2] = 1  # two in each component
+    X[0, -3] = 2
+    X = np.vstack([X, *[X[0]] * 9])  # one document, ten times
+    X[np.flatnonzero(labels == 1)[:30], -4] = 1
+    model = released(form(X), family=VonMisesFisher(tfidf))
+    components = model.components
+    assert components.directions[:, -4].any()
+    assert not components.directions[:, -3:].any()
+    assert not components.frequencies[-3:].any()
+    assert not components.rare.any()
+    sums = answer_round("site", source(form(X)), model, Privacy(), 1, 0)[0].statistics.sums
+    assert sums[:, -4].any()
+    assert not sums[:, -3:].any()
+
+
+@both_forms
+@pytest.mark.parametrize("kind", ["text", "embeddings"])
+def test_subtracting_two_releases_does_not_give_the_record(form, kind):
+    X, k = (counts()[0], 3) if kind == "text" else (embeddings(100, 300), 2)
+
+    def cosines(privacy):
+        """Between each record left out and the difference in the released sums."""
+        whole = released(form(X), k, privacy=privacy)
+        for i in range(10):
+            rest = released(form(np.delete(X, i, axis=0)), k, privacy=privacy)
+            sums = [n * m.weights @ m.components.means for n, m in ((300, whole), (299, rest))]
+            own = whole.components.directions
+            # Only what a record does not share with its cluster is its secret.
+            pair = np.array([X[i], sums[0] - sums[1]])
+            record, difference = normalize(pair - pair @ np.linalg.pinv(own) @ own)
+            yield record @ difference
+
+    assert np.mean(list(cosines(Privacy()))) < 0.15
+    assert np.mean(list(cosines(Privacy.off()))) > 0.9
+
+
+@pytest.mark.parametrize("kappa", [50, 1e6])
+def test_a_direction_gets_about_one_standard_error_of_noise(kappa):
+    X = draw(np.eye(1, 200), np.array([kappa]), np.zeros(500, int), np.random.default_rng(0))
+    exact, blurred = normalize([X.mean(axis=0)])[0], released(X, k=1).components
+    noise, error = (np.linalg.norm(exact - to) for to in (blurred.directions[0], np.eye(200)[0]))
+    assert 0.75 < noise / error < 1.3
+    assert blurred.concentrations[0] == pytest.approx(kappa, rel=0.25)
