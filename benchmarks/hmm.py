@@ -1,7 +1,7 @@
 """Hidden Markov mixtures: speed beside other libraries, and quality in one round.
 
     OPENBLAS_NUM_THREADS=1 taskset -c 0 python benchmarks/hmm.py speed
-    DMC_DATA=... python benchmarks/hmm.py synthetic vowels genes
+    DMC_DATA=... python benchmarks/hmm.py synthetic vowels genes exposure
 
 dynamax and pomegranate take part where they are installed.
 """
@@ -17,12 +17,16 @@ import pandas as pd
 from sklearn.metrics import normalized_mutual_info_score as nmi
 from timing import data_folder, seconds, seconds_per_iteration
 
-from dmc_dask import CategoricalHMM, DistributedMixture, GaussianHMM, Mixture
+from dmc_dask import CategoricalHMM, DistributedMixture, GaussianHMM, Mixture, Privacy
+from dmc_dask.families.convert import as_block
 from dmc_dask.families.hmm import to_hmmlearn
 from dmc_dask.families.hmm.lengths import N_BINS, bins
 from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains
 from dmc_dask.families.schema import Schema
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.source import Source
+from dmc_dask.privacy.audit import membership
+from dmc_dask.privacy.local import Request, fit_and_release
 
 
 def random_truth(family, k, rng, n_symbols=4, channels=4):
@@ -180,21 +184,52 @@ def compare(family, k, sequences, labels, n_sites, seeds):
     print(pd.DataFrame(rows).agg(["mean", "min"]).T.round(3))
 
 
-def vowels(seeds=10):
+def read_vowels():
     table = pd.read_csv(data_folder() / "japanese_vowels" / "japanese_vowels.csv")
     grouped = table.groupby("sequence")
     sequences = [steps.filter(regex=r"^x\d").to_numpy() for _, steps in grouped]
+    return sequences, grouped["label"].first().to_numpy()
+
+
+def vowels(seeds=5):
     print("japanese_vowels, NMI")
-    compare(GaussianHMM(), 9, sequences, grouped["label"].first().to_numpy(), 3, seeds)
+    compare(GaussianHMM(), 9, *read_vowels(), 3, seeds)
 
 
 def genes():
     table = pd.read_csv(data_folder() / "gene_families" / "gene_families.csv")
-    print("gene_families, NMI")
-    compare(CategoricalHMM(), 7, list(table["symbols"]), table["label"].to_numpy(), 5, 1)
+    sequences = list(table["symbols"])
+    for estimator, data in [
+        (DistributedMixture, [sequences[i::5] for i in range(5)]),
+        (Mixture, sequences),
+    ]:
+        began = time.perf_counter()
+        fitted = estimator(7, CategoricalHMM()).fit(data)
+        taken, found = time.perf_counter() - began, fitted.predict(sequences)
+        per_step = fitted.score_samples(sequences).sum() / sum(map(len, sequences))
+        print(f"gene_families, {estimator.__name__}: {taken:.0f} s")
+        print(f"  NMI {nmi(table['label'], found):.3f}, {per_step:.4f} nats per step")
+
+
+def exposure(seeds=5):
+    """How well members can be told from others, when half of the sequences make one site."""
+    mvad = pd.read_csv(data_folder() / "mvad" / "mvad.csv").groupby("sequence")["symbol"]
+    for name, family, k, sequences in [
+        ("mvad", CategoricalHMM(6), 4, list(mvad.agg(list))),
+        ("japanese_vowels", GaussianHMM(), 9, read_vowels()[0]),
+    ]:
+        block = as_block(sequences, family)
+        for policy in (Privacy(), Privacy.off()):
+            found = []
+            for seed in range(seeds):
+                half = np.random.default_rng(seed).permutation(len(block)) % 2 == 0
+                request = Request(family, k, privacy=policy, seed=seed)
+                release, _ = fit_and_release("site", Source.of(block[half]), request)
+                found.append(membership(release.model, block[half], block[~half]).auc)
+            print(f"{name}, {'gated' if policy.gated else 'ungated'}: AUC {np.mean(found):.2f}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, synthetic, vowels, genes)}
+    parts = {part.__name__: part for part in (speed, synthetic, vowels, genes, exposure)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

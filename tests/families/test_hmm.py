@@ -272,6 +272,13 @@ def test_hmmlearn_models_serve_as_a_sites_local_model():
             )
 
 
+def test_sites_may_use_other_states_than_the_global_model():
+    sequences, labels = sticky_and_alternating([25] * 160, np.random.default_rng(0))
+    fitted = DistributedMixture(2, CategoricalHMM(2), local_family=CategoricalHMM(3), n_init=1)
+    fitted.fit([sequences[:80], sequences[80:]])
+    assert adjusted_rand_score(labels, fitted.predict(sequences)) == 1
+
+
 def test_mistakes_are_named():
     for make in (lambda: CategoricalHMM(0), lambda: GaussianHMM(2.5), lambda: GaussianHMM(2, 999)):
         with pytest.raises(DmcError, match="whole number"):

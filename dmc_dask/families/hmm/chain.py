@@ -75,6 +75,13 @@ class HiddenMarkov(Family[Sequences, C, S]):
         even = np.full((1, self.n_states, self.n_states), 1 / self.n_states)
         return even[:, 0], even, histogram / histogram.sum()
 
+    def inherit(self, released: C, weights: np.ndarray, virtual: Sequences) -> C:
+        return self._varied(self.survey(virtual, 0), virtual)
+
+    def _varied(self, base: C, sample: Sequences) -> C:
+        """With states that differ, since merges of another family's components start from it."""
+        return self._guess(base, sample, np.zeros(len(sample), np.intp), np.random.default_rng(0))
+
     def excerpt(self, sample: Sequences, k: int, rng: np.random.Generator) -> Sequences:
         most = max(1500, 150 * k)
         if len(sample) > most:
@@ -121,7 +128,8 @@ class HiddenMarkov(Family[Sequences, C, S]):
     def expect(
         self, components: C, log_weights: np.ndarray, block: Sequences
     ) -> tuple[np.ndarray, float, S]:
-        if self._distinct(components, block):
+        # The fused pass holds every component's sums eight times over.
+        if self.n_parameters(components) > BLOCK_CELLS or self._distinct(components, block):
             return super().expect(components, log_weights, block)
         shares, order = np.empty((len(components), len(block))), _longest_first(block)
         log_likelihood, sums = self._sweep(BOTH, components, block, order, shares, log_weights)

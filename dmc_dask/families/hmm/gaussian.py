@@ -70,7 +70,8 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         self, released: NormalChains, weights: np.ndarray, virtual: Sequences
     ) -> NormalChains:
         steps = _some_steps(virtual, _SURVEYED)
-        return self._base(virtual, _STEPS.inherit(released.normals, weights, steps))
+        base = self._base(virtual, _STEPS.inherit(released.normals, weights, steps))
+        return self._varied(base, virtual)
 
     def _base(self, sample: Sequences, steps: GaussianComponents) -> NormalChains:
         shape = (1, self.n_states, self.n_mix)
