@@ -128,7 +128,7 @@ def _sweep(
         if gain <= 1e-12:
             continue
         labels[i] = new
-        for c, sign in ((old, -1), (np.int64(new), 1)):
+        for c, sign in ((int(old), -1), (int(new), 1)):
             members[c] += sign
             for q in range(rows.shape[1]):
                 h = rows[i, q]
