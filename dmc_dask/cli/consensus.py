@@ -1,6 +1,7 @@
 """`dmc consensus` and `dmc ensemble`: the commands that share labels, not models."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -168,10 +169,14 @@ def _combine(labelings: Any, settings: Settings, weights: Any, output: str, forc
     say(f"The report is in {write_beside(output, summary, force)}")
 
 
-def _connect(access: Any, views: Any = ()) -> Any:
-    from dmc_dask.dataflow.cluster import connect
+@contextmanager
+def _connect(access: Any, views: Any = ()) -> Iterator[None]:
+    from dmc_dask.cli.display import say
+    from dmc_dask.dataflow.cluster import connect, dashboard_link
 
-    return connect(access, views)
+    with connect(access, views) as client:
+        say(f"Dashboard: {dashboard_link(client)}", stderr=True)
+        yield
 
 
 def _check_output(output: str, force: bool, inputs: list[str]) -> None:

@@ -113,7 +113,7 @@ def _add_tab(document: Any) -> None:
 
 
 def _page(scheduler: Any, variables: dict[str, Any], document: Any) -> None:
-    from bokeh.models import Div
+    from bokeh.models.widgets.markups import Div
     from distributed.dashboard.components.scheduler import env
 
     from dmc_dask.report.live import STYLE, show_runs

@@ -62,4 +62,5 @@ def _median_of_others(values: np.ndarray) -> np.ndarray:
     if n == 1:
         return values
     ordered, ranks = np.sort(values), values.argsort().argsort()
-    return sum(ordered[middle + (middle >= ranks)] for middle in ((n - 2) // 2, (n - 1) // 2)) / 2
+    low, high = (ordered[middle + (middle >= ranks)] for middle in ((n - 2) // 2, (n - 1) // 2))
+    return (low + high) / 2
