@@ -20,6 +20,7 @@ _HOMES = {
     "Reading": "io.reading",
     "Site": "dataflow.sites",
     "VonMisesFisher": "families.vmf",
+    "audit": "estimators.auditing",
     "load": "estimators.mixture",
     "simulate": "simulation",
 }

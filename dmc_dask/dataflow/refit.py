@@ -45,7 +45,7 @@ def refit(
         arguments = (settings.family, k, or_none(settings.n_virtual), n_records, merged)
         return runner.submit("draw-virtual", Refit.of, held, *arguments)
 
-    k, criterion, found = or_none(settings.n_components), {}, []
+    k, criterion, found = or_none(settings.n_components), dict[int, float](), []
     if k is None:
         most = min(MAX_CHOSEN, mean_model.n_components)
         criterion, chosen = _choose_k(runner, prepare(most), most, progress)

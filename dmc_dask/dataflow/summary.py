@@ -58,7 +58,7 @@ def summarise(
 
     progress.board.refitted(result.fit.history, model.weights)
     n_records = sum(site["records"] for site in sites.values())
-    sizes = sum(site["records"] * np.array(site["cluster_shares"]) for site in sites.values())
+    sizes = np.sum([s["records"] * np.array(s["cluster_shares"]) for s in sites.values()], axis=0)
     profiles = model.family.profile(model.components, model.weights, model.schema)
     clusters = [
         {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, DensityMixin
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.dataflow.settings import check_count, check_family
@@ -27,6 +27,7 @@ from dmc_dask.mixture.starts import stream
 class BaseMixture(Displayed, DensityMixin, BaseEstimator):
     family: Family | None
     random_state: Any
+    feature_names_in_: np.ndarray
 
     def predict(self, X: Any) -> np.ndarray:
         """Each record's most probable component; -1 for a record that says nothing."""
@@ -88,18 +89,12 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         check_family(family)
         return family
 
-    def _seed(self) -> int:
-        if isinstance(self.random_state, int | np.integer):
-            return int(self.random_state)
-        if self.random_state is None or isinstance(self.random_state, np.random.Generator):
-            return int(np.random.default_rng(self.random_state).integers(2**31))
-        return int(check_random_state(self.random_state).randint(2**31 - 1))
-
     def _adopt(self, model: Model, seed: int) -> None:
         self.model_ = model
         self.n_components_ = model.n_components
         self.n_features_in_ = len(model.schema.columns)
-        vars(self).pop("feature_names_in_", None)
+        if hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         if model.schema.named:
             self.feature_names_in_ = np.array(model.schema.columns, dtype=object)
         self._sampler = stream(seed, "sample")
@@ -127,7 +122,7 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
 
 def checked(X: Any, family: Family) -> Any:
     """Plain arrays get scikit-learn's checks and messages; anything richer gets our own."""
-    if family.sequential or hasattr(X, "columns") or getattr(family, "categorical", ()):
+    if family.sequential or hasattr(X, "columns") or hasattr(family, "categorical"):
         return X
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
         return X

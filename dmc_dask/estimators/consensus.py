@@ -14,6 +14,7 @@ from dmc_dask.dataflow.consensus import run_consensus
 from dmc_dask.errors import DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.io.atomic import Location, write_text
+from dmc_dask.mixture.starts import as_seed
 
 
 class BaseConsensus(Displayed, ClusterMixin, BaseEstimator):
@@ -44,10 +45,7 @@ class BaseConsensus(Displayed, ClusterMixin, BaseEstimator):
         return show_consensus(self.summary_, type(self).__name__) if fitted else None
 
     def _settings(self) -> Settings:
-        seed = self.random_state
-        if not isinstance(seed, int | np.integer):
-            seed = np.random.default_rng(seed).integers(1 << 32)
-        return Settings(self.n_clusters, self.method, bool(self.refine), int(seed))
+        return Settings(self.n_clusters, self.method, bool(self.refine), as_seed(self.random_state))
 
     def _combine(
         self, labelings: Any, settings: Settings, weights: Any, output: Location | None

@@ -16,6 +16,7 @@ from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location, absolute, check_target, write_text
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.runs import Run
+from dmc_dask.mixture.starts import as_seed
 from dmc_dask.privacy.policy import Privacy
 
 
@@ -96,7 +97,7 @@ class DistributedMixture(BaseMixture):
             n_virtual=self.n_virtual,
             rounds=self.rounds,
             privacy=self.privacy or Privacy(),
-            seed=self._seed(),
+            seed=as_seed(self.random_state),
             n_init=self.n_init,
             init=self.init,
             reading=self.reading or Reading(),

@@ -17,7 +17,7 @@ from dmc_dask.io.atomic import Location
 from dmc_dask.io.formats import read_model
 from dmc_dask.mixture.fitting import fit_source
 from dmc_dask.mixture.source import Source, allowed_threads
-from dmc_dask.mixture.starts import stream
+from dmc_dask.mixture.starts import as_seed, stream
 
 
 class Mixture(BaseMixture):
@@ -66,7 +66,7 @@ class Mixture(BaseMixture):
         check_count("max_iter", self.max_iter, 1, 10**6)
         if not (isinstance(self.tol, Real) and self.tol >= 0):
             raise DmcError(f"tol must be 0 or more; got {self.tol!r}.")
-        family, seed = self._family(), self._seed()
+        family, seed = self._family(), as_seed(self.random_state)
         block = as_block(checked(X, family), family)
         family.check_columns(block.schema)
         if sample_weight is not None:

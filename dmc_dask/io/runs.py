@@ -25,10 +25,10 @@ class Run:
 
 def write_run(run: Run, folder: Path) -> None:
     """Fill a folder that `staged` will put in place."""
-    files = {f"releases/{release.site}.json": release for release in run.releases}
-    later = {f"rounds/{r.round}/{r.site}.json": r for r in run.round_releases}
-    for name, release in {**files, **later}.items():
-        _write(folder / name, release_json(release))
+    for release in run.releases:
+        _write(folder / f"releases/{release.site}.json", release_json(release))
+    for later in run.round_releases:
+        _write(folder / f"rounds/{later.round}/{later.site}.json", release_json(later))
     _write(folder / "model.json", model_json(run.model))
     _write(folder / "summary.json", json.dumps(run.summary, indent=2, ensure_ascii=False) + "\n")
 

@@ -96,7 +96,7 @@ def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:
 def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
     """k-means++ over the components, with the divergence as the squared distance."""
     distances = _distances(bundles)
-    seeds, nearest = [], np.ones(len(distances))
+    seeds, nearest = list[int](), np.ones(len(distances))
     while len(seeds) < k and nearest.any():
         seeds.append(_pick(bundles.weights * nearest, rng))
         nearest = distances[:, seeds].min(axis=1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,13 @@ def stream(seed: int, *path: str | int) -> np.random.Generator:
     """An independent generator for each path, whatever the order in which they are asked for."""
     digest = hashlib.sha256(repr((int(seed), *map(str, path))).encode()).digest()
     return np.random.default_rng(int.from_bytes(digest))
+
+
+def as_seed(random_state: Any) -> int:
+    """An integer as it is; one drawn from a Generator or RandomState; for None, a fresh one."""
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(np.random.default_rng(random_state).integers(1 << 31))
 
 
 def sample_size(k: int) -> int:
