@@ -18,8 +18,11 @@ from dmc_dask import (
     Gaussian,
     GaussianHMM,
     Privacy,
+    Reading,
     VonMisesFisher,
 )
+from dmc_dask.dataflow.site_tasks import release_task
+from dmc_dask.dataflow.sites import Holding
 from dmc_dask.estimators.auditing import audit
 from dmc_dask.families.convert import as_block
 from dmc_dask.mixture.source import Source
@@ -112,6 +115,7 @@ def gate_time():
         rng.normal(size=(500_000, 16)) + rng.normal(size=(10, 16))[rng.integers(10, size=500_000)]
     )
     for title, records, family, k in (
+        ("cytometry, from its file", data_folder() / "hipc_cytometry/stanford.csv", Gaussian(), 10),
         ("cytometry, one laboratory", features(laboratories()[2]), Gaussian(), 10),
         ("pendigits, a fifth, full", features(table("pendigits"))[::5], Gaussian(), 10),
         (
@@ -125,10 +129,12 @@ def gate_time():
         ("mvad", sequences("mvad"), CategoricalHMM(5), 4),
         ("japanese_vowels", sequences("japanese_vowels"), GaussianHMM(5), 9),
     ):
-        records, times = block(records, family), np.empty((5, 2))
+        times = np.empty((5, 2))
+        holding = Holding("site", records, Reading(ignore="label"))
         for repeat, gated in np.ndindex(times.shape):
             start = time.process_time()
-            release(records, Request(family, k, privacy=Privacy() if gated else Privacy.off()))
+            request = Request(family, k, privacy=Privacy() if gated else Privacy.off())
+            release_task(holding, request, None)
             times[repeat, gated] = time.process_time() - start
         without, gated = times.min(axis=0)
         print(f"{title:34} {without:.3f}   {gated:.3f}   {gated / without - 1:+.0%}", flush=True)

@@ -271,9 +271,11 @@ def fences(
 ) -> np.ndarray:
     """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
     ordered = np.sort(values, axis=0)  # NaN sorts last
-    count = np.maximum((~np.isnan(values)).sum(axis=0, keepdims=True), 1)
+    gaps = np.isnan(ordered).sum(axis=0) if np.isnan(ordered[-1]).any() else 0
+    count = np.maximum(len(ordered) - gaps, 1)
     rank = np.minimum(support.records - 1, count // 4)
-    low, high = (np.take_along_axis(ordered, at, axis=0)[0] for at in (rank, count - 1 - rank))
+    columns = (np.arange(ordered.shape[1]),) if np.ndim(rank) else ()
+    low, high = ordered[rank, *columns], ordered[count - 1 - rank, *columns]
     margin = reach * np.maximum(high - low, least_width)
     return np.array([low - margin, high + margin])
 

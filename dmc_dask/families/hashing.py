@@ -45,6 +45,8 @@ def count_votes(prints: np.ndarray) -> np.ndarray:
 
     Where most records are unique, copies of one are the same person, and count once.
     """
+    if np.diff(np.sort(prints)).all():
+        return np.ones(len(prints))
     _, first, inverse, copies = np.unique(prints, True, True, True)
     if (copies == 1).sum() < len(prints) / 2:
         return np.ones(len(prints))

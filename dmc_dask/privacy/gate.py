@@ -29,6 +29,7 @@ from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
 
 _MAX_STRAYS = 10_000
+_SCORED = 4000  # the most records behind the stated log-privacy
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,7 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     counts = policy.min_records + surplus / surplus.sum() * spare
     model = Model.of_counts(local.family, local.schema, counts, components)
 
-    bits = np.sort(record_bits(model, records.sample))
+    bits = np.sort(record_bits(model, records.sample[:: len(records.sample) // _SCORED + 1]))
     trim = min(max(policy.min_records, len(bits) // 100), len(bits) // 4)
     bits = np.clip(bits, bits[trim], bits[-1 - trim])
     log_privacy = round(float(rng.normal(bits.mean(), bits.std() / np.sqrt(len(bits)))), 2)
@@ -112,15 +113,13 @@ def _gate_components(
     grouping = group(local, sample, policy.support, _salt(secret), merge=True)
     if grouping is None:
         return None
-    return _gate_groups(source, sample, grouping, secret)
+    return _gate_groups(source, grouping, secret)
 
 
-def _gate_groups(
-    source: Source, sample: Block, grouping: Grouping, secret: bytes
-) -> tuple[Components, _Tally]:
+def _gate_groups(source: Source, grouping: Grouping, secret: bytes) -> tuple[Components, _Tally]:
     """Components estimated afresh from the groups, with noise."""
     family, model = grouping.model.family, grouping.model[grouping.kept]
-    components = family.reset(model.components, *grouping(sample, sample.fingerprints()))
+    components = family.reset(model.components, *grouping.members)
     found = _tally_groups(source, grouping, replace(model, components=components), secret)
     counts, (rng,) = found.totals.counts, found.noise().spawn(1)
     statistics = family.protect(components, counts, found.totals.statistics, rng)
@@ -167,7 +166,7 @@ def release_round(
     elif model.family.allows_missing and model.family.closed_form:
         # Missing cells would enter the statistics as the coordinator's model predicts them, and
         # a hostile one could magnify a single record that way.
-        components, found = _gate_groups(records.source, records.sample, grouping, secret)
+        components, found = _gate_groups(records.source, grouping, secret)
         counts[grouping.kept] = _noisy(sizes := found.sizes, policy, found.noise())
         position = np.maximum(np.cumsum(grouping.kept) - 1, 0)
         statistics = implied_statistics(model, components[position], counts)
@@ -229,7 +228,9 @@ def _secret(records: SiteRecords, model: Model, policy: Privacy, number: int) ->
     """
     settings = repr((records.site, model.family, policy, number)).encode()
     arrays = [model.weights, *(array for _, array in model.components.items())]
-    rounded = [(np.ascontiguousarray(a).view(np.uint64) >> np.uint64(36)).tobytes() for a in arrays]
+    values = np.concatenate([array.ravel() for array in arrays])
+    held = np.flatnonzero(values != 0)
+    rounded = held.tobytes(), (values[held].view(np.uint64) >> np.uint64(36)).tobytes()
     return _digest(settings, records.sample.fingerprints().tobytes(), *rounded)
 
 

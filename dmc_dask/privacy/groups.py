@@ -29,6 +29,8 @@ class Grouping:
     kept: which of its components are groups. Records drawn for another are left out.
     lowest: the least log density, per step, at which a record counts for its group.
     copies: the sorted fingerprints of often repeated records, and the weight of each copy.
+    members: the distinct records of the sample as they count, and their groups.
+    sampled: the sample's fingerprints, and what `_draw` gave for it.
     """
 
     model: Model
@@ -38,11 +40,12 @@ class Grouping:
     censor: Censor
     lowest: float
     copies: tuple[np.ndarray, np.ndarray]
+    members: tuple[Block, np.ndarray]
+    sampled: tuple[np.ndarray, np.ndarray, np.ndarray]
 
     def __call__(self, block: Block, prints: np.ndarray) -> tuple[Block, np.ndarray]:
         """The records as they may count, with weight 0 if left out, and their groups."""
-        scores = self.model.family.log_density(self.model.components, block)
-        drawn, own = _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
+        drawn, own = self._drawn(block, prints)
         groups = np.maximum(np.cumsum(self.kept) - 1, 0)[drawn]
         weights = self.kept[drawn] * (_per_step(own, block) >= self.lowest)
         repeated, factors = self.copies
@@ -51,6 +54,12 @@ class Grouping:
             weights = weights * np.where(repeated[at] == prints, factors[at], 1)
         block = self.screen(block.reweighted(weights), groups, own)
         return self.censor(block, groups), groups
+
+    def _drawn(self, block: Block, prints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if np.array_equal(prints, self.sampled[0]):  # a small site is its own sample
+            return self.sampled[1:]
+        scores = self.model.family.log_density(self.model.components, block)
+        return _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
 
 
 def group(
@@ -67,29 +76,37 @@ def group(
     while kept.any():
         drawing = kept if merge else np.ones_like(kept)
         drawn, own = _draw(scores[drawing], model.log_weights[drawing], uniforms)
-        drawn = np.flatnonzero(drawing)[drawn]
+        sampled, drawn = (prints, drawn, own), np.flatnonzero(drawing)[drawn]
         # A few far records could stretch the small group that they join, and so pass its screen.
         density = _per_step(own, sample)
         lowest = fences(density[votes > 0], support, _LEAST_NATS, reach=0.5)[0]
         member = kept[drawn] & (density >= lowest)
         sizes = np.bincount(drawn, votes * member, len(kept))[kept]
         if sizes.min() >= support.records:
-            members, groups = sample[member], (np.cumsum(kept) - 1)[drawn[member]]
+            members, groups = _some(sample, member), (np.cumsum(kept) - 1)[drawn[member]]
             once = votes[member] > 0
             screen = model.family.screen(
-                model.components[kept], members[once], groups[once], support
+                model.components[kept], _some(members, once), groups[once], support
             )
             members = screen(members, groups, own[member])
             counted = once & (members.record_weights() > 0)
             sizes = np.bincount(groups[counted], minlength=len(sizes))
             if sizes.min() >= support.records:
-                blank = censor(members[counted], groups[counted], len(sizes), support)
                 copies = _copies(prints[member], once, sizes[groups] / support.records)
-                return Grouping(model[drawing], kept[drawing], salt, screen, blank, lowest, copies)
+                members, groups = _some(members, counted), groups[counted]
+                blank = censor(members, groups, len(sizes), support)
+                rules = (salt, screen, blank, lowest, copies)
+                return Grouping(
+                    model[drawing], kept[drawing], *rules, (blank(members, groups), groups), sampled
+                )
         # Only the smaller half go at once, since their records may lift the others.
         small = np.argsort(sizes, kind="stable")[: -(-(sizes < support.records).sum() // 2)]
         kept[np.flatnonzero(kept)[small]] = False
     return None
+
+
+def _some(block: Block, chosen: np.ndarray) -> Block:
+    return block if chosen.all() else block[np.flatnonzero(chosen)]
 
 
 def _per_step(log_densities: np.ndarray, block: Block) -> np.ndarray:

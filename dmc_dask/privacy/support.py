@@ -56,7 +56,8 @@ def censor(sample: Block, groups: np.ndarray, k: int, support: Support) -> Censo
         own = groups[record]
         if not numbers.all():
             table = replace(table, values=np.where(numbers[own], table.values, np.nan))
-        table = replace(table, codes=recoded[own[:, None], table.codes].astype(np.int32))
+        if table.codes.size:
+            table = replace(table, codes=recoded[own[:, None], table.codes].astype(np.int32))
         return replace(block, steps=table) if isinstance(block, Sequences) else table
 
     return blank

@@ -95,5 +95,4 @@ def rank_of_added(name, answers, privacy, trials):
 @pytest.mark.parametrize("name", MAKERS)
 def test_the_added_record_is_not_picked_out_from_its_like(name, answers):
     gated, exact = (rank_of_added(name, answers, p, 20) for p in (DEFAULT, Privacy.off()))
-    print(name, answers.__name__, gated, exact)
     assert gated < 0.9 and gated < exact

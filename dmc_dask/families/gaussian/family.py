@@ -17,7 +17,6 @@ from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.kmeans import kmeans
-from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
 COVARIANCES = ("full", "tied", "diag", "spherical")
@@ -112,10 +111,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         first = GaussianComponents(
             means, self._independent(variances, base.floor), base.floor, base.constant
         )
-        shares = one_hot(groups, k) * sample.record_weights()
-        counts = np.maximum(shares.sum(axis=1), 1e-300)
+        counts = np.maximum(np.bincount(groups, sample.record_weights(), k), 1e-300)
         for _ in range(steps):
-            first = self.maximise(first, counts, sweep.tally(first, sample, shares))
+            first = self.maximise(first, counts, self.group_statistics(first, sample, groups))
         return first
 
     def _independent(self, variances: np.ndarray, floor: np.ndarray) -> np.ndarray:
@@ -237,7 +235,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         """Leave out what lies beyond its group in any column, or far from the group's core."""
         k, d = components.means.shape
         least_width = 3 * np.sqrt(components.floor)
-        box = np.array([fences(sample.values[groups == j], support, least_width) for j in range(k)])
+        by_group = sample.values.take(np.argsort(groups.astype(np.int16), kind="stable"), axis=0)
+        runs = np.split(by_group, np.cumsum(np.bincount(groups, minlength=k))[:-1])
+        box = np.array([fences(run, support, least_width) for run in runs])
         boxed = protection.near(sample.values, groups, box, components, np.full(k, np.inf))
         counts = np.maximum(np.bincount(groups[boxed], minlength=k), 1.0)
         shape = Gaussian("full" if self.correlated else "diag")
@@ -274,6 +274,13 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
             components, sample, groups, len(components), 1 if sample.complete else 15
         )
 
+    def group_statistics(
+        self, components: GaussianComponents, block: Table, groups: np.ndarray
+    ) -> Moments:
+        if not block.complete:
+            return super().group_statistics(components, block, groups)
+        return protection.group_moments(components, block.values, block.record_weights(), groups)
+
     def protect(
         self,
         components: GaussianComponents,
@@ -290,7 +297,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         self, components: GaussianComponents, statistics: Moments, rng: np.random.Generator
     ) -> GaussianComponents:
         absent = statistics.observed == 0
-        known = ~absent.all(axis=0)
+        known = np.count_nonzero(~absent, axis=0) > 0
         return replace(
             components.without(absent),
             floor=components.floor * known * rng.lognormal(-0.25, 0.25, len(known)),

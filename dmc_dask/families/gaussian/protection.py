@@ -82,6 +82,46 @@ def _wishart_roots(freedom: np.ndarray, d: int, rng: np.random.Generator) -> np.
     return roots / np.sqrt(freedom)[:, None, None]
 
 
+def group_moments(
+    components: GaussianComponents, values: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> Moments:
+    """Of complete rows that each belong to one group, at a cost that does not grow with k."""
+    means = np.ascontiguousarray(components.filled[0])
+    values, weights = (np.require(a, np.float64, ["C", "W"]) for a in (values, weights))
+    first, second = _group_sums(
+        values, weights, groups.astype(np.int64), means, components.correlated
+    )
+    counts = np.bincount(groups, weights, len(means))[:, None] * np.ones(means.shape)
+    return Moments(first, second if components.correlated else second[:, 0], counts)
+
+
+@kernel
+def _group_sums(
+    values: np.ndarray, weights: np.ndarray, groups: np.ndarray, means: np.ndarray, correlated: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    k, d = means.shape
+    first, second, deviation = (
+        np.zeros((k, d)),
+        np.zeros((k, d if correlated else 1, d)),
+        np.empty(d),
+    )
+    for i in range(len(values)):
+        g, weight = groups[i], weights[i]
+        if weight == 0:
+            continue
+        for j in range(d):
+            deviation[j] = values[i, j] - means[g, j]
+            first[g, j] += weight * deviation[j]
+        for j in range(d):
+            if correlated:
+                own = deviation[j]
+                for p in range(d):
+                    second[g, j, p] += weight * (own * deviation[p])
+            else:
+                second[g, 0, j] += weight * deviation[j] ** 2
+    return first, second
+
+
 def distance_limits(counts: np.ndarray, d: int) -> np.ndarray:
     """The largest squared Mahalanobis distance at which a record may count for its group."""
     # The first is far out for a Gaussian. Within the second, a record hides in the noise.

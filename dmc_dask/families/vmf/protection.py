@@ -16,12 +16,13 @@ def blur(
     counts: np.ndarray, exact: SquaredResultants, text: bool, rng: np.random.Generator
 ) -> np.ndarray:
     """Each group's mean record, with one standard error of noise. Withheld terms stay zero."""
+    if text:
+        noisy = _blur_terms(counts, exact, rng)
+        noisy /= np.maximum(row_lengths(noisy) * (1 + 1 / counts), 1)[:, None]
+        return noisy
+
     sizes = counts[:, None]
     means, second = exact.sums / sizes, exact.squares / sizes
-    if text:
-        noisy = _blur_terms(means, np.sqrt(second / sizes), rng)
-        return noisy / np.maximum(row_lengths(noisy) * (1 + 1 / counts), 1)[:, None]
-
     held = second > 0
     variances = np.maximum(second - means**2, 0)
     own = variances.sum(axis=1)
@@ -40,12 +41,15 @@ def blur(
     return directions * np.sqrt(np.abs(1 - slack))[:, None]
 
 
-def _blur_terms(means: np.ndarray, errors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    held = errors > 0
-    noisy = np.zeros(means.shape)
-    noisy[held] = rng.normal(means[held], errors[held])
+def _blur_terms(
+    counts: np.ndarray, exact: SquaredResultants, rng: np.random.Generator
+) -> np.ndarray:
+    held, means = np.nonzero(exact.squares > 0), np.zeros(exact.sums.shape)
+    sums, errors = exact.sums[held], np.sqrt(exact.squares[held])
+    noisy = rng.normal(sums, errors)
     # Terms near the threshold thus come and go, and one that appears does not mark a new record.
-    return np.where(noisy * np.sign(means) > _FAINT * errors, noisy, 0)
+    means[held] = noisy * (noisy * np.sign(sums) > _FAINT * errors) / counts[held[0]]
+    return means
 
 
 def blur_frequencies(shares: np.ndarray, one: float, rng: np.random.Generator) -> np.ndarray:
