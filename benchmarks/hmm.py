@@ -191,7 +191,7 @@ def read_vowels():
     return sequences, grouped["label"].first().to_numpy()
 
 
-def vowels(seeds=5):
+def vowels(seeds=3):
     print("japanese_vowels, NMI")
     compare(GaussianHMM(), 9, *read_vowels(), 3, seeds)
 
@@ -211,7 +211,7 @@ def genes():
         print(f"  NMI {nmi(table['label'], found):.3f}, {per_step:.4f} nats per step")
 
 
-def exposure(seeds=5):
+def exposure(seeds=3):
     """How well members can be told from others, when half of the sequences make one site."""
     mvad = pd.read_csv(data_folder() / "mvad" / "mvad.csv").groupby("sequence")["symbol"]
     for name, family, k, sequences in [
