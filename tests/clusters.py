@@ -19,6 +19,9 @@ PATIENCE = 240  # seconds; only a hang takes this long, even on a busy machine
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 SITES = ("north", "south", "east")
 
+# A job started in the background ignores SIGINT, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def free_port():
     with socket.socket() as probe:
@@ -32,6 +35,12 @@ def until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.05)
     return value
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def write_sites(folder, names=SITES, n=400, d=3):

@@ -84,7 +84,8 @@ def _threads_by_site(sites: Sequence[Site], cores: int) -> dict[Any, Any]:
 @contextmanager
 def _remote(access: Access) -> Iterator[Client]:
     address, security = secured(access.scheduler or "", "client")
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # the command reports faults
+    for name in ("distributed", "distributed.client"):  # the command reports faults itself
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         patience = min(access.timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
         client = Client(address, security=security, timeout=patience)

@@ -54,9 +54,8 @@ def refit(
     shared = prepare(k)
     if merged and not found and k > finest:  # further components could only fit the gate's noise
         k = min(k, max(finest, runner.submit("count-distinct", Refit.n_distinct, shared).result()))
-    pending = [
-        runner.submit("restart", Refit.restart, shared, k, i) for i in range(settings.n_init)
-    ]
+    starts = [(shared, k, i) for i in range(settings.n_init)]
+    pending = runner.spread("restart", Refit.restart, starts)
     restarts = progress.gather("Searching for the best start", runner, pending)
     with progress.stage("Refitting on virtual records") as step:
         fit, n_virtual = runner.submit("converge", Refit.converge, shared, restarts, found).result()
@@ -69,8 +68,8 @@ def refit(
                 batches[i * len(batches) // n_tasks : (i + 1) * len(batches) // n_tasks]
                 for i in range(n_tasks)
             ]
-            arguments = (VirtualSample.expect, held, model, n_virtual)
-            pending = [runner.submit("virtual-e-step", *arguments, share) for share in shares]
+            calls = [(held, model, n_virtual, share) for share in shares]
+            pending = runner.spread("virtual-e-step", VirtualSample.expect, calls)
             step()
             totals = total(chain.from_iterable(runner.gather(pending)))
             history.append(totals.log_likelihood / totals.counts.sum())
@@ -92,7 +91,7 @@ def _choose_k(
     with progress.stage("Choosing the number of clusters") as step:
         for first in range(1, most + 1, PATIENCE):
             tried = range(first, min(first + PATIENCE, most + 1))
-            pending = [runner.submit("choose-k", Refit.criterion, shared, k) for k in tried]
+            pending = runner.spread("choose-k", Refit.criterion, [(shared, k) for k in tried])
             for k, (value, model) in zip(tried, runner.gather(pending), strict=True):
                 criterion[k], models[k] = value, model
                 step()

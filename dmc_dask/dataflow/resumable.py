@@ -24,9 +24,9 @@ def fit_and_label(flow: Flow, sites: Sequence[Site], folder: Path) -> Run:
     try:
         run = flow.fit(sites, notes=journal.folder / "withheld")
     except DmcError as error:
-        # A mistake in one's own files leaves nothing behind. Others' releases may be dear.
-        dear = attendance.has_asked and (remote or isinstance(error, SiteError))
-        if not (dear or journal.resumed):
+        # A mistake in one's own files leaves nothing behind. Other releases may be dear.
+        dear = remote or flow.settings.privacy.epsilon or isinstance(error, SiteError)
+        if not ((dear and attendance.has_asked) or journal.resumed):
             journal.discard()
         raise
     stores = label(attendance, run.model, sites, folder / "labels", journal.run)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 from dmc_dask import __version__
@@ -48,6 +49,10 @@ class Runner(ABC):
 
     @abstractmethod
     def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]: ...
+
+    def spread(self, stage: str, task: Callable[..., Any], calls: Iterable[tuple]) -> list[Future]:
+        """Run task(*call) for each call, side by side."""
+        return [self.submit(stage, task, *call) for call in calls]
 
     def faults(self, sites: Sequence[Site]) -> dict[str, str]:
         """Why any of the sites cannot be asked."""
@@ -120,6 +125,17 @@ class ClientRunner(Runner):
     def submit(self, stage: str, task: Callable[..., Any], *args: Any) -> Future:
         return self._submit(stage, (task, *args), workers=self._watch.roster.for_computing())
 
+    def spread(self, stage: str, task: Callable[..., Any], calls: Iterable[tuple]) -> list[Future]:
+        roster = self._watch.roster
+        if len(roster.fit) < 2 or roster.for_computing():
+            return super().spread(stage, task, calls)
+        # Dask would queue them all at the one worker that has their shared argument.
+        threads = sorted((i, a) for a in roster.fit for i in range(roster.workers[a]["nthreads"]))
+        return [
+            self._submit(stage, (task, *call), preferred=[address])
+            for call, (_, address) in zip(calls, cycle(threads))
+        ]
+
     def faults(self, sites: Sequence[Site]) -> dict[str, str]:
         roster = self._watch.refresh()
         restarting = {s.name for s in sites if self._watch.expects(s.name)} - roster.holders.keys()
@@ -172,7 +188,12 @@ class ClientRunner(Runner):
             future.release()  # else losing the worker would have the site answer again
 
     def _submit(
-        self, stage: str, call: tuple, site: Site | None = None, workers: list[str] | None = None
+        self,
+        stage: str,
+        call: tuple,
+        site: Site | None = None,
+        workers: list[str] | None = None,
+        preferred: list[str] | None = None,
     ) -> Future:
         future = self.client.submit(
             on_version,
@@ -182,7 +203,8 @@ class ClientRunner(Runner):
             key=f"{stage}-{uuid.uuid4().hex}",
             # Resources bind a task even across a worker's restart; worker names do not.
             resources={site_resource(site.name): 1} if site else None,
-            workers=workers,
+            workers=workers or preferred,
+            allow_other_workers=bool(preferred),
         )
         self._watch.add(future, site, workers)
         return future

@@ -71,9 +71,10 @@ def reaching(url: Location) -> Iterator[None]:
     """Each store's client has errors of its own, such as for want of credentials."""
     try:
         yield
-    except (DmcError, OSError):
-        raise
     except Exception as error:
+        denied = isinstance(error, PermissionError) and is_url(url)
+        if isinstance(error, DmcError | OSError) and not denied:
+            raise
         cause = str(error).rstrip(".")
         raise DmcError(f"{url}: {cause}. Check the store's address and credentials.") from None
 

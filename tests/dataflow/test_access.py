@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import dask
 import pytest
-from distributed import Client, LocalCluster, Security
+from distributed import LocalCluster, Security
 
 from dmc_dask import DistributedMixture
 from dmc_dask.dataflow.access import Access, secured
 from dmc_dask.dataflow.cluster import connect
+from dmc_dask.dataflow.sites import Holding
+from dmc_dask.dataflow.worker import serve
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import refuse_credentials, write_text
 from dmc_dask.io.certificates import write_certificates
 from dmc_dask.io.formats import read_model
+from tests.clusters import free_port
 
 FAR = ["tcp://192.0.2.1:8786", "0.0.0.0:8786", "tcp://[::]:1", "tcp://127.0.0.1.example.org:1"]
 
@@ -35,6 +38,12 @@ def test_loopback_needs_no_tls(address):
 def test_a_malformed_address_is_explained(address):
     with pytest.raises(DmcError, match="HOST:PORT"):
         secured(address, "client")
+
+
+def test_a_worker_will_not_listen_beyond_loopback_in_plain_text(tmp_path):
+    holding = Holding("north", "north.csv", home=tmp_path)
+    with pytest.raises(DmcError, match="does not use TLS"):
+        serve(Access(f"tcp://127.0.0.1:{free_port()}", timeout=1), holding, print, "0.0.0.0:0")
 
 
 def access_of(folder, address):
@@ -79,8 +88,7 @@ def test_certificates_need_usable_names(tmp_path, sites, message):
     "url", ["memory://user:hush@host/a.csv", "memory://host/a.csv?X-Amz-Signature=hush"]
 )
 def test_a_credential_in_a_url_enters_no_task(url):
-    options = {"n_workers": 0, "processes": False, "dashboard_address": None, "host": "127.0.0.1"}
-    with Client(**options) as client:
+    with connect() as client:
         with pytest.raises(DmcError, match="holds a credential") as caught:
             DistributedMixture(2).fit([url])
         assert not client.cluster.scheduler.transition_log

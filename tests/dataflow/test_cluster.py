@@ -6,7 +6,6 @@ import struct
 from urllib.parse import quote
 from urllib.request import urlopen
 
-import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -14,6 +13,7 @@ import pandas as pd
 import pytest
 from distributed import WorkerPlugin, get_task_stream
 from sklearn.metrics import adjusted_rand_score
+from threadpoolctl import threadpool_limits
 
 from dmc_dask import DistributedMixture, Site
 from dmc_dask.errors import DataError, SiteError
@@ -77,8 +77,8 @@ def test_the_model_does_not_depend_on_the_scheduler(cluster):
     files = [cluster.folder / f"{name}.csv" for name in NAMES]
     mixture = DistributedMixture(3, n_virtual=100_000, rounds=1, random_state=7)
     models = set()
-    for scheduler in ("synchronous", "threads"):
-        with dask.config.set(scheduler=scheduler):
+    for threads in (1, 3):  # one at a time, and side by side
+        with threadpool_limits(threads):
             models.add(model_json(mixture.fit(files).model_))
     with cluster.client.as_current(), get_task_stream(cluster.client) as stream:
         models.add(model_json(mixture.fit(REMOTE).model_))
@@ -97,6 +97,7 @@ def test_each_partition_of_a_collection_is_a_site(cluster, kind):
     if kind == "array":
         parts, lazy = [part.to_numpy() for part in parts], da.from_array(frame.values, (200, 2))
     expected = model_json(DistributedMixture(3).fit(parts).model_)
+    assert model_json(DistributedMixture(3).fit(lazy).model_) == expected
     with cluster.client.as_current():
         assert model_json(DistributedMixture(3).fit(lazy).model_) == expected
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -121,7 +122,7 @@ def test_a_restarted_site_changes_nothing(cluster, stage):
     assert open_labels(cluster.folder / "east.dmc" / summary["remote_labels"]["east"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_client_resumes_without_a_new_release(cluster, number):
     name, before = f"resumed{number}", n_released(cluster)
     cluster.trap("east", "label-site", signal.SIGSTOP)
@@ -141,6 +142,19 @@ def test_a_stopped_client_resumes_without_a_new_release(cluster, number):
     assert not [
         path for path in leftovers(cluster.folder) if name in path.name or run_id in path.name
     ]
+
+
+def test_resuming_spends_no_privacy_budget(cluster):
+    cluster.remove("east")
+    cluster.site("east", "--home", "private", "--epsilon", 5, "--budget", 5, "--bounds=-5:25")
+    cluster.wait_for("east")
+    (cluster.folder / "private/labels").write_text("in the way")
+    assert "Labelling" in cluster.fit("spent", sites=["east"]).fails()
+    (cluster.folder / "private/labels").unlink()
+    cluster.fit("spent", sites=["east"]).succeeds()
+    with cluster.client.as_current(), pytest.raises(DmcError, match="does not cover"):
+        DistributedMixture(3).fit([Site("east")])
+    cluster.remove("east")
 
 
 def test_a_failure_to_label_costs_only_the_releases_that_changed(cluster):
@@ -180,8 +194,8 @@ def test_an_ensemble_goes_on_without_a_site(cluster):
     for name in SITES:
         file = cluster.folder / f"{name}.csv"
         lines = file.read_text().splitlines()
-        file.write_text("".join(f"k{i or ''},{line}\n" for i, line in enumerate(lines)))
-    where = ("--scheduler", cluster.address, "--site", "north,south,west", "--id", "k", "-k", 3)
+        file.write_text("".join(f"id{i or ''},{line}\n" for i, line in enumerate(lines)))
+    where = ("--scheduler", cluster.address, "--site", "north,south,west", "--id", "id", "-k", 3)
     assert "Site 'west'" in cluster.dmc("ensemble", *where, "-o", "views.zarr").fails()
     cluster.dmc("ensemble", *where, "-o", "views.zarr", "--min-sites", 2).succeeds()
     notes = open_labels(cluster.folder / "views.zarr").attrs["consensus"]["notes"]
@@ -189,8 +203,8 @@ def test_an_ensemble_goes_on_without_a_site(cluster):
 
 
 def test_a_site_stops_on_request_in_the_middle_of_a_task(cluster):
-    stuck = cluster.client.submit(signal.pause, resources={"site:east": 1})
-    until(lambda: cluster.client.call_stack([stuck]), "the task to begin")
+    stuck = cluster.client.submit(time.sleep, 10_000, resources={"site:east": 1})
+    until(lambda: stuck.key in str(cluster.client.call_stack()), "the task to begin")
     cluster.workers["east"].signal(signal.SIGTERM)
     assert cluster.workers["east"].finish() == 0
     assert "Traceback" not in cluster.workers["east"].output

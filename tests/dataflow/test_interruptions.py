@@ -1,22 +1,25 @@
 """`dmc fit` on its embedded cluster, and writers that are killed or run out of disk."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
+from dmc_dask.dataflow.cluster import MANY_SITES
 from dmc_dask.io.atomic import check_target, staged, write_text
-from tests.clusters import Processes, leftovers, write_sites
+from tests.clusters import Processes, is_alive, leftovers, until, write_sites
 
 FIT = ("fit", "north.csv", "south.csv", "-k", 3, "-o")
 # Runs `dmc`, with a statement in place of the function that it names.
 PATCHED = """
 import os, signal, threading, time
 from dmc_dask.cli import main
-from dmc_dask.dataflow import site_tasks
+from dmc_dask.dataflow import owner, site_tasks
 from dmc_dask.io import runs
 def patch(*arguments, **options):
     {statement}
@@ -94,10 +97,27 @@ def test_a_run_killed_while_writing_is_resumed_and_harms_nothing(processes, tmp_
     assert killed.finish() == -signal.SIGKILL
     assert contents(tmp_path / "run") == earlier
 
-    patched(processes, "site_tasks.fit_and_release", "raise SystemError", *again).succeeds()
+    patched(processes, "owner._let_out", "raise SystemError", *again).succeeds()
     processes.dmc(*FIT, "fresh", "--rounds", 1).succeeds()
     for file in ("model.json", "releases/north.json", "rounds/1/north.json", "withheld/north.json"):
         assert (tmp_path / "run" / file).read_text() == (tmp_path / "fresh" / file).read_text()
+    assert not leftovers(tmp_path)
+
+
+@pytest.mark.slow
+def test_many_sites_get_processes_that_listen_on_loopback_and_end_with_the_run(processes, tmp_path):
+    names = [f"site{i}" for i in range(MANY_SITES)]
+    write_sites(tmp_path, names, n=40)
+    fit = ("fit", *(f"{name}.csv" for name in names), "-k", 3, "-o", "run")
+    cores = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"], "2")
+    run = processes.dmc(*fit, env=cores).wait_for("Fitting at the sites")
+    children = psutil.Process(run.popen.pid).children(recursive=True)
+    assert len(children) >= 2 and {address.ip for address in run.listeners()} == {"127.0.0.1"}
+    os.killpg(run.popen.pid, signal.SIGINT)  # as a terminal does
+    assert run.finish() == 130 and "Traceback" not in run.output, run.output
+    until(lambda: not any(map(is_alive, children)), "the workers to end")
+    assert "Traceback" not in processes.dmc(*fit, env=cores).succeeds()
+    assert len(list((tmp_path / "run/labels").iterdir())) == MANY_SITES
     assert not leftovers(tmp_path)
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.clusters import BIN, SITES, Processes, free_port, until, write_sites
+from tests.clusters import BIN, SITES, Processes, free_port, is_alive, until, write_sites
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -76,7 +76,8 @@ class Host(Processes):
 
 def test_dockerfile(tmp_path, program):
     file = Path(shutil.copy(DEPLOY / "Dockerfile", tmp_path))
-    check_strictly([program("hadolint"), file], file, "WORKDIR", "WORKDRI")
+    command = [program("dockerfile-utils"), "lint", file]
+    assert not check_strictly(command, file, "--from", "--form")  # not even a warning
 
 
 def test_the_image_has_what_its_build_needs(tmp_path, program):
@@ -250,4 +251,4 @@ def test_a_slurm_pool_with_a_systemd_site(tmp_path):
         assert release["privacy"]["min_records"] == 20
         pool.signal(signal.SIGTERM)
         assert pool.finish() == 0 and site.finish() == 0
-        until(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE, "the job's end")
+        until(lambda: not is_alive(job), "the job's end")

@@ -9,7 +9,6 @@ import signal
 import subprocess
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from dmc_dask import DistributedMixture
@@ -23,6 +22,10 @@ SCHEDULER = "10.77.0.1"  # exists only within the namespaces
 CONFINE = (
     'mount --bind "sites/$0" own && mount -t tmpfs none sites && '
     'exec setpriv --bounding-set=-all --inh-caps=-all --no-new-privs "$@"'
+)
+IN_PYTHON = (
+    "import distributed, dmc_dask as d; "
+    f"c = distributed.Client('{SCHEDULER}:8786'); d.DistributedMixture(3).fit([d.Site('north')])"
 )
 
 
@@ -107,7 +110,7 @@ class Network(Processes):
             (self.folder / f"{name}.csv").rename(self.folder / f"sites/{name}/{name}.csv")
             for name in SITES
         ]
-        values = [pd.read_csv(file, float_precision="round_trip").to_numpy() for file in files]
+        values = [np.loadtxt(file, delimiter=",", skiprows=1) for file in files]
         return np.concatenate(values).ravel(), model_json(DistributedMixture(3).fit(files).model_)
 
     def capture(self, fit):
@@ -145,6 +148,8 @@ def test_no_record_is_on_the_wire_and_traffic_stays_flat(network):
 
     fit = network.launch("tcp", lambda _: ["--insecure"])
     assert "does not use TLS" in fit().fails()
+    python = network.on("coordinator", "python", "-c", IN_PYTHON)
+    assert python.finish() and "does not use TLS" in python.output
     few, model = network.capture(lambda: fit("--insecure"))
     assert model == expected and b"fit-site" in few
     assert count_values(values, few) == 0
