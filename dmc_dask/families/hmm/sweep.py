@@ -253,10 +253,11 @@ def _turn(
         if mode == BOTH:
             log_likelihood += weights[i] * per_sequence[lane]
         for c in range(len(shares)):
-            if mode == BOTH:
-                shares[c, lane] *= weights[i] if shares[c, lane] > NEGLIGIBLE else 0.0
-            if mode in (SCORE, BOTH):
+            if mode == SCORE:
                 outside[c, i] = shares[c, lane]
+            elif mode == BOTH:
+                outside[c, i] = shares[c, lane] * weights[i]
+                shares[c, lane] = outside[c, i] if shares[c, lane] > NEGLIGIBLE else 0.0
             else:
                 shares[c, lane] = outside[c, i]
     return log_likelihood
