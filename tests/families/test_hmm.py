@@ -50,7 +50,8 @@ def test_each_component_scores_as_in_hmmlearn(family):
     model = fitted.model_
     ours = family.log_density(model.components, model.prepare(as_block(sequences, family)))
     theirs = [[peer.score(*stacked([s])) for s in sequences] for peer in to_hmmlearn(fitted)]
-    np.testing.assert_allclose(ours, theirs, rtol=1e-11)
+    # A probability near 1 is exact only to rounding, so its logarithm needs an absolute bound.
+    np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-14)
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
