@@ -23,6 +23,7 @@ _HOMES = {
     "audit": "estimators.auditing",
     "load": "estimators.mixture",
     "simulate": "simulation",
+    "to_hmmlearn": "families.hmm",
 }
 __all__ = sorted(_HOMES)
 

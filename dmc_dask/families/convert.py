@@ -130,9 +130,10 @@ class Conversion:
 
 def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) -> np.ndarray:
     """Refuse infinite and absurdly large numbers; NaN is a missing cell."""
-    limits = (np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0))
-    if max(limits) > MAX_MAGNITUDE:
-        row, column = np.argwhere(np.abs(values) > MAX_MAGNITUDE)[0]
+    with np.errstate(all="ignore"):  # one pass clears most tables
+        if np.vdot(values, values) <= MAX_MAGNITUDE**2:
+            return values
+    for row, column in np.argwhere((values > MAX_MAGNITUDE) | (values < -MAX_MAGNITUDE))[:1]:
         raise DataError(
             f"Column {names[column]!r}, {where(row)} is infinite or beyond {MAX_MAGNITUDE:g}. "
             "Correct it, or mark it as missing (--missing inf)."

@@ -39,6 +39,19 @@ def posterior(scores: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
     return log_likelihood[:n]
 
 
+@kernel
+def winners(scores: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
+    """Each record's most probable component; -1 if every one rules it out."""
+    k, n = scores.shape
+    labels, top = np.full(n, -1), np.full(n, -np.inf)
+    for j in range(k):
+        for i in range(n):
+            score = scores[j, i] + log_weights[j]
+            labels[i] = j if score > top[i] else labels[i]
+            top[i] = score if score > top[i] else top[i]
+    return labels
+
+
 def one_hot(groups: np.ndarray, k: int) -> np.ndarray:
     """(k, n) shares that put each record wholly in its group."""
     shares = np.zeros((k, len(groups)))

@@ -68,6 +68,20 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def gather(_: Any, array: Any, offset: Any, stride: Any) -> Any:
+    """array.flat[offset::stride][:LANES]"""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address, value = _address(context, builder, array, *args[:2]), _DOUBLES(ir.Undefined)
+        for lane in range(LANES):
+            value = builder.insert_element(value, builder.load(address), ir.IntType(32)(lane))
+            address = builder.gep(address, [args[2]])
+        return value
+
+    return (Vec(array, types.intp, types.intp), build) if _is_flat(array) else None
+
+
+@intrinsic
 def item(_: Any, array: Any, offset: Any) -> Any:
     """array.flat[offset], without the cost of allowing negative indices."""
 

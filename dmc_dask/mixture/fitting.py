@@ -7,7 +7,7 @@ import numpy as np
 from dmc_dask.families.base import Family
 from dmc_dask.mixture.em import Fit, over, run_em
 from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import sample_size, search, survey
+from dmc_dask.mixture.starts import sample_size, search, start, survey
 
 CACHED_CELLS = 1 << 24  # a source up to this size is read once and kept
 
@@ -24,8 +24,11 @@ def fit_source(
 ) -> Fit:
     """Compare n_init starts on a sample, then run EM from the best on all the records."""
     source = source.cached(max_cached_cells)
-    sample, _ = source.sample(sample_size(k), rng)
+    sample, n_records = source.sample(sample_size(k), rng)
     base, sample = survey(family, sample)
-    model = search(base, sample, k, n_init, rng, source.threads).model
+    if n_init == 1 and n_records < 4 * len(sample):  # a trial would save nothing
+        model = start(base, family.excerpt(sample, k, rng), k, rng)
+    else:
+        model = search(base, sample, k, n_init, rng, source.threads).model
     prepared = source.through(base.prepare).cached(max_cached_cells)
     return run_em(model, over(prepared), max_iter, tol)

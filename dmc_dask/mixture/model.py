@@ -13,7 +13,8 @@ from dmc_dask.families.arrays import Components
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block
 from dmc_dask.families.convert import as_block
-from dmc_dask.families.posterior import posterior
+from dmc_dask.families.draws import categories
+from dmc_dask.families.posterior import posterior, winners
 from dmc_dask.families.schema import Schema, union
 from dmc_dask.mixture.source import Source, allowed_threads
 
@@ -87,20 +88,29 @@ class Model:
 
     def assign(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """Each record's label and its probability; -1 and 0 where the record says nothing."""
-        shares, _ = self.posterior(block)
-        labels, confidence = shares.argmax(axis=0), shares.max(axis=0)
-        confidence[block.record_weights() == 0] = 0
-        return np.where(confidence > 0, labels, -1), confidence
+        scores = self.family.log_density(self.components, block)
+        labels = self._labels(block, scores)
+        posterior(scores, self.log_weights)
+        return labels, np.where(labels < 0, 0, scores[labels, np.arange(len(labels))])
+
+    def labels(self, block: Block) -> np.ndarray:
+        return self._labels(block, self.family.log_density(self.components, block))
+
+    def _labels(self, block: Block, scores: np.ndarray) -> np.ndarray:
+        labels = winners(np.ascontiguousarray(scores), self.log_weights)
+        if block.weights is not None:
+            labels[block.weights == 0] = -1
+        return labels
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Block, np.ndarray]:
         """n virtual records, and the component of each."""
-        labels = rng.choice(self.n_components, size=n, p=self.weights)
+        labels = categories(self.weights, n, rng)
         return self.family.sample(self.components, self.schema, labels, rng), labels
 
     # On users' data
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._over(X, lambda block: self.assign(block)[0])
+        return self._over(X, self.labels)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return self._over(X, lambda block: self.posterior(block)[0].T)

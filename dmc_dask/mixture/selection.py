@@ -19,15 +19,14 @@ def bic(model: Model, mean_log_likelihood: float, n_records: float) -> float:
 
 def stability(model: Model, others: Sequence[Model], records: Block) -> np.ndarray:
     """For each cluster, the mean Jaccard index of its best match in each of the other models."""
-    k, ours = model.n_components, _labels(model, records)
+    k, ours = model.n_components, model.labels(records)
     matches = []
     for other in others:
-        pairs = ours * other.n_components + _labels(other, records)
-        both = np.bincount(pairs, minlength=k * other.n_components).reshape(k, -1)
+        theirs = other.labels(records)
+        pairs = ours * other.n_components + theirs
+        both = np.bincount(
+            pairs[(ours >= 0) & (theirs >= 0)], minlength=k * other.n_components
+        ).reshape(k, -1)
         either = both.sum(axis=1, keepdims=True) + both.sum(axis=0) - both
         matches.append((both / np.maximum(either, 1)).max(axis=1))
     return np.mean(matches, axis=0)
-
-
-def _labels(model: Model, records: Block) -> np.ndarray:
-    return model.posterior(records)[0].argmax(axis=0)

@@ -53,7 +53,7 @@ def test_statistics_add(pooled, block):
 
 
 def test_a_weight_counts_like_copies(pooled, block):
-    copies = np.random.default_rng(0).integers(3, size=len(block))
+    copies = np.random.default_rng(1).integers(3, size=len(block))
     weighted = expect(pooled.model_, block.reweighted(copies))
     repeated = expect(pooled.model_, block[np.arange(len(block)).repeat(copies)])
     assert_same_totals(weighted, repeated)

@@ -75,10 +75,11 @@ def test_statistics_agree_with_a_centred_reference(covariance, missing, k, d, ap
     np.testing.assert_allclose(totals.statistics.observed, shares @ ~np.isnan(records), **close)
 
 
-def test_densities_agree_with_scipy():
+@pytest.mark.parametrize("d", [6, 120])
+def test_densities_agree_with_scipy(d):
     rng = np.random.default_rng(0)
-    model, matrices = random_model("full", 3, 6, 1, rng)
-    records = rng.normal(size=(50, 6))
+    model, matrices = random_model("full", 3, d, 1, rng)
+    records = rng.normal(size=(300, d))
     parts = zip(model.weights, model.components.means, matrices, strict=True)
     density = sum(w * multivariate_normal(mean, matrix).pdf(records) for w, mean, matrix in parts)
     np.testing.assert_allclose(model.score_samples(records), np.log(density), rtol=1e-12)
@@ -103,10 +104,10 @@ def test_an_em_step_equals_scikit_learns(covariance):
     )
 
 
-@pytest.mark.parametrize("covariance", ["full", "diag"])
-def test_samples_and_representatives_have_the_components_moments(covariance):
+@pytest.mark.parametrize(("covariance", "d"), [("full", 11), ("full", 70), ("diag", 5)])
+def test_samples_and_representatives_have_the_components_moments(covariance, d):
     rng = np.random.default_rng(2)
-    model, matrices = random_model(covariance, 1, 5, 3, rng)
+    model, matrices = random_model(covariance, 1, d, 3, rng)
     corners, _ = model.family.representatives(model.components, model.schema, rng)
     for records, tolerance in (corners, 1e-12), (model.draw(100_000, rng)[0], 0.04):
         np.testing.assert_allclose(

@@ -9,13 +9,12 @@ import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
-from dmc_dask.families.blocks import Table
+from dmc_dask.families.blocks import BLOCK_CELLS, Table
 from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.gaussian import distances, protection, sweep
+from dmc_dask.families.gaussian import distances, protection, sampling, starts, sweep
 from dmc_dask.families.gaussian.bounded import BoundedMoments
 from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
-from dmc_dask.families.jit import kernel
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.schema import Schema
 
@@ -63,7 +62,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
                 f"{self.covariance} covariance allows. Use diag, or the vmf family."
             )
         floor, constant = column_floors(sample.values, min_support)
-        means, variances = _column_moments(sample, np.zeros(len(sample), np.intp), 1)
+        means, variances = starts.column_moments(sample, np.zeros(len(sample), np.intp), 1)
         return GaussianComponents(
             means, self._independent(variances, floor), floor, constant.astype(float)
         )
@@ -80,34 +79,23 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def start(
         self, base: GaussianComponents, sample: Table, k: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, GaussianComponents]:
+        most = max(100 * k, BLOCK_CELLS // max(len(base.floor), 1))
+        if len(sample) > most:  # in many columns, k-means would cost more than EM
+            sample = sample[np.sort(rng.choice(len(sample), most, replace=False))]
         features = self.features(base, sample, tame=rng.random() < 0.75)
         groups = kmeans(features, sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
         return counts, self._of_groups(base, sample, groups, len(counts))
 
     def features(self, base: GaussianComponents, sample: Table, tame: bool) -> np.ndarray:
-        """Points for k-means, free of units unless the covariance depends on them.
-
-        tame: draw far values in, so that outliers do not take all the centres.
-        """
-        deviations = sample.values - base.means
-        if not sample.complete:
-            deviations = np.nan_to_num(deviations)
-        excerpt = np.sort(deviations[:: max(1, len(sample) // 2000)], axis=0)
-        low, high = excerpt[len(excerpt) // 100], excerpt[-1 - len(excerpt) // 100]
-        scales = np.sqrt(np.clip(excerpt, low, high).var(axis=0) + base.floor)
-        if tame:
-            near = np.clip(deviations, low - 2 * scales, high + 2 * scales)
-            far = np.nonzero(near != deviations)
-            unit = scales[far[1]]
-            deviations[far] = near[far] + unit * np.arcsinh((deviations[far] - near[far]) / unit)
-        return deviations if self.covariance == "spherical" else deviations / scales
+        """Points for k-means, free of units unless the covariance depends on them."""
+        return starts.features(base, sample, tame, scaled=self.covariance != "spherical")
 
     def _of_groups(
         self, base: GaussianComponents, sample: Table, groups: np.ndarray, k: int, steps: int = 1
     ) -> GaussianComponents:
         """Components fitted to fixed groups. Missing cells need several steps."""
-        means, variances = _column_moments(sample, groups, k)
+        means, variances = starts.column_moments(sample, groups, k)
         first = GaussianComponents(
             means, self._independent(variances, base.floor), base.floor, base.constant
         )
@@ -160,13 +148,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         labels: np.ndarray,
         rng: np.random.Generator,
     ) -> Table:
-        values = rng.standard_normal((len(labels), components.means.shape[1]))
-        if components.correlated:
-            _correlate(values, labels.astype(np.int64), components.roots)
-        else:
-            values *= components.roots[labels]
-        values += components.means[labels]
-        return Table.of_values(values, schema)
+        return Table.of_values(sampling.draw(components, labels, rng), schema)
 
     def representatives(
         self, components: GaussianComponents, schema: Schema, rng: np.random.Generator
@@ -327,48 +309,6 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
 def _check_dense(block: Table) -> None:
     if not isinstance(block, Table):
         raise DataError("Gaussian components need dense rows. For sparse ones use the vmf family.")
-
-
-def _column_moments(sample: Table, groups: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's means and variances over its observed cells; NaN where it has none."""
-    values = np.require(sample.values, np.float64, ["C", "W"])
-    weights = np.require(sample.record_weights(), np.float64, ["C", "W"])
-    return _running_moments(values, weights, groups.astype(np.int64), k)
-
-
-@kernel
-def _running_moments(
-    values: np.ndarray, weights: np.ndarray, groups: np.ndarray, k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    n, d = values.shape
-    mass, means, variances = np.zeros((k, d)), np.zeros((k, d)), np.zeros((k, d))
-    for i in range(n):
-        for j in range(d):
-            if weights[i] > 0 and not np.isnan(values[i, j]):
-                mass[groups[i], j] += weights[i]
-                means[groups[i], j] += weights[i] * values[i, j]
-    for c in range(k):
-        for j in range(d):
-            means[c, j] /= mass[c, j]
-    for i in range(n):
-        for j in range(d):
-            if weights[i] > 0 and not np.isnan(values[i, j]):
-                variances[groups[i], j] += weights[i] * (values[i, j] - means[groups[i], j]) ** 2
-    for c in range(k):
-        for j in range(d):
-            variances[c, j] /= mass[c, j]
-    return means, variances
-
-
-@kernel
-def _correlate(values: np.ndarray, labels: np.ndarray, roots: np.ndarray) -> None:
-    for i in range(len(values)):
-        row, root = values[i], roots[labels[i]]
-        for j in range(len(row) - 1, -1, -1):
-            value = 0.0
-            for p in range(j + 1):
-                value += root[j, p] * row[p]
-            row[j] = value
 
 
 def _positive_definite(covariances: np.ndarray) -> bool:

@@ -9,21 +9,28 @@ vector. Its spare column keeps its stride off a power of two, which the cache wo
 import numpy as np
 
 from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, item, load, splat, sqrt, store, total
+from dmc_dask.families.simd import LANES, gather, item, load, splat, sqrt, store, total
 
 TILE = 128
 NEGLIGIBLE = 1e-13  # a share this far below its record's weight cannot move a sum
 
 
 @kernel
-def load_tile(values: np.ndarray, start: int, lanes: np.ndarray, rows: np.ndarray) -> None:
-    d, flat_lanes, flat_rows, width = values.shape[1], lanes.ravel(), rows.ravel(), rows.shape[1]
-    for i in range(min(TILE, len(values) - start)):
-        lane = np.uint64((i // LANES) * (width + 1) * LANES + i % LANES)
+def load_rows(values: np.ndarray, start: int, n: int, rows: np.ndarray) -> None:
+    d = values.shape[1]
+    for i in range(n):
         for j in range(d):
-            value = item(values, (start + i) * d + j)
-            flat_lanes[lane + np.uint64(j * LANES)] = value
-            flat_rows[np.uint64(i * width + j)] = value
+            rows[i, j] = item(values, (start + i) * d + j)
+
+
+@kernel
+def load_lanes(rows: np.ndarray, start: int, d: int, lanes: np.ndarray) -> None:
+    """Transpose a whole tile of rows."""
+    width = rows.shape[1]
+    for v in range(TILE // LANES):
+        for j in range(d):
+            column = gather(rows, (start + v * LANES) * width + j, width)
+            store(lanes, (v * lanes.shape[1] + j) * LANES, column)
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -12,6 +13,9 @@ from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.gaussian.kernels import pack_whiteners
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.simd import LANES
+
+_WIDE = 100  # columns from which LAPACK beats our plain loops
+_ROUNDING = 1e-13  # the share of a variance below which a pivot means nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +85,13 @@ class GaussianComponents(Components):
 
     @cached_property
     def inverse_roots(self) -> np.ndarray:
-        return invert_lower(self.roots) if self.correlated else 1 / self.roots
+        if not self.correlated:
+            return 1 / self.roots
+        if self.means.shape[1] < _WIDE:
+            return invert_lower(self.roots)
+        from scipy.linalg.lapack import dtrtri
+
+        return np.array([dtrtri(root.T)[0].T for root in self.roots])
 
     @cached_property
     def packed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -116,7 +126,7 @@ def per_component(values: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 def cholesky(covariances: np.ndarray) -> np.ndarray:
-    return _factorise(covariances.copy(), np.full(covariances.shape[1], 1e-300))
+    return _cholesky(covariances.copy(), np.full(covariances.shape[1], 1e-300))
 
 
 def floored(covariances: np.ndarray, floor: np.ndarray) -> np.ndarray:
@@ -127,8 +137,17 @@ def floored(covariances: np.ndarray, floor: np.ndarray) -> np.ndarray:
     if covariances.ndim == 2:
         return np.maximum(covariances, floor)
     raised = covariances.copy()
-    _factorise(raised, np.maximum(floor, 1e-300))
+    _cholesky(raised, np.maximum(floor, 1e-300))
     return raised
+
+
+def _cholesky(covariances: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    if len(floor) >= _WIDE:
+        with suppress(np.linalg.LinAlgError):
+            roots = np.linalg.cholesky(covariances)
+            if (diagonal(roots) ** 2 >= np.maximum(floor, _ROUNDING * diagonal(covariances))).all():
+                return roots
+    return _factorise(covariances, floor)
 
 
 @kernel
@@ -146,7 +165,7 @@ def _factorise(covariances: np.ndarray, floor: np.ndarray) -> np.ndarray:
                 if j < i:
                     row[j] = rest / other[j]
                 else:
-                    pivot = max(rest, floor[i], 1e-13 * covariances[c, i, i])
+                    pivot = max(rest, floor[i], _ROUNDING * covariances[c, i, i])
                     if pivot > rest:
                         covariances[c, i, i] += pivot - rest
                     row[i] = np.sqrt(pivot)

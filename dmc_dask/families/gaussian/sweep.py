@@ -86,7 +86,11 @@ def _sweep(
     log_likelihood = 0.0
     for start in range(0, len(values), TILE):
         n = min(TILE, len(values) - start)
-        kernels.load_tile(values, start, lanes, rows)
+        if n < TILE or missing is not None or (correlated and mode != _SCORE):
+            kernels.load_rows(values, start, n, rows)
+            kernels.load_lanes(rows, np.int64(0), d, lanes)
+        else:
+            kernels.load_lanes(values, start, d, lanes)
         if missing is not None:
             n_cells, n_entries = gaps.find_gaps(rows, n, correlated and d > 1, found)
             cells = found[:n_cells]

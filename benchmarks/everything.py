@@ -1,0 +1,94 @@
+"""Every public operation beside its fastest peer here, or a stated baseline, worst first.
+
+    python benchmarks/everything.py [--sizes tiny,usual,large] [--only GROUP,...]
+
+Both sides get one thread. A ratio is the peer's time over ours, so above 1 we are faster. Memory
+is our peak: of NumPy's arrays in Python, and of the whole process on the command line.
+"""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import psutil
+from operations import GROUPS
+from threadpoolctl import threadpool_limits
+
+SCALES = {"tiny": 0.003, "usual": 1, "large": 10}
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+
+
+def run(job):
+    """Call a function, or run a command; a command returns its peak memory."""
+    if callable(job):
+        job()
+        return None
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with psutil.Popen(
+        [sys.executable, *map(str, job)], env=os.environ | ONE_THREAD, **quiet
+    ) as child:
+        peak = 0
+        while child.poll() is None:
+            peak = max(peak, child.memory_info().rss)
+            time.sleep(0.01)
+        if child.returncode:
+            raise SystemExit(child.stderr.read().decode())
+    return peak
+
+
+def best_time(job, budget=1.0):
+    """The shortest of up to five runs, or a single one if it is long."""
+    times = []
+    while len(times) < 5 and (sum(times) < budget or (len(times) == 1 and times[0] < 3)):
+        start = time.perf_counter()
+        run(job)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def measure(ours, peers):
+    tracemalloc.start()
+    peak = run(ours) or tracemalloc.get_traced_memory()[1]  # this run also compiles
+    tracemalloc.stop()
+    theirs, name = min((best_time(job), name) for name, job in peers.items())
+    return best_time(ours), theirs, name, peak
+
+
+def line(title, size, ours, theirs, peer, peak):
+    return (
+        f"{theirs / ours:7.2f}x  {title:44} {size:6} {ours * 1e3:9.1f} ms {peak >> 20:5} MB   "
+        f"{peer} {theirs * 1e3:.1f} ms"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--sizes", default=",".join(SCALES))
+    parser.add_argument(
+        "--only", default="", help=f"groups among {', '.join(g.__name__ for g in GROUPS)}"
+    )
+    options, rows = parser.parse_args(), []
+    warnings.simplefilter("ignore")
+    logging.disable()
+    for size in options.sizes.split(","):
+        for group in GROUPS:
+            if options.only and group.__name__ not in options.only.split(","):
+                continue
+            with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+                for title, ours, peers in group(SCALES[size], Path(folder)):
+                    rows.append((title, size, *measure(ours, peers)))
+                    print(line(*rows[-1]), file=sys.stderr, flush=True)
+    print(*(line(*row) for row in sorted(rows, key=lambda row: row[3] / row[2])), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

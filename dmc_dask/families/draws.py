@@ -1,0 +1,56 @@
+"""Bulk random draws, about twice as fast as NumPy's, from its uniform numbers."""
+
+import math
+
+import numpy as np
+
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.simd import LANES, load, log, splat, sqrt, store
+
+# The series of sin(pi x) / x and of cos(pi x) in x^2, highest term first, for |x| <= 1/2.
+_SINE = tuple(
+    (-1) ** i * math.pi ** (2 * i + 1) / math.factorial(2 * i + 1) for i in range(10, -1, -1)
+)
+_COSINE = tuple((-1) ** i * math.pi ** (2 * i) / math.factorial(2 * i) for i in range(10, -1, -1))
+
+
+def normals(n: int, d: int, rng: np.random.Generator) -> np.ndarray:
+    """An (n, d) array of standard normal draws."""
+    values = rng.random(n * d + -(n * d) % (2 * LANES))
+    _box_muller(values)
+    return values[: n * d].reshape(n, d)
+
+
+def categories(probabilities: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    cumulative = np.cumsum(probabilities)
+    return _search(cumulative / cumulative[-1], rng.random(n))
+
+
+@kernel
+def _box_muller(values: np.ndarray) -> None:
+    for i in range(0, len(values), 2 * LANES):
+        radius = sqrt(-2.0 * log(1.0 - load(values, i)))
+        half_turns = load(values, i + LANES) - 0.5
+        square, sine, cosine = half_turns * half_turns, splat(0.0), splat(0.0)
+        for term in range(len(_SINE)):
+            sine, cosine = sine * square + _SINE[term], cosine * square + _COSINE[term]
+        sine *= half_turns
+        store(values, i, radius * (cosine * cosine - sine * sine))
+        store(values, i + LANES, radius * (2.0 * sine * cosine))
+
+
+@kernel
+def _search(cumulative: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """Inverts the distribution, starting each search from a table that mostly holds the answer."""
+    starts, at = np.empty(16 * len(cumulative), np.int64), 0
+    for cell in range(len(starts)):
+        while cumulative[at] <= cell / len(starts):
+            at += 1
+        starts[cell] = at
+    drawn = np.empty(len(uniforms), np.int64)
+    for i in range(len(uniforms)):
+        at = starts[min(int(uniforms[i] * len(starts)), len(starts) - 1)]
+        while cumulative[at] <= uniforms[i]:
+            at += 1
+        drawn[i] = at
+    return drawn
