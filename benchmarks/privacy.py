@@ -20,10 +20,10 @@ from dmc_dask import (
     Privacy,
     Reading,
     VonMisesFisher,
+    audit,
 )
 from dmc_dask.dataflow.site_tasks import release_task
 from dmc_dask.dataflow.sites import Holding
-from dmc_dask.estimators.auditing import audit
 from dmc_dask.families.convert import as_block
 from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, fit_and_release

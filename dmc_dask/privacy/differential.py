@@ -50,7 +50,7 @@ def release_model(
     allowance = _allowance(policy, sum(stages, _COLUMNS))
     observed = _observed(source, allowance) if family.allows_missing else None
     least = bounded.least_count(model.components, allowance.last_noise)
-    totals, precisions = [], []
+    totals, precisions = list[float](), list[float]()
     for stage, shares in enumerate(stages):
         if 0 < stage <= doublings:
             n_records = np.average(totals, weights=precisions)

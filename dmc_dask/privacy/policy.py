@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Support
@@ -53,7 +53,11 @@ class Privacy:
         for name, (low, high, wanted) in _RANGES.items():
             if (value := getattr(self, name)) is None:
                 continue
-            if isinstance(value, bool) or not isinstance(value, Real) or not low < value < high:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, Real)
+                or not low < cast(float, value) < high
+            ):
                 raise DmcError(f"{name} must be {wanted}.")
             object.__setattr__(self, name, float(value))
         if self.epsilon is None:

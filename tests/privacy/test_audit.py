@@ -3,8 +3,7 @@ import pytest
 from scipy.stats import multivariate_normal
 from sklearn.metrics import roc_auc_score
 
-from dmc_dask import Gaussian, Privacy
-from dmc_dask.estimators.auditing import audit
+from dmc_dask import Gaussian, Privacy, audit
 from dmc_dask.privacy.audit import auc
 from tests.makers import MAKERS, make_case
 from tests.privacy.releasing import release

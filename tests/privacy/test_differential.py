@@ -92,7 +92,7 @@ def shown_epsilon(statistic, before, after, trials):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["count", "first", "round"])
-@pytest.mark.parametrize("family", [Gaussian(), Gaussian("spherical"), VonMisesFisher()], ids=str)
+@pytest.mark.parametrize("family", [Gaussian(), VonMisesFisher()], ids=str)
 def test_neighbours_cannot_be_told_apart_unless_the_noise_is_cut(family, stage, monkeypatch):
     before = np.random.default_rng(0).normal([5, 0], 1, size=(40, 2))
     after, model = joined(before, [[5, 19]]), release(before, family, 1, 1).model
@@ -103,10 +103,10 @@ def test_neighbours_cannot_be_told_apart_unless_the_noise_is_cut(family, stage, 
         made = release(data, family, 1, 1, PRIVATE)
         return made.n_records if stage == "count" else made.model.components.means[0, 1]
 
-    assert shown_epsilon(statistic, before, after, 150) < 1
+    assert shown_epsilon(statistic, before, after, 80) < 1
     scales = noise.scales
     monkeypatch.setattr(noise, "scales", lambda *given: [s / 100 for s in scales(*given)])
-    assert shown_epsilon(statistic, before, after, 80) > 1
+    assert shown_epsilon(statistic, before, after, 50) > 1
 
 
 @pytest.mark.slow

@@ -192,7 +192,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         return np.add.outer(both.log_normalisers, both.log_normalisers) - scales
 
     def records_per_component(self, base: VmfComponents) -> int:
-        return 30
+        return 30 if base.is_text else 30 + base.n_columns
 
     def screen(
         self, components: VmfComponents, sample: Rows, groups: np.ndarray, support: Support
