@@ -27,6 +27,7 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.audit import membership
 from dmc_dask.privacy.local import Request, fit_and_release
+from dmc_dask.simulation.splits import dirichlet, even
 
 
 def random_truth(family, k, rng, n_symbols=4, channels=4):
@@ -167,11 +168,7 @@ def compare(family, k, sequences, labels, n_sites, seeds):
         pooled = Mixture(k, family, random_state=seed).fit(sequences)
         row = {"pooled": nmi(labels, pooled.predict(sequences))}
         row["pooled seconds"] = time.perf_counter() - began
-        shares = rng.dirichlet([0.2] * n_sites, labels.max() + 1)
-        splits = {
-            "even": rng.permutation(len(labels)) % n_sites,
-            "Dirichlet": np.array([rng.choice(n_sites, p=shares[label]) for label in labels]),
-        }
+        splits = {"even": even(labels, rng, n_sites), "Dirichlet": dirichlet(labels, rng, n_sites)}
         for name, owners in splits.items():
             sites = [[sequences[i] for i in np.flatnonzero(owners == s)] for s in np.unique(owners)]
             began = time.perf_counter()

@@ -7,22 +7,11 @@ from sklearn.mixture import GaussianMixture
 from timing import data_folder
 
 from dmc_dask import DistributedMixture, Gaussian, Mixture
+from dmc_dask.simulation.splits import dirichlet, even
 
 
 def table(name):
     return pd.read_csv(data_folder() / name / f"{name}.csv")
-
-
-def even(labels, rng, n_sites=5):
-    return rng.permutation(len(labels)) % n_sites
-
-
-def dirichlet(labels, rng, n_sites=5, concentration=0.2):
-    sites = np.empty(len(labels), int)
-    for label in np.unique(labels):
-        shares = rng.dirichlet(np.full(n_sites, concentration))
-        sites[labels == label] = rng.choice(n_sites, (labels == label).sum(), p=shares)
-    return sites
 
 
 def compare(

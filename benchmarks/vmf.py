@@ -19,6 +19,7 @@ from timing import data_folder, seconds, seconds_per_iteration
 from dmc_dask import DistributedMixture, Mixture, VonMisesFisher
 from dmc_dask.families.vmf.bessel import log_normaliser
 from dmc_dask.families.vmf.sampling import draw
+from dmc_dask.simulation.splits import dirichlet, even
 
 TEXT_SETS = {"classic4": 4, "re0": 13, "yahoo_k1": 20}
 N_SITES = 5
@@ -79,22 +80,12 @@ def speed():
     print(f"10,000 draws at d=768: {ours:.3f} s, SciPy {theirs:.3f} s, {theirs / ours:.1f}x")
 
 
-def even_sites(labels, rng):
-    return rng.permutation(len(labels)) % N_SITES
-
-
-def skewed_sites(labels, rng):
-    """Each class is shared out by a Dirichlet(0.2) draw."""
-    shares = rng.dirichlet(np.full(N_SITES, 0.2), labels.max() + 1)
-    return rng.multinomial(1, shares[labels]).argmax(axis=1)
-
-
 def text_trial(X, labels, k, family, seed):
     rng = np.random.default_rng(seed)
     row = {"pooled": nmi(labels, Mixture(k, family, random_state=seed).fit_predict(X))}
     for split, owners in {
-        "even": even_sites(labels, rng),
-        "skewed": skewed_sites(labels, rng),
+        "even": even(labels, rng, N_SITES),
+        "skewed": dirichlet(labels, rng, N_SITES),
     }.items():
         sites = [X[owners == site] for site in np.unique(owners)]
         fitted = DistributedMixture(k, family, random_state=seed).fit(sites)

@@ -8,11 +8,20 @@ from scipy import stats
 from scipy.special import rel_entr
 from sklearn.metrics import normalized_mutual_info_score
 
-from dmc_dask import CategoricalHMM, DistributedMixture, Gaussian, Mixture, VonMisesFisher, metrics
+from dmc_dask import (
+    CategoricalHMM,
+    DistributedMixture,
+    Gaussian,
+    Mixed,
+    Mixture,
+    VonMisesFisher,
+    metrics,
+)
 from dmc_dask.errors import DmcError
 from dmc_dask.families.hmm.lengths import N_BINS, bins
 from dmc_dask.mixture.model import pool
-from tests.makers import MAKERS, make_case, split
+from tests.makers import make_case, split
+from tests.simulation.cases import CASES
 
 DIVERGENCES = (metrics.kl, metrics.l1, metrics.squared_l2)
 
@@ -96,6 +105,21 @@ def test_symbol_sequences_match_enumeration(states):
     assert_agree(p, q, expected, exact=(False, False, states[0] == states[1]))
 
 
+@pytest.mark.parametrize("k", [1, 2])
+def test_numbers_with_categories_match_quadrature(k):
+    def fitted(chances):
+        rng = np.random.default_rng(0)
+        frame = pd.DataFrame({name: rng.choice(list("xyz"), 400, p=chances) for name in "ab"})
+        frame["size"] = rng.normal(frame["a"] == "x", 1)
+        return Mixture(k, Mixed(["a", "b"])).fit(frame)
+
+    p, q = fitted([0.6, 0.3, 0.1]), fitted([0.2, 0.4, 0.4])
+    axis, step = np.linspace(-8, 9, 300, retstep=True)
+    grid = pd.DataFrame(product("xyz", "xyz", axis), columns=["a", "b", "size"])
+    expected = integrals(*(np.exp(model.score_samples(grid)) for model in (p, q)), step)
+    assert_agree(p, q, expected, exact=(k == 1, False, True))
+
+
 def test_signals_match_quadrature():
     def fitted(seed):
         family, sequences, _ = make_case("gaussian-hmm-mixed-gaps", 60, seed)
@@ -130,7 +154,7 @@ def test_theorem_1_the_cost_splits_at_the_mean_model():
             assert abs(values.sum()) < 1e-12 + 3 * np.abs(errors).sum() < 0.2 * values[:3].sum()
 
 
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("name", CASES)
 def test_theorem_2_the_mean_model_beats_the_average_site(name):
     case = make_case(name, 450)
     truth = Mixture(3, case.family, n_init=1).fit(case.data)

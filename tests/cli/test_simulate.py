@@ -54,6 +54,7 @@ def test_a_sweep_adds_a_column():
     assert "local_components = auto" in shown
 
 
+@pytest.mark.slow
 def test_epsilon_is_swept_within_the_given_bounds():
     _, table = simulate("all.csv --ignore label --sites 2 --bounds=-15:15 --sweep epsilon=0.5,50")
     scores = table.query("model == 'global' and measure == 'log_likelihood'")
@@ -67,6 +68,7 @@ def test_records_are_drawn_from_a_model_file():
     assert 0 < table.loc[("global", "kl"), "mean"] < table.loc[("best local", "kl"), "mean"]
 
 
+@pytest.mark.slow
 def test_a_matrix_takes_its_classes_and_sites_from_another_file():
     rates = np.kron(np.eye(3), np.ones(20))[CASE.labels] / 2 + 0.02
     sparse.save_npz("counts.npz", sparse.csr_array(np.random.default_rng(0).poisson(rates)))

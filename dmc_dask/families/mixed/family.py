@@ -158,6 +158,13 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
             top,
         )
 
+    def log_overlaps(self, first: MixedComponents, second: MixedComponents) -> np.ndarray:
+        overlaps = self._numeric.log_overlaps(first, second)
+        chances = np.exp(np.vstack([first.log_probabilities, second.log_probabilities]))
+        for column in np.split(chances, np.flatnonzero(first.other) + 1, axis=1)[:-1]:
+            overlaps += np.log(column @ column.T)
+        return overlaps
+
     def records_per_component(self, base: MixedComponents) -> int:
         return self._numeric.records_per_component(base) + 2 * len(self.categorical)
 
