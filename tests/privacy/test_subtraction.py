@@ -69,7 +69,7 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
     ],
 )
 def test_the_best_estimate_is_hardly_better_than_the_mean(answers, covariance, n, d):
-    assert error_ratio(answers, covariance, n, d, trials=50 + 500 // d) >= 0.95
+    assert error_ratio(answers, covariance, n, d, trials=min(30 + 1800 // d, 800)) >= 0.95
 
 
 @pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
