@@ -6,7 +6,7 @@ import logging
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import dask
@@ -97,7 +97,8 @@ def _remote(access: Access) -> Iterator[Client]:
     try:
         yield client
     finally:
-        client.close(timeout=2)
+        with suppress(TimeoutError):  # a silent scheduler
+            client.close(timeout=2)
 
 
 def _dashboard_port() -> int:

@@ -18,7 +18,7 @@ from dmc_dask.dataflow.sites import Holding, is_path
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.families.schema import Schema, column_key
-from dmc_dask.io.atomic import write_text
+from dmc_dask.io.atomic import append_line, write_text
 from dmc_dask.io.formats import release_json
 from dmc_dask.io.ledger import Balance, Ledger
 from dmc_dask.io.records import Records, read_records
@@ -111,8 +111,7 @@ def _let_out(
         _check_limits(holding, log, entry)
         balance = _charge(holding, release.privacy)
         write_text(holding.home / str(entry["file"]), text)
-        with log.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+        append_line(log, json.dumps(entry))
     return balance
 
 

@@ -12,19 +12,18 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shutil
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dmc_dask import __version__
+from dmc_dask.dataflow.owner import stamp
 from dmc_dask.dataflow.site_tasks import Answer
 from dmc_dask.dataflow.sites import Holding
 from dmc_dask.errors import DmcError
@@ -34,7 +33,7 @@ from dmc_dask.io.formats import VERSION, model_json, read_release, read_round, r
 from dmc_dask.mixture.model import Model
 
 KEPT_DAYS = 30  # how long a remote site keeps the answers of a run that never finished
-_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{12}")
+_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]+")
 _BUSY: WeakValueDictionary[Path, Any] = WeakValueDictionary()
 _BUSY_LOCK = threading.Lock()
 
@@ -61,7 +60,7 @@ class Journal:
             found = json.loads((folder / "run.json").read_text())
             if found == head | {"run": found["run"]} and _ID.fullmatch(found["run"]):
                 return cls(found["run"], folder, resumed=True)
-        run = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(6)}"
+        run = stamp()
         write_text(folder / "run.json", json.dumps(head | {"run": run}), replace=True)
         return cls(run, folder, resumed=False)
 

@@ -148,6 +148,18 @@ def write_text(path: Location, text: str, *, replace: bool = False) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def append_line(path: Path, line: str) -> None:
+    """For a log with one writer. A full disk must not leave half a line."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
 def _plain(path: Location) -> str:
     return os.fspath(path).removeprefix("file://")
 

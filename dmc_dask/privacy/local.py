@@ -172,4 +172,6 @@ def _fit(
         base = replace(base, family=family.frugal())
     # Which optimum a fine model finds hardly matters, since its components are merged anyway.
     n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else 4
+    if base.family != family and k >= 8:
+        n_starts = min(n_starts, 2)  # the gate's noise on so many small groups hides the rest
     return replace(search(base, sample, k, n_starts, rng, threads).model, family=family)

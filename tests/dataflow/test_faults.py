@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from dmc_dask import DistributedMixture, Site
+from dmc_dask.dataflow.roster import on_version
 from dmc_dask.errors import DmcError, SiteError
 from dmc_dask.io.formats import model_json
 from dmc_dask.io.labels import open_labels
@@ -210,6 +211,11 @@ def test_a_site_stops_on_request_in_the_middle_of_a_task(cluster):
     assert "Traceback" not in cluster.workers["east"].output
 
 
+def test_a_compute_worker_on_another_version_is_named(cluster):
+    with pytest.raises(SiteError, match=r"Worker 'east': It runs .* the coordinator 0\.0\.1"):
+        cluster.client.submit(on_version, "0.0.1", print, workers=["east"]).result()
+
+
 def test_nothing_waits_for_a_cluster_that_has_gone(tmp_path):
     write_sites(tmp_path)
     with Cluster(tmp_path) as cluster:
@@ -219,6 +225,9 @@ def test_nothing_waits_for_a_cluster_that_has_gone(tmp_path):
         cluster.trap("north", "fit-site", signal.SIGSTOP)
         run = cluster.fit("run", "--timeout", 1000, sites=["north"])
         wait_until_frozen(cluster.workers["north"])
+        hasty = cluster.fit("hasty", "--timeout", 10, sites=["north"]).wait_for("Fitting")
+        cluster.scheduler.signal(signal.SIGSTOP)
+        assert "scheduler no longer answers" in hasty.fails()
         cluster.scheduler.kill()
         assert "scheduler no longer answers" in run.fails()
         cluster.workers["north"].signal(signal.SIGCONT)

@@ -76,6 +76,16 @@ def test_a_living_writer_is_not_cleared_up_after(tmp_path):
     assert contents(tmp_path) == {tmp_path / "a.txt": b"slow"}
 
 
+def test_a_log_takes_a_whole_line_or_none(tmp_path):
+    code = (
+        "import pathlib, resource; from dmc_dask.io.atomic import append_line; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (8, 8)); "
+        "[append_line(pathlib.Path('log'), line) for line in ('first', 'second')]"
+    )
+    assert subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path).returncode == 1
+    assert (tmp_path / "log").read_text() == "first\n"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_run_in_the_middle_of_a_task(processes, tmp_path, number):
