@@ -57,7 +57,7 @@ def test_each_component_scores_as_in_hmmlearn(family):
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
 @pytest.mark.parametrize("segmented", [False, True])
 def test_a_step_is_hmmlearns(family, segmented, monkeypatch):
-    sequences = noise(family, [1, 2, 64, 65, 128, 500, *range(30, 130, 9)])
+    sequences = noise(family, [1, 2, 64, 65, 128, 500, 2001, *range(30, 130, 9)])
     model = rough(family, sequences).model_
     if segmented:
         monkeypatch.setattr(sweep, "_BUFFER_CELLS", 0)
@@ -74,6 +74,37 @@ def test_a_step_is_hmmlearns(family, segmented, monkeypatch):
     for name in ("startprob_", "transmat_", "emissionprob_", "weights_", "means_", "covars_"):
         if hasattr(theirs, name):
             np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=2e-6)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
+@pytest.mark.parametrize("moving", [1, 1e-2, 1e-9], ids=["forgets", "slowly", "never"])
+def test_a_relay_gives_the_sums_of_a_plain_pass(family, moving, monkeypatch):
+    sequences = noise(family, [20_003, 8193, 1024, 40, 7])
+    model = rough(family, sequences, k=2).model_
+    stay = np.eye(family.n_states) * (1 - moving)
+    changed = {"transitions": stay + moving * model.components.transitions}
+    for name in {"emissions", "means", "variances"} & dict(model.components.items()).keys():
+        own = getattr(model.components, name)  # states that look alike are hard to forget
+        changed[name] = 0.01 * own + 0.99 * own.mean(axis=1, keepdims=True)
+    components = replace(model.components, **changed)
+    block = model.prepare(as_block(sequences, family))
+    shares = np.random.default_rng(0).uniform(0.5, 2, (2, len(block)))
+
+    def results():
+        counts, log_likelihood, fused = family.expect(components, np.log([0.4, 0.6]), block)
+        sums = [*fused.items(), *family.statistics(components, block, shares).items()]
+        return [
+            counts,
+            log_likelihood,
+            family.log_density(components, block),
+            *(s for _, s in sums),
+        ]
+
+    assert sweep._n_relays(block.lengths) == 3
+    relayed = results()
+    monkeypatch.setattr(sweep, "_n_relays", lambda _: 0)
+    for found, expected in zip(relayed, results(), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 
 def test_missing_cells_are_marginalised_as_by_summing_over_paths():

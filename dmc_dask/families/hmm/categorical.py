@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Trait, top_traits
 from dmc_dask.families.blocks import Sequences, Table
-from dmc_dask.families.cells import level_name
-from dmc_dask.families.hmm import starts
+from dmc_dask.families.hmm import exchange, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov
 from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.parameters import (
@@ -41,6 +39,8 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
     components_type = SymbolChains
     statistics_type = SymbolCounts
     _groups, _guess = staticmethod(starts.symbol_groups), staticmethod(starts.guess_symbols)
+    _to_hmmlearn = staticmethod(exchange.export_symbols)
+    _from_hmmlearn = staticmethod(exchange.import_symbols)
 
     def is_categorical(self, column: str) -> bool:
         return True
@@ -135,41 +135,3 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         emissions = blur_counts(statistics.emissions, rng)
         emissions[..., -1] *= emissions[..., -1] >= 1  # or samples would hold nameless symbols
         return self._protect_chain(replace(statistics, emissions=emissions), counts, rng)
-
-    def _to_hmmlearn(self, component: SymbolChains, schema: Schema) -> Any:
-        from hmmlearn import hmm
-
-        levels = schema.levels[schema.columns[0]]
-        symbols: list[str | None] = list(levels)
-        # hmmlearn's symbols are small whole numbers, so those keep their meaning.
-        if levels and all(_is_index(level) for level in levels):
-            symbols = [None] * (int(levels[-1]) + 1)
-            for level in levels:
-                symbols[int(level)] = level
-        model = hmm.CategoricalHMM(self.n_states, n_features=len(symbols) + 1, init_params="")
-        model.emissionprob_ = np.zeros((self.n_states, len(symbols) + 1))
-        model.emissionprob_[:, [*(s is not None for s in symbols), True]] = component.emissions[0]
-        model.symbols_ = [*symbols, None]
-        return model
-
-    def _from_hmmlearn(self, fitted: Any, base: SymbolChains, schema: Schema) -> SymbolChains:
-        if not hasattr(fitted, "emissionprob_") or hasattr(fitted, "n_trials"):
-            raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
-        given = np.array(fitted.emissionprob_, float)
-        slots = {level: i for i, (_, level) in enumerate(schema.slots)}
-        symbols = getattr(fitted, "symbols_", range(given.shape[1]))
-        names = [None if symbol is None else level_name(symbol) for symbol in symbols]
-        if len(names) != given.shape[1] or (
-            len(slots) > 1 and not set(names) & set(slots) - {None}
-        ):
-            raise DmcError(
-                "The fitted model's symbols are not the site's. Give the records as its integers, "
-                "or set its `symbols_` to the symbol of each column of `emissionprob_`."
-            )
-        emissions = np.zeros((len(slots), self.n_states))
-        np.add.at(emissions, [slots.get(name, -1) for name in names], given.T)
-        return replace(base, emissions=distributions(emissions.T[None]))
-
-
-def _is_index(level: str) -> bool:
-    return level.isdecimal() and len(level) < 7 and level == str(int(level))

@@ -246,12 +246,14 @@ class HiddenMarkov(Family[Sequences, C, S]):
 
     # hmmlearn
 
+    @staticmethod
     @abstractmethod
-    def _to_hmmlearn(self, component: C, schema: Schema) -> Any:
+    def _to_hmmlearn(component: C, schema: Schema) -> Any:
         """A model with the emissions of one component."""
 
+    @staticmethod
     @abstractmethod
-    def _from_hmmlearn(self, fitted: Any, base: C, schema: Schema) -> C:
+    def _from_hmmlearn(fitted: Any, base: C, schema: Schema) -> C:
         """`base` with the model's emissions."""
 
     def to_hmmlearn(self, components: C, schema: Schema) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Sequences, Table
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.hmm import lengths, starts
+from dmc_dask.families.hmm import exchange, lengths, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov, check_size
 from dmc_dask.families.hmm.parameters import (
     NormalChains,
@@ -48,6 +47,8 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
     components_type = NormalChains
     statistics_type = NormalMoments
     _groups, _guess = staticmethod(starts.normal_groups), staticmethod(starts.guess_normals)
+    _to_hmmlearn = staticmethod(exchange.export_normals)
+    _from_hmmlearn = staticmethod(exchange.import_normals)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -215,43 +216,6 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         known = ~components.normals.absent.all(axis=0)
         floor = np.where(known, components.floor, 0) * rng.lognormal(-0.25, 0.25, known.shape)
         return replace(components, floor=floor, constant=components.constant * known)
-
-    def _to_hmmlearn(self, component: NormalChains, schema: Schema) -> Any:
-        from hmmlearn import hmm
-
-        (means, variances), settings = component.filled, {"init_params": ""}
-        if self.n_mix == 1:
-            model = hmm.GaussianHMM(self.n_states, "diag", **settings)
-            means, variances = means[:, :, 0], variances[:, :, 0]
-        else:
-            model = hmm.GMMHMM(self.n_states, self.n_mix, covariance_type="diag", **settings)
-            model.weights_ = component.mixing[0].copy()
-        model.n_features = len(component.floor)
-        model.means_, model.covars_ = means[0].copy(), variances[0].copy()
-        return model
-
-    def _from_hmmlearn(self, fitted: Any, base: NormalChains, schema: Schema) -> NormalChains:
-        if not hasattr(fitted, "means_"):
-            raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
-        means, d = np.array(fitted.means_, float), len(base.floor)
-        mixing = np.array(getattr(fitted, "weights_", np.ones((self.n_states, 1))), float)
-        if means.shape[-1] != d:
-            raise DmcError(f"The fitted model has {means.shape[-1]} columns and the records {d}.")
-        if mixing.shape[1] != self.n_mix:
-            raise DmcError(f"The fitted model needs n_mix={mixing.shape[1]}.")
-        variances = np.array(fitted.covars_, float)
-        if means.ndim == 2 or fitted.covariance_type in ("full", "tied"):
-            # hmmlearn repeats a fitted spherical matrix for each column.
-            variances = variances.diagonal(0, -2, -1)[:: len(variances) // self.n_states]
-        shape = base.means.shape
-        width = 1 if means.ndim == 3 and fitted.covariance_type == "spherical" else d
-        variances = np.broadcast_to(variances.reshape(1, self.n_states, -1, width), shape)
-        return replace(
-            base,
-            mixing=distributions(mixing[None]),
-            means=means.reshape(shape),
-            variances=np.maximum(variances, base.floor),
-        )
 
 
 def _some_steps(sample: Sequences, most: int) -> Table:

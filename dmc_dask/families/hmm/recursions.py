@@ -75,36 +75,48 @@ def backward(
     transposed: np.ndarray,
     n_states: int,
     n_steps: int,
+    row: int,
     likelihoods: np.ndarray,
     alpha: np.ndarray,
     scales: np.ndarray,
     live: np.ndarray,
-    message: np.ndarray,
     messages: np.ndarray,
     posteriors: np.ndarray,
+) -> None:
+    """Fill `messages` back from the one at n_steps, and `posteriors` with state probabilities.
+
+    After the last step the message is the sequence's weight in every state.
+    """
+    pulled = np.empty(row)
+    for t in range(n_steps - 1, -1, -1):
+        at, scale, now = t * row, load(scales, t * LANES), load(live, t * LANES)
+        _multiply(transposed, n_states, messages, at + row, pulled)
+        for i in range(0, n_states * LANES, LANES):
+            beta = load(pulled, i) * scale
+            store(messages, at + i, beta * load(likelihoods, at + i))
+            store(posteriors, at + i, load(alpha, at + i) * beta * now)
+
+
+@kernel
+def tally_moves(
+    n_states: int,
+    n_steps: int,
+    row: int,
+    alpha: np.ndarray,
+    scales: np.ndarray,
+    live: np.ndarray,
+    messages: np.ndarray,
     moves: np.ndarray,
 ) -> None:
-    """Move `message` back by n_steps, leaving each step's state probabilities in `posteriors`.
+    """Add the expected transitions, each still to be multiplied by its probability.
 
-    After the last step the message is the sequence's weight in every state. `moves` gains the
-    expected transitions, each still to be multiplied by its probability. Spoils `alpha`.
+    Spoils `alpha`.
     """
-    row = len(message)
-    for i in range(0, row, LANES):
-        store(messages, n_steps * row + i, load(message, i))
-    for t in range(n_steps - 1, -1, -1):
-        at, scale = t * row, load(scales, t * LANES)
-        _multiply(transposed, n_states, messages, at + row, message)
-        now, then = load(live, t * LANES), load(live, (t + 1) * LANES) * scale
-        for i in range(0, n_states * LANES, LANES):
-            beta, joint = load(message, i) * scale, load(alpha, at + i)
-            store(messages, at + i, beta * load(likelihoods, at + i))
-            store(posteriors, at + i, joint * beta * now)
-            store(alpha, at + i, joint * then)
-    for i in range(0, row, LANES):
-        store(message, i, load(messages, i))
-
     for first in range(0, n_steps, RUN):
+        for t in range(first, min(first + RUN, n_steps)):
+            then = load(live, (t + 1) * LANES) * load(scales, t * LANES)
+            for at in range(t * row, t * row + n_states * LANES, LANES):
+                store(alpha, at, load(alpha, at) * then)
         for i in range(n_states):
             for j in range(0, row, BAND * LANES):
                 s0 = s1 = s2 = s3 = s4 = splat(0.0)

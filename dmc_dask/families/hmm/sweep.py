@@ -2,6 +2,7 @@
 
 Sequences go in batches of similar length. A long batch is cut into segments, of which only the
 beginnings are remembered and the rest is computed again on the way back: memory stays bounded.
+A long sequence with too few like it to fill a batch goes alone, as a relay.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import numpy as np
 
 from dmc_dask.families.blocks import Sequences
 from dmc_dask.families.hmm import emissions
-from dmc_dask.families.hmm.recursions import BAND, LEAST, backward, forward
+from dmc_dask.families.hmm.recursions import BAND, LEAST, tally_moves
+from dmc_dask.families.hmm.relay import run_backward, run_forward
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import normalise
 from dmc_dask.families.simd import LANES, load, splat, store, total
@@ -20,6 +22,7 @@ from dmc_dask.families.simd import LANES, load, splat, store, total
 SCORE, TALLY, BOTH, APART = range(4)
 NEGLIGIBLE = 1e-13  # a share this far below its sequence's weight cannot move a sum
 _BUFFER_CELLS = 1 << 20
+_STRETCH = 1024  # steps in a lane of a relay: enough to forget in, and few enough for the cache
 
 
 class Emitter(NamedTuple):
@@ -77,22 +80,27 @@ def sweep(
         np.zeros((n_rows, size * LANES)) for size in (n_states, n_states * width, emitter.size)
     )
     per_step = 2 * width + (emitter.normals[2].shape[1] if emitter.normals else 0)
-    longest = int(block.offsets[order[0] + 1] - block.offsets[order[0]]) if len(order) else 1
-    # Scoring never goes back, so it is best off with segments that stay in the cache.
-    segment = 64 if mode == SCORE else max(64, _BUFFER_CELLS // (k * per_step * LANES))
-    log_likelihood = _sweep(
-        mode,
-        min(segment, longest),
-        (np.maximum(starts, LEAST, order="C"), matrices[0], matrices[1]),
-        emitter.symbols,
-        emitter.normals,
-        np.require(block.offsets, np.int64, ["C", "W"]),
-        np.ascontiguousarray(order),
-        np.require(block.record_weights(), np.float64, ["C", "W"]),
-        np.zeros(k) if log_weights is None else log_weights,
-        shares,
-        sums,
-    )
+    room, sizes = max(64, _BUFFER_CELLS // (k * per_step * LANES)), block.lengths[order]
+    n_relays, log_likelihood = 0 if mode == APART else _n_relays(sizes), 0.0
+    for relay, some in (True, slice(n_relays)), (False, slice(n_relays, None)):
+        if not len(order[some]):
+            continue
+        # Scoring never goes back, so it is best off with segments that stay in the cache.
+        segment = _STRETCH if relay else 64 if mode == SCORE else room
+        log_likelihood += _sweep(
+            mode,
+            relay,
+            min(segment, room, int(sizes[some][0])),
+            (np.maximum(starts, LEAST, order="C"), matrices[0], matrices[1]),
+            emitter.symbols,
+            emitter.normals,
+            np.require(block.offsets, np.int64, ["C", "W"]),
+            np.ascontiguousarray(order[some]),
+            np.require(block.record_weights(), np.float64, ["C", "W"]),
+            np.zeros(k) if log_weights is None else log_weights,
+            shares,
+            sums,
+        )
 
     def gather(lanes: np.ndarray) -> np.ndarray:
         lanes = lanes.reshape(n_rows, lanes.shape[1] // LANES, LANES)
@@ -104,9 +112,18 @@ def sweep(
     return log_likelihood, Sums(gather(first), moves * transitions[: len(moves)], gather(emitted))
 
 
+def _n_relays(sizes: np.ndarray) -> int:
+    """How many of the longest sequences would each leave most of a batch's lanes idle."""
+    n = 0
+    while n < len(sizes) and sizes[n] >= _STRETCH and sizes[n : n + LANES].sum() < 4 * sizes[n]:
+        n += 1
+    return n
+
+
 @kernel
 def _sweep(
     mode: int,
+    relay: bool,
     segment: int,
     chains: tuple[np.ndarray, ...],
     symbols: tuple | None,
@@ -126,16 +143,16 @@ def _sweep(
     posteriors, messages = np.empty(segment * row), np.zeros((segment + 1) * row)
     firsts, counts = np.empty(LANES, np.int64), np.empty(LANES, np.int64)
     shares, per_sequence = np.zeros((k, LANES)), np.zeros(LANES)
-    predicted, log_likelihood = np.zeros(row), 0.0
+    log_likelihood, (together, abreast) = 0.0, (1, LANES) if relay else (LANES, 1)
     if normals is not None:
         values, complete, parameters, peaks = normals
         n_normals, size = parameters.shape[1], (segment + 3) * LANES
         points, seen = np.zeros(size * values.shape[1]), np.zeros(size * values.shape[1])
         parts, n_mix = np.empty((k, size * n_normals)), n_normals // n_states
 
-    for batch in range(0, len(order), LANES):
-        members = order[batch : batch + LANES]
-        longest = offsets[members[0] + 1] - offsets[members[0]]
+    for batch in range(0, len(order), together):
+        members = order[batch : batch + together]
+        longest = (offsets[members[0] + 1] - offsets[members[0]] + abreast - 1) // abreast
         n_segments = (longest + segment - 1) // segment
         marks, returning = np.zeros((n_segments + 1, k, row)), np.zeros((k, row))
         for c in range(k):
@@ -147,7 +164,8 @@ def _sweep(
         for visit in range(n_segments if mode == SCORE else 2 * n_segments - 1):
             index = min(visit, 2 * n_segments - 2 - visit)
             n_steps = min(segment, longest - index * segment)
-            _locate(offsets, members, index * segment, n_steps, firsts, counts, live)
+            begin = index * segment * abreast
+            _locate(relay, offsets, members, begin, n_steps, firsts, counts, live)
             if normals is not None:
                 emissions.load_values(values, firsts, counts, n_steps, complete, points, seen)
             for c in range(k):
@@ -165,20 +183,20 @@ def _sweep(
                     emissions.mix_normals(
                         parts[c], live, n_steps, n_states, n_mix, row, likelihoods[c], own
                     )
-                for i in range(0, row, LANES):
-                    store(predicted, i, load(marks, (index * k + c) * row + i))
-                forward(
-                    matrices[c], n_states, n_steps, likelihoods[c], predicted,
-                    alpha[c], scales[c], own,
+                run_forward(
+                    relay, visit == index, matrices[c], n_states, n_steps, likelihoods[c],
+                    marks[index, c], marks[index + 1, c], alpha[c], scales[c], own,
                 )  # fmt: skip
-                for i in range(0, row, LANES):
-                    store(marks, ((index + 1) * k + c) * row + i, load(predicted, i))
 
             if visit == n_segments - 1:
+                for c in range(k if relay else 0):
+                    shares[c, 0] = total(load(shares, c * LANES))
                 log_likelihood += _turn(
                     mode, members, weights, log_weights, shares, per_sequence, outside
                 )
                 for c in range(k):
+                    if relay:
+                        store(shares, c * LANES, splat(shares[c, 0]))
                     for i in range(n_states):
                         store(returning, c * row + i * LANES, load(shares, c * LANES))
             if visit < n_segments - 1 or mode == SCORE:
@@ -188,11 +206,14 @@ def _sweep(
                 if total(load(shares, c * LANES)) == 0:
                     continue
                 out = batch // LANES if mode == APART else c
-                backward(
-                    transposed[c], n_states, n_steps, likelihoods[c], alpha[c], scales[c], live,
-                    returning[c], messages, posteriors, move_sums[out],
+                run_backward(
+                    relay, shares[c], transposed[c], n_states, n_steps, likelihoods[c],
+                    alpha[c], scales[c], live, returning[c], messages, posteriors,
                 )  # fmt: skip
-                for i in range(n_states * LANES if index == 0 else 0):
+                tally_moves(
+                    n_states, n_steps, row, alpha[c], scales[c], live, messages, move_sums[out]
+                )
+                for i in range(0, n_states * LANES if index == 0 else 0, abreast):
                     first_sums[out, i] += posteriors[i]
                 if symbols is not None:
                     emissions.tally_symbols(
@@ -211,6 +232,7 @@ def _sweep(
 
 @kernel
 def _locate(
+    relay: bool,
     offsets: np.ndarray,
     members: np.ndarray,
     begin: int,
@@ -222,9 +244,10 @@ def _locate(
     """Where each lane's steps from `begin` on lie in the block, and how many it has left."""
     for lane in range(LANES):
         firsts[lane], counts[lane] = 1, 0
-        if lane < len(members):
-            firsts[lane] = min(offsets[members[lane]] + begin, offsets[members[lane] + 1])
-            counts[lane] = offsets[members[lane] + 1] - firsts[lane]
+        if relay or lane < len(members):
+            i, ahead = (members[0], lane * n_steps) if relay else (members[lane], 0)
+            firsts[lane] = min(offsets[i] + begin + ahead, offsets[i + 1])
+            counts[lane] = offsets[i + 1] - firsts[lane]
     for t in range(n_steps + 1):
         for lane in range(LANES):
             live[np.uint64(t * LANES + lane)] = 1.0 if t < counts[lane] else 0.0
