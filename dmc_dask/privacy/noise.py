@@ -76,7 +76,7 @@ def _gaussian(scale: float) -> Any:
         from opendp.mod import enable_features
     except ImportError:
         raise DmcError(
-            "Differential privacy needs OpenDP. Install it with: pip install 'dmc-dask[dp]'"
+            "Differential privacy needs OpenDP. Install it with: pip install opendp"
         ) from None
     enable_features("contrib")
     return make_gaussian(vector_domain(atom_domain(T="i64")), l2_distance(T="f64"), scale)

@@ -1,0 +1,162 @@
+"""The manual's code and the examples run.
+
+Commands for a remote cluster or S3 are only parsed here; tests/deploy runs their like.
+"""
+
+import glob
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import typer
+import zarr
+from typer.testing import CliRunner
+
+from dmc_dask import Mixture
+from dmc_dask.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HEART = [
+    "age",
+    "sex",
+    "cp",
+    "trestbps",
+    "chol",
+    "fbs",
+    "restecg",
+    "thalach",
+    "exang",
+    "oldpeak",
+    "slope",
+    "ca",
+    "thal",
+]
+
+
+def table(columns, seed, n=300, label="label"):
+    rng = np.random.default_rng(seed)
+    truth = rng.integers(3, size=n)
+    values = rng.normal(50, 1, (n, len(columns))) + 8 * truth[:, None]
+    return pd.DataFrame(values, columns=list(columns)).assign(**{label: truth})
+
+
+def paths(seed, n=120):
+    rng, states = np.random.default_rng(seed), ["school", "training", "work"]
+    return [list(rng.choice(states, 9, p=np.roll([0.8, 0.1, 0.1], i))) for i in range(n)]
+
+
+def write_files():
+    """What the pages' commands read."""
+    for seed, name in enumerate(["north", "south", "east", "yale", "ucla"]):
+        table("abc", seed).to_csv(f"{name}.csv", index=False)
+    table("abc", 0, 900, "digit").to_csv("digits.csv", index=False)
+    for seed, name in enumerate(["va", "cleveland"]):
+        table(HEART, seed).to_csv(f"processed.{name}.data", index=False, header=False)
+    people, ids = table("abcd", 0), [f"p{i}" for i in range(300)]
+    people[["a", "b"]].assign(patient=ids).to_csv("clinic.csv", index=False)
+    people[["c", "d"]].assign(patient=ids).to_csv("lab.csv", index=False)
+    pd.DataFrame({"patient": ids, "ward": people["label"]}).to_csv("wards.csv", index=False)
+    segments = pd.DataFrame({"customer": ids, "spend": np.arange(300) % 8})
+    segments.to_csv("shop.csv", index=False)
+    segments.rename(columns={"spend": "risk"}).to_parquet("bank.parquet")
+    zarr.save_array("labelings.zarr", np.tile(people[["label"]], 3))
+    for seed, name in enumerate(["coast", "hills"]):
+        rows = [(i, t, state) for i, path in enumerate(paths(seed)) for t, state in enumerate(path)]
+        pd.DataFrame(rows, columns=["person", "month", "state"]).to_csv(f"{name}.csv", index=False)
+
+
+def given(page):
+    """What a page's Python takes for granted."""
+    rng = np.random.default_rng(0)
+    if page == "hmm":
+        return {"north": paths(0), "south": paths(1)}
+    if page == "vmf":
+        counts = scipy.sparse.csr_array(
+            rng.poisson(rng.gamma(0.1, 2, (20, 300)).repeat(40, axis=0))
+        )
+        return {"north_counts": counts[::2], "south_counts": counts[1::2]}
+    if page == "mixed":
+        sites = {
+            name: table("ab", len(name), label="cp") for name in ("cleveland", "budapest", "zurich")
+        }
+        return {
+            name: site.assign(sex=site["cp"] > 0, thal=site["cp"]) for name, site in sites.items()
+        }
+    if page == "simulation":
+        records, classes = table("ab", 0).drop(columns="label"), table("ab", 0)["label"]
+        pooled, joint = Mixture(3).fit(records), Mixture(2).fit(records)
+        labels, labelings = joint.predict(records), np.c_[classes, classes]
+        return dict(pooled=pooled, joint=joint, classes=classes, labels=labels, labelings=labelings)
+    return {}
+
+
+def run_command(line):
+    arguments = [word for word in shlex.split(line, comments=True)[1:] if word != "$TLS"]
+    if any("://" in word for word in arguments):
+        command = typer.main.get_command(app).commands[arguments[0]]
+        command.make_context(arguments[0], arguments[1:])
+        return
+    arguments = [
+        found for word in arguments for found in (glob.glob(word) if "*" in word else [word])
+    ]
+    result = CliRunner().invoke(
+        app, arguments + ["--force"] * ("-o" in arguments), catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    write_files()
+    names = given(page.stem)
+    try:
+        for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+            if language == "sh":
+                for line in re.findall(r"^dmc .*", code.replace("\\\n", " "), re.MULTILINE):
+                    run_command(line)
+            elif language == "python":
+                compiled = compile(code, page.name, "exec")
+                if "tls://" not in code:
+                    exec(compiled, names)
+    finally:
+        if "client" in names:
+            names["client"].shutdown()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def run_example(name, folder):
+    script = ROOT / "examples" / f"{name}.py"
+    return subprocess.run(
+        [sys.executable, script], cwd=folder, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+@pytest.mark.slow
+def test_a_family_from_outside_runs_across_sites(tmp_path):
+    assert float(run_example("poisson_family", tmp_path).split()[-1]) > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["text", "life_courses", "old_segmentations"])
+def test_an_example_runs(name, data, tmp_path):
+    assert len(run_example(name, tmp_path).splitlines()) > 5
