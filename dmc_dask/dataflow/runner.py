@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import uuid
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -65,7 +66,9 @@ class Runner(ABC):
 
     def share(self, value: Any) -> Future:
         """Send a value that many tasks need once. Unlike a scatter, it survives a lost worker."""
-        return self.submit("share", _same, value)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")  # advice not to repeat it
+            return self.submit("share", _same, value)
 
     def gather(self, pending: Sequence[Future]) -> list[Any]:
         return [future.result() for future in pending]
