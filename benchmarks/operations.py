@@ -21,7 +21,7 @@ from hmm import draw, random_truth, stacked
 from scipy.stats import vonmises_fisher
 from sklearn.mixture import GaussianMixture
 from sklearn.preprocessing import normalize
-from vmf import known_mixture, plain_em
+from vmf import known_mixture, plain_fit
 
 import dmc_dask as dmc
 from dmc_dask.families.hmm import to_hmmlearn
@@ -89,7 +89,7 @@ def vmf(scale, _):
         def scores(records=records, scaled=directions.T * concentrations):
             return normalize(records) @ scaled
 
-        plain = {"(NumPy EM from our result)": partial(plain_em, records, ours.model_, 10)}
+        plain = {"(NumPy annealing and EM)": partial(plain_fit, records, 8, 10)}
         yield f"fit {title}", partial(ours.fit, records), plain
         yield (
             f"predict {title}",

@@ -19,6 +19,7 @@ from timing import data_folder, seconds, seconds_per_iteration
 from dmc_dask import DistributedMixture, Mixture, VonMisesFisher
 from dmc_dask.families.vmf.bessel import log_normaliser
 from dmc_dask.families.vmf.sampling import draw
+from dmc_dask.mixture.starts import sample_size
 from dmc_dask.simulation.splits import dirichlet, even
 
 TEXT_SETS = {"classic4": 4, "re0": 13, "yahoo_k1": 20}
@@ -41,10 +42,27 @@ def known_mixture(d, concentrations, rng):
     )
 
 
-def plain_em(X, start, n_iter):
+def plain_fit(X, k, n_iter):
+    """Our kind of start, with as many steps on as large a sample, and then EM.
+
+    It is spared the joining and reseeding of groups, and our trial run on the sample.
+    """
+    rng, X = np.random.default_rng(0), normalize(X)
+    sample = X[np.sort(rng.permutation(X.shape[0])[: sample_size(k)])]
+    shares = rng.random((sample.shape[0], 2 * k))
+    for step, spread in enumerate(np.geomspace(1.3, 6, 37)):
+        sums = sample.T @ (shares if step < 29 else shares[:, :k])
+        directions = sums / np.linalg.norm(sums, axis=0)
+        cosines = sample @ directions
+        cosines -= cosines.mean(axis=1, keepdims=True)
+        sharpness = spread / cosines.std()
+        shares = softmax(cosines * sharpness, axis=1)
+    plain_em(X, shares.mean(axis=0), directions.T, np.full(k, sharpness), n_iter)
+
+
+def plain_em(X, weights, directions, concentrations, n_iter):
     """EM as one would write it. It borrows our normaliser, since SciPy's underflows."""
-    d, weights = X.shape[1], start.weights
-    directions, concentrations = start.components.directions, start.components.concentrations
+    d = X.shape[1]
     for _ in range(n_iter):
         offsets = log_normaliser(d, concentrations) + np.log(weights)
         shares = softmax(X @ directions.T * concentrations + offsets, axis=1)
@@ -67,10 +85,13 @@ def speed():
     }
     for n, d, k, kappa in [(200_000, 3, 5, 20), (50_000, 100, 10, 50), (20_000, 768, 20, 300)]:
         cases[f"dense {n} x {d}"] = known_mixture(d, np.full(k, kappa), rng)[0](n), k
+    cases["overlapping 20000 x 768"] = known_mixture(768, np.full(20, 30), rng)[0](20_000), 20
     print("Milliseconds per EM iteration")
     for name, (X, k) in cases.items():
         ours = seconds_per_iteration(partial(fit, X, k), many=62)
-        plain = seconds_per_iteration(partial(plain_em, X, fit(X, k, 1).model_))
+        start = fit(X, k, 1)
+        parameters = start.weights_, start.directions_, start.concentrations_
+        plain = seconds_per_iteration(partial(plain_em, X, *parameters))
         print(f"  {name}, k={k}: {1e3 * ours:.2f}, plain {1e3 * plain:.2f}, {plain / ours:.1f}x")
 
     fitted = fit(known_mixture(768, np.array([300]), rng)[0](1000), 1, 1)

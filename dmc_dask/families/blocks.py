@@ -196,8 +196,23 @@ class SparseRows(Block):
     def to_data(self) -> Any:
         return self.matrix
 
+    def with_data(self, data: np.ndarray) -> Self:
+        """Other values in the same cells."""
+        return self._viewing(data, self.matrix.indices, self.matrix.indptr)
+
     def _take(self, index: Index) -> Self:
-        return replace(self, matrix=self.matrix[index])
+        matrix = self.matrix
+        if isinstance(index, slice) and (rows := range(len(self))[index]) and rows.step == 1:
+            bounds = matrix.indptr[rows.start : rows.stop + 1]
+            cells = slice(bounds[0], bounds[-1])
+            return self._viewing(matrix.data[cells], matrix.indices[cells], bounds - bounds[0])
+        return replace(self, matrix=matrix[index])
+
+    def _viewing(self, data: np.ndarray, indices: np.ndarray, bounds: np.ndarray) -> Self:
+        # SciPy's constructor would copy views of much larger arrays.
+        matrix = type(self.matrix)((len(bounds) - 1, self.matrix.shape[1]))
+        matrix.data, matrix.indices, matrix.indptr = data, indices, bounds
+        return replace(self, matrix=matrix)
 
     def _conform(self, schema: Schema) -> Self:
         return replace(self, schema=schema)  # sparse columns have no names, so never move

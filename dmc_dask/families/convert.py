@@ -130,15 +130,20 @@ class Conversion:
 
 def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) -> np.ndarray:
     """Refuse infinite and absurdly large numbers; NaN is a missing cell."""
-    with np.errstate(all="ignore"):  # one pass clears most tables
-        if np.vdot(values, values) <= MAX_MAGNITUDE**2:
-            return values
+    if _clearly_moderate(values):
+        return values
     for row, column in np.argwhere((values > MAX_MAGNITUDE) | (values < -MAX_MAGNITUDE))[:1]:
         raise DataError(
             f"Column {names[column]!r}, {where(row)} is infinite or beyond {MAX_MAGNITUDE:g}. "
             "Correct it, or mark it as missing (--missing inf)."
         )
     return values
+
+
+def _clearly_moderate(values: np.ndarray) -> bool:
+    """One pass that clears most tables."""
+    with np.errstate(all="ignore"):
+        return bool(np.vdot(values, values) <= MAX_MAGNITUDE**2)
 
 
 def as_matrix(data: Any) -> np.ndarray:
@@ -161,11 +166,11 @@ def _sparse(data: Any) -> SparseRows:
     matrix = csr_array(data, dtype=np.float64)
     if matrix.ndim != 2:
         raise DataError(f"Expected records x columns, but the data have shape {matrix.shape}.")
-    if not (matrix.has_canonical_format and matrix.data.all()):
+    if not matrix.has_canonical_format or (matrix.data == 0).any():
         matrix = matrix.copy()
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-    if not (np.abs(matrix.data) <= MAX_MAGNITUDE).all():
+    if not (_clearly_moderate(matrix.data) or (np.abs(matrix.data) <= MAX_MAGNITUDE).all()):
         raise DataError("The sparse matrix holds NaN or an infinite or absurdly large number.")
     return SparseRows(Schema.positional(matrix.shape[1]), matrix)
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, DmcError, Mixture, VonMisesFisher, load
 from dmc_dask.families.convert import as_block
-from dmc_dask.families.vmf import bessel, products
+from dmc_dask.families.vmf import bessel, products, rows
 from dmc_dask.families.vmf.sampling import draw
 from tests.makers import make_case, split
 
@@ -73,7 +73,9 @@ def test_no_concentration_is_the_uniform_density():
 
 
 @pytest.mark.parametrize("form", [np.asarray, csr_array])
-@pytest.mark.parametrize(("n", "d", "k"), [(1, 2, 1), (53, 3, 9), (100, 37, 5), (7, 64, 16)])
+@pytest.mark.parametrize(
+    ("n", "d", "k"), [(1, 2, 1), (53, 3, 9), (100, 37, 5), (7, 64, 16), (60, 90, 27)]
+)
 def test_the_products_match_numpy(form, n, d, k):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, d)) * (rng.random((n, d)) < 0.6)
@@ -82,6 +84,17 @@ def test_the_products_match_numpy(form, n, d, k):
     expected = (X @ vectors.T * scales + offsets).T
     np.testing.assert_allclose(products.project(block, vectors, scales, offsets), expected)
     np.testing.assert_allclose(products.weighted_sums(block, shares), shares @ X, atol=1e-12)
+    by_term = np.asfortranarray(vectors)
+    np.testing.assert_allclose(rows.row_lengths(by_term), np.linalg.norm(vectors, axis=1))
+    np.testing.assert_allclose(rows.scale_rows(by_term, scales), vectors * scales[:, None])
+
+
+@pytest.mark.parametrize("index", [slice(3, 11), slice(15, 99), slice(4, 4), slice(1, 12, 3)])
+def test_slices_of_sparse_rows_match_numpy(index):
+    X = np.random.default_rng(0).poisson(0.3, (20, 6))
+    matrix = as_block(csr_array(X), FAMILY)[index].matrix
+    matrix.check_format()
+    np.testing.assert_array_equal(matrix.toarray(), X[index])
 
 
 @pytest.mark.parametrize(("d", "kappa"), [(2, 3), (3, 0.5), (10, 1e5), (50, 40)])

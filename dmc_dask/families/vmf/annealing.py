@@ -53,7 +53,7 @@ def _harden(sample: Rows, shares: np.ndarray, spreads: np.ndarray) -> np.ndarray
     for spread in spreads:
         shares = _cosines(sample, shares)
         shares -= shares.mean(axis=0)
-        shares *= spread / max(shares.std(), 1e-12)
+        shares *= spread / max(np.sqrt(np.vdot(shares, shares) / shares.size), 1e-12)
         posterior(shares, np.zeros(len(shares)))
     return np.unique(shares.argmax(axis=0), return_inverse=True)[1]
 

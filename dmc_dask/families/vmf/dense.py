@@ -5,6 +5,7 @@ import numpy as np
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import normalise
 from dmc_dask.families.simd import LANES, item, load, splat, store
+from dmc_dask.families.vmf.memory import filled, prefetch
 
 NEGLIGIBLE = 1e-14  # a share this far below its record's whole weight cannot move a sum
 _ROWS = 6  # multiplied at once; more would not fit in the registers of AVX2
@@ -16,7 +17,7 @@ def packed(vectors: np.ndarray, scales: np.ndarray) -> np.ndarray:
     k, d = vectors.shape
     padded = np.zeros((k + -k % LANES, d))
     padded[:k] = vectors * scales[:, None]
-    return padded.reshape(-1, LANES, d).swapaxes(1, 2).copy()
+    return filled(padded.reshape(-1, LANES, d).swapaxes(1, 2), len(padded) // LANES, d, LANES)
 
 
 @kernel
@@ -30,6 +31,7 @@ def project(values: np.ndarray, slopes: np.ndarray, offsets: np.ndarray, out: np
         for lane in range(0, k, LANES):
             p0 = p1 = p2 = p3 = p4 = p5 = splat(0.0)
             for t in range(d):
+                prefetch(values, (i + _ROWS) * d + _ROWS * t)
                 slope = load(slopes, lane * d + t * LANES)
                 p0 += item(values, r0 + t) * slope
                 p1 += item(values, r1 + t) * slope
@@ -51,37 +53,42 @@ def project(values: np.ndarray, slopes: np.ndarray, offsets: np.ndarray, out: np
 
 @kernel
 def add_rows(values: np.ndarray, shares: np.ndarray, least: np.ndarray, sums: np.ndarray) -> None:
-    """Two components at a time, over the rows that matter to either."""
+    """Four components at a time, over the rows that matter to any of them."""
     (n, d), (k, stride) = values.shape, shares.shape
-    rows, ours, theirs = np.empty(_TILE, np.int64), np.empty(_TILE), np.empty(_TILE)
-    wide = d - d % (2 * LANES)
+    rows, parts = np.empty(_TILE, np.int64), np.empty(4 * _TILE)
+    wide = d - d % LANES
     for start in range(0, n, _TILE):
-        for j in range(0, k, 2):
-            # An odd last component is its own partner, and so gets the same sums stored twice.
-            partner, count = min(j + 1, k - 1), 0
+        for j in range(0, k, 4):
+            # Past the end the last component stands in, and gets the same sums stored again.
+            group, count = (j, min(j + 1, k - 1), min(j + 2, k - 1), min(j + 3, k - 1)), 0
             for i in range(start, min(start + _TILE, n)):
-                f, g = item(shares, j * stride + i), item(shares, partner * stride + i)
-                at = np.uint64(count)
-                rows[at], ours[at], theirs[at] = i * d, f, g
-                count += f + g > item(least, i)
-            for t in range(0, wide if count else 0, 2 * LANES):
-                a, b = j * d + t, partner * d + t
-                a0, a1 = load(sums, a), load(sums, a + LANES)
-                b0, b1 = load(sums, b), load(sums, b + LANES)
+                rows[np.uint64(count)], together = i * d, 0.0
+                for member in range(4):
+                    share = item(shares, group[member] * stride + i)
+                    parts[np.uint64(4 * count + member)] = share
+                    together += share
+                count += together > item(least, i)
+            for t in range(0, wide if count else 0, LANES):
+                a, b, c, e = j * d + t, group[1] * d + t, group[2] * d + t, group[3] * d + t
+                v0, v1, v2, v3 = load(sums, a), load(sums, b), load(sums, c), load(sums, e)
                 for r in range(count):
-                    x0, x1 = load(values, rows[r] + t), load(values, rows[r] + t + LANES)
-                    f, g = item(ours, r), item(theirs, r)
-                    a0, a1, b0, b1 = a0 + f * x0, a1 + f * x1, b0 + g * x0, b1 + g * x1
-                store(sums, a, a0)
-                store(sums, a + LANES, a1)
-                store(sums, b, b0)
-                store(sums, b + LANES, b1)
+                    cells = load(values, rows[np.uint64(r)] + t)
+                    v0 += item(parts, 4 * r) * cells
+                    v1 += item(parts, 4 * r + 1) * cells
+                    v2 += item(parts, 4 * r + 2) * cells
+                    v3 += item(parts, 4 * r + 3) * cells
+                store(sums, a, v0)
+                store(sums, b, v1)
+                store(sums, c, v2)
+                store(sums, e, v3)
             for t in range(wide, d):
-                first, second = sums[j, t], sums[partner, t]
+                s0 = s1 = s2 = s3 = 0.0
                 for r in range(count):
-                    first += item(ours, r) * item(values, rows[r] + t)
-                    second += item(theirs, r) * item(values, rows[r] + t)
-                sums[j, t], sums[partner, t] = first, second
+                    x = item(values, rows[np.uint64(r)] + t)
+                    s0, s1 = s0 + x * item(parts, 4 * r), s1 + x * item(parts, 4 * r + 1)
+                    s2, s3 = s2 + x * item(parts, 4 * r + 2), s3 + x * item(parts, 4 * r + 3)
+                for member in range(min(4, k - j)):
+                    sums[j + member, t] += (s0, s1, s2, s3)[member]
 
 
 @kernel

@@ -57,7 +57,6 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         )
 
     def prepare(self, components: VmfComponents, block: Rows) -> Rows:
-        rows.check(block)
         if self.tfidf or components.rare.any():
             factors = (1 - components.rare) * (components.idf if self.tfidf else 1)
             block = rows.scale_columns(block, factors)
@@ -96,9 +95,9 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         return counts, self.maximise(base, counts, self.statistics(base, sample, shares))
 
     def log_density(self, components: VmfComponents, block: Rows) -> np.ndarray:
-        scores = project(
-            block, components.directions, components.concentrations, components.log_normalisers
-        )
+        sparse = isinstance(block, SparseRows)
+        directions = components.directions_by_term if sparse else components.directions
+        scores = project(block, directions, components.concentrations, components.log_normalisers)
         if block.weights is not None:
             scores[:, block.weights == 0] = 0  # an empty row keeps the prior weights
         return scores
@@ -121,7 +120,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         self, components: VmfComponents, counts: np.ndarray, statistics: Resultants
     ) -> VmfComponents:
         norms = rows.row_lengths(statistics.sums)
-        directions = statistics.sums * (1 / np.maximum(norms, 1e-300))[:, None]
+        directions = rows.scale_rows(statistics.sums, 1 / np.maximum(norms, 1e-300))
         directions[norms == 0, 0] = 1  # such a component has no direction, so any will do
         spreads = np.maximum(1 - norms / counts, _LEAST_SPREAD)
         pooled = np.full(len(counts), np.average(spreads, weights=counts))

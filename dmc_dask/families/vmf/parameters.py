@@ -9,6 +9,7 @@ import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.vmf import bessel
+from dmc_dask.families.vmf.memory import filled, is_aligned
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,13 @@ class VmfComponents(Components):
     @cached_property
     def log_normalisers(self) -> np.ndarray:
         return bessel.log_normaliser(self.n_columns, self.concentrations)
+
+    @cached_property
+    def directions_by_term(self) -> np.ndarray:
+        """The directions, lying in memory as the kernels for sparse rows read them."""
+        if self.directions.flags.f_contiguous and is_aligned(self.directions):
+            return self.directions
+        return filled(self.directions.T, self.n_columns, len(self)).T
 
     @cached_property
     def means(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dmc_dask.families.blocks import SparseRows, Table
 from dmc_dask.families.vmf import dense, sparse
+from dmc_dask.families.vmf.memory import filled, plain
 
 Rows = Table | SparseRows
 
@@ -18,24 +19,24 @@ def project(
     block: Rows, vectors: np.ndarray, scales: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
     """(k, n): scales[j] times the product of vectors[j] with record i, plus offsets[j]."""
-    out, scales = np.empty((len(vectors), len(block))), _plain(scales)
+    out, scales = np.empty((len(vectors), len(block))), plain(scales)
     if isinstance(block, SparseRows):
-        sparse.project(*_csr(block), _plain(vectors.T), scales, offsets, out)
+        sparse.project(*_csr(block), plain(vectors.T), scales, offsets, out)
     else:
-        dense.project(_plain(block.values), dense.packed(vectors, scales), offsets, out)
+        dense.project(plain(block.values), dense.packed(vectors, scales), offsets, out)
     return out
 
 
 def weighted_sums(block: Rows, shares: np.ndarray) -> np.ndarray:
     """shares @ rows, of shape (k, d). For sparse rows it lies in memory term by term."""
-    k, d, shares = len(shares), len(block.schema.columns), _plain(shares)
+    k, d, shares = len(shares), len(block.schema.columns), plain(shares)
     least = dense.NEGLIGIBLE * shares.sum(axis=0)
     if isinstance(block, SparseRows):
-        sums = np.zeros((d, k))
+        sums = filled(0, d, k)
         sparse.add_rows(*_csr(block), shares, least, sums)
         return sums.T
-    sums = np.zeros((k, d))
-    dense.add_rows(_plain(block.values), shares, least, sums)
+    sums = filled(0, k, d)
+    dense.add_rows(plain(block.values), shares, least, sums)
     return sums
 
 
@@ -45,17 +46,13 @@ def expect_dense(
     """Counts, log-likelihood and sums, in one pass over the rows."""
     counts, sums, slopes = (
         np.zeros(len(vectors)),
-        np.zeros(vectors.shape),
+        filled(0, *vectors.shape),
         dense.packed(vectors, scales),
     )
-    values, weights = _plain(block.values), _plain(block.record_weights())
+    values, weights = plain(block.values), plain(block.record_weights())
     return counts, dense.expect(values, weights, slopes, offsets, counts, sums), sums
-
-
-def _plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
-    return np.require(array, dtype, ["C", "W"])
 
 
 def _csr(block: SparseRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     matrix = block.matrix
-    return _plain(matrix.data), _plain(matrix.indices, np.int32), _plain(matrix.indptr, np.int64)
+    return plain(matrix.data), plain(matrix.indices, np.int32), plain(matrix.indptr, np.int64)

@@ -8,7 +8,13 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.blocks import SparseRows
+from dmc_dask.families.jit import kernel
+from dmc_dask.families.simd import item
+from dmc_dask.families.vmf import sparse
+from dmc_dask.families.vmf.memory import aligned, plain
 from dmc_dask.families.vmf.products import Rows
+
+_TERMS = 32  # taken at once from vectors that lie in memory term by term
 
 
 def check(block: Rows) -> None:
@@ -29,11 +35,11 @@ def cells(block: Rows) -> np.ndarray:
 def with_cells(block: Rows, changed: np.ndarray) -> Rows:
     if not isinstance(block, SparseRows):
         return replace(block, values=changed)
-    old = block.matrix
-    matrix = type(old)((changed, old.indices, old.indptr), shape=old.shape)
-    if not changed.all():
-        matrix = matrix.copy()  # the indices may be the caller's
-        matrix.eliminate_zeros()
+    block = block.with_data(changed)
+    if not (changed == 0).any():
+        return block
+    matrix = block.matrix.copy()  # the indices may be the caller's
+    matrix.eliminate_zeros()
     return replace(block, matrix=matrix)
 
 
@@ -43,24 +49,66 @@ def scale_columns(block: Rows, factors: np.ndarray) -> Rows:
 
 
 def unit_length(block: Rows) -> Rows:
-    """Rows of length 1. An empty row has no direction, and gets weight 0."""
-    lengths = np.sqrt(squared_lengths(block))
-    if isinstance(block, SparseRows):
-        divisors = lengths.repeat(np.diff(block.matrix.indptr))
+    """Rows of length 1. An empty row has no direction, and gets weight 0. See also `check`."""
+    given = plain(cells(block))
+    scaled, lengths = aligned(*given.shape), np.empty(len(block))
+    has_zeros = _scale_runs(given.ravel(), _bounds(block), scaled.ravel(), lengths)
+    if len(block.schema.columns) < 2 or np.isnan(lengths).any():
+        check(block)
+    if isinstance(block, SparseRows) and not has_zeros:
+        block = block.with_data(scaled)
     else:
-        divisors = lengths[:, None]
-    block = with_cells(block, cells(block) / np.where(divisors > 0, divisors, np.inf))
+        block = with_cells(block, scaled)
     return block if lengths.all() else block.reweighted(lengths > 0)
+
+
+@kernel
+def _scale_runs(
+    values: np.ndarray, bounds: np.ndarray, out: np.ndarray, lengths: np.ndarray
+) -> bool:
+    """Divide each run of values by its length; say whether a zero is among the results."""
+    has_zeros = False
+    for i in range(len(lengths)):
+        squares = 0.0
+        for at in range(bounds[i], bounds[i + 1]):
+            squares += item(values, at) ** 2
+        lengths[i] = np.sqrt(squares)
+        scale = 1 / lengths[i] if squares > 0 else 0.0
+        for at in range(bounds[i], bounds[i + 1]):
+            value = item(values, at) * scale
+            out[np.uint64(at)] = value
+            has_zeros |= value == 0
+    return has_zeros
+
+
+def _bounds(block: Rows) -> np.ndarray:
+    """Where each row starts among the cells, and where the last one ends."""
+    if isinstance(block, SparseRows):
+        return block.matrix.indptr.astype(np.int64)
+    return np.arange(len(block) + 1) * block.values.shape[1]
 
 
 def squared_lengths(block: Rows) -> np.ndarray:
     if isinstance(block, SparseRows):
-        return np.asarray(block.matrix.power(2).sum(axis=1))
+        return np.asarray(block.with_data(block.matrix.data**2).matrix.sum(axis=1))
     return np.einsum("ij,ij->i", block.values, block.values)
 
 
 def row_lengths(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+    if vectors.flags.c_contiguous:
+        return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+    squares = np.zeros((_TERMS, len(vectors)))
+    sparse.add_squares(plain(vectors.T).ravel(), squares.ravel())
+    return np.sqrt(squares.sum(axis=0))
+
+
+def scale_rows(vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Vectors that lie in memory term by term stay so."""
+    if vectors.flags.c_contiguous:
+        return vectors * factors[:, None]
+    out = aligned(*vectors.T.shape)
+    sparse.multiply(plain(vectors.T).ravel(), np.tile(factors, _TERMS), out.ravel())
+    return out.T
 
 
 def holders(block: Rows) -> np.ndarray:

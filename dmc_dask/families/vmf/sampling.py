@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dmc_dask.families.draws import normals
 from dmc_dask.families.jit import kernel
 
 
@@ -11,7 +12,7 @@ def draw(
     """A unit row from component labels[i] for each i."""
     d = directions.shape[1]
     drops = _drops(d, concentrations[labels], rng)
-    values = rng.standard_normal((len(labels), d))
+    values = normals(len(labels), d, rng)
     _tilt(values, np.require(directions, np.float64, ["C", "W"]), labels.astype(np.int64), drops)
     return values
 
