@@ -106,7 +106,8 @@ class Flow:
         model, further = result.fit.model, []
         for number in range(1, settings.rounds + 1):
             answers = self._round(sites, model, number)
-            model = continue_em(model, _with_stand_ins(answers, reports))
+            exact = not any(answer.privacy.gated or answer.privacy.epsilon for answer in answers)
+            model = continue_em(model, _with_stand_ins(answers, reports), exact)
             further += answers
 
         order = model.size_order()

@@ -1,4 +1,7 @@
-"""A further round: one EM step on the statistics that the sites released."""
+"""A further round: one EM step on the statistics that the sites released.
+
+Gated answers are noisy and have gaps, so the step also draws on what was known before.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ from dmc_dask.mixture.merge import Bundles
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import stream
 
+_MEMORY = 0.5  # what a gated round keeps of the last model; it cuts the variance to a third
+
 
 class Report(NamedTuple):
     """What the coordinator knows of a site from its first release."""
@@ -22,15 +27,32 @@ class Report(NamedTuple):
     weight: float
 
 
-def continue_em(model: Model, answers: Sequence[tuple[Report, np.ndarray, Statistics]]) -> Model:
+def continue_em(
+    model: Model, answers: Sequence[tuple[Report, np.ndarray, Statistics]], exact: bool
+) -> Model:
+    """exact: whether the answers passed no gate."""
     scale = sum(site.n_records for site, *_ in answers) / sum(site.weight for site, *_ in answers)
-    parts = (
+    totals = total(
         _completed(model, site, Totals(counts, 0.0, statistics)).scaled(
             scale * site.weight / site.n_records
         )
         for site, counts, statistics in answers
     )
-    return m_step(model, total(parts))
+    if exact:
+        return m_step(model, totals)
+
+    # That every site withheld a cluster shows only that it is small at each, so it keeps its size.
+    unanswered = ~np.any([counts for _, counts, _ in answers], axis=0)
+    before = model.weights * sum(site.n_records for site, *_ in answers)
+    lacking = unanswered * np.maximum(before - totals.counts, 0)
+    # Without a closed form the last model speaks through draws, which are noisier than the answers.
+    memory = _MEMORY if model.family.closed_form else 0.0
+    if not (memory or lacking.any()):
+        return m_step(model, totals)
+    own = Bundles.of(model, stream(0, "remembered"))
+    remembered = memory * before + (1 - memory) * lacking
+    kept = own.totals(model, np.diag(remembered / model.weights))
+    return m_step(model, totals.scaled(1 - memory) + kept)
 
 
 def _completed(model: Model, site: Report, totals: Totals) -> Totals:
