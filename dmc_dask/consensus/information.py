@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dmc_dask.consensus.problem import Inputs
+from dmc_dask.families.jit import kernel
 
 _NO_ENTROPY = 1e-12  # rounding; one object apart from a billion already gives 2e-8
 
@@ -31,7 +32,7 @@ class Information:
 
     @classmethod
     def of(cls, inputs: Inputs, table: np.ndarray) -> Information:
-        sizes = table.sum(axis=1)
+        sizes, terms, totals = _margins(table, inputs.owners)
         objects = inputs.by_labeling(sizes)
 
         def entropy(terms: np.ndarray) -> np.ndarray:
@@ -39,8 +40,8 @@ class Information:
             return np.where(value > _NO_ENTROPY, value, 0)
 
         theirs = entropy(inputs.by_labeling(xlogx(sizes)))
-        ours = entropy(xlogx(inputs.by_labeling(table)).sum(axis=1))
-        joint = entropy(inputs.by_labeling(xlogx(table).sum(axis=1)))
+        ours = entropy(xlogx(totals).sum(axis=1))
+        joint = entropy(inputs.by_labeling(terms))
         mutual = np.clip(theirs + ours - joint, 0, np.minimum(theirs, ours))
         shares = inputs.weights * objects
         return cls(objects, shares / shares.sum(), mutual, theirs, ours)
@@ -64,3 +65,19 @@ class Information:
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     """above / below, and 0 where below is 0."""
     return above / np.where(below > 0, below, np.inf)
+
+
+@kernel
+def _margins(table: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's sum and sum of n log n, and each labeling's sum of rows. Most cells may be 0."""
+    sizes, terms = np.zeros(len(table)), np.zeros(len(table))
+    totals = np.zeros((owners[-1] + 1, table.shape[1]))
+    for h in range(len(table)):
+        for c in range(table.shape[1]):
+            count = table[h, c]
+            if count > 0:
+                sizes[h] += count
+                totals[owners[h], c] += count
+                if count > 1:
+                    terms[h] += count * np.log(count)
+    return sizes, terms, totals

@@ -8,21 +8,22 @@ from functools import cached_property
 import numpy as np
 
 from dmc_dask.consensus.information import Information
-from dmc_dask.consensus.linkage import Tree
+from dmc_dask.consensus.linkage import MAX_LEAVES, Tree
 from dmc_dask.consensus.partition import cspa, hgpa, mcla
 from dmc_dask.consensus.problem import Inputs, Problem
 from dmc_dask.consensus.refine import coarsen, refine
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.spectral import hbgf
-from dmc_dask.consensus.votes import Votes
+from dmc_dask.consensus.votes import Votes, through_core
 from dmc_dask.errors import DmcError
 from dmc_dask.mixture.starts import stream
 
 MAX_TABLE = 50_000_000  # input clusters times clusters
 _CUTS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla}
-_GROUPS = {"supra": ("cspa", "hgpa", "mcla"), "auto": ("hbgf", "lwea")}
+_GROUPS = {"supra": ("cspa", "hgpa", "mcla")}
 _MAX_SPARE = 200  # clusters beyond k in a start that is merged down
 _SHAKES = 5
+_ALIKE = 0.95  # the Jaccard similarity of two clusters that count as one
 _SAME = 2e-5  # an ANMI this close means that the search came back to the same optimum
 _PRICE = 0.02  # doubling k must raise ANMI by 1.4%
 
@@ -37,13 +38,11 @@ def candidates(problem: Problem, settings: Settings) -> dict[str, np.ndarray]:
         )
     solver = _Solver(problem, settings.seed)
     k = settings.k or solver.choose_k()
-    auto = settings.method == "auto"
+    if settings.method == "auto":
+        return solver.search(k)
     found = {name: solver.run(name, k) for name in _GROUPS.get(settings.method, [settings.method])}
-    if auto or settings.refine:
+    if settings.refine:
         found |= {f"{name}+refine": refine(problem, labels) for name, labels in found.items()}
-    if auto:
-        found["greedy"] = solver.greedy(k, found.values())
-        found["greedy+vote"] = solver.revote(found["greedy"])
     return found
 
 
@@ -54,13 +53,22 @@ def choose(scores: Mapping[str, Information], inputs: Inputs, k: int, method: st
         return best
     # Almost any grouping of fine, nesting clusters agrees with them, so ANMI rewards little but
     # equal sizes. The linkage follows the gaps between groups instead.
-    finer = np.average(np.diff(inputs.starts), weights=inputs.weights) > 1.25 * k
-    if finer and scores["lwea"].nesting > 0.7:
+    if "lwea" in scores and _finer(inputs, k) and scores["lwea"].nesting > 0.7:
         return "lwea"
     # ANMI gains a little from putting doubtful objects in the largest cluster; a vote does not.
-    if 0.999 < scores["greedy+vote"].anmi / (scores[best].anmi or 1) < 1:
-        return "greedy+vote"
-    return best
+    (voted,) = (name for name in scores if name.endswith("+vote"))
+    return voted if 0.999 < scores[voted].anmi / (scores[best].anmi or 1) < 1 else best
+
+
+def _finer(inputs: Inputs, k: int) -> bool:
+    return bool(np.average(np.diff(inputs.starts), weights=inputs.weights) > 1.25 * k)
+
+
+def _alike(a: np.ndarray, b: np.ndarray, counts: np.ndarray, k: int) -> bool:
+    """Whether both have k clusters, and each of them, however small, has its like in the other."""
+    shared = np.bincount(a * k + b, counts, k * k).reshape(k, k)
+    either = shared.sum(axis=0) + shared.sum(axis=1, keepdims=True) - shared
+    return bool((shared > _ALIKE * either).sum() == k)
 
 
 class _Solver:
@@ -86,6 +94,21 @@ class _Solver:
         if method == "hbgf":
             return hbgf(self.problem, k, stream(self.seed, method))
         return _CUTS[method](self.problem, k)
+
+    def search(self, k: int) -> dict[str, np.ndarray]:
+        """The candidates of "auto". The costly ones are left out if two cheap ones agree."""
+        problem, leaves = self.problem, max(400, 25 * k)
+        found = {"hbgf": self.run("hbgf", k)}
+        found["hbgf+refine"] = refine(problem, found["hbgf"])
+        if leaves < min(len(problem), MAX_LEAVES) and not _finer(problem.inputs, k):
+            voted = self.revote(found["hbgf+refine"])
+            sketch = through_core(problem, leaves, lambda core: Tree.grow(core).cut(k))
+            if _alike(voted, sketch := self.revote(sketch), problem.counts, k):
+                return found | {"hbgf+refine+vote": voted, "small-lwea": sketch}
+        found["lwea"] = self.run("lwea", k)
+        found["lwea+refine"] = refine(problem, found["lwea"])
+        found["greedy"] = self.greedy(k, found.values())
+        return found | {"greedy+vote": self.revote(found["greedy"])}
 
     def greedy(self, k: int, rivals: Iterable[np.ndarray]) -> np.ndarray:
         """A search for the highest ANMI: coarsen a fine linkage, then random splits of the best."""

@@ -34,6 +34,8 @@ class Inputs:
 
     def by_labeling(self, values: np.ndarray) -> np.ndarray:
         """Sums over each labeling's clusters, along the first axis."""
+        if values.size > 100_000 and values.ndim > 1:  # reduceat would go column by column
+            return np.array([part.sum(axis=0) for part in np.split(values, self.starts[1:-1])])
         return np.add.reduceat(values, self.starts[:-1], axis=0)
 
 

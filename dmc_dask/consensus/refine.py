@@ -15,15 +15,12 @@ _ENOUGH = 2e-5  # a sweep that gains less ANMI is the last
 def refine(problem: Problem, labels: np.ndarray) -> np.ndarray:
     """Move one pattern at a time to where it raises ANMI. No cluster is emptied."""
     inputs, labels = problem.inputs, compact(labels)
-    table = problem.table(labels)
-    now = Information.of(inputs, table)
+    table, counts = problem.table(labels), problem.counts.astype(np.int64)
+    now, totals = Information.of(inputs, table), inputs.by_labeling(table)
     terms = xlogx(np.arange(problem.counts.sum() + 2))
     for _ in range(_SWEEPS):
         moved = labels.copy()
-        cells, totals = table.astype(np.int64), inputs.by_labeling(table).astype(np.int64)
-        counts = problem.counts.astype(np.int64)
-        _sweep(moved, problem.patterns, counts, cells, totals, *_slopes(now), terms)
-        table = cells.astype(float)
+        _sweep(moved, problem.patterns, counts, table, totals, *_slopes(now), terms)
         before, now = now, Information.of(inputs, table)
         if now.anmi > before.anmi:
             labels = moved
@@ -99,11 +96,10 @@ def _sweep(
     for n in range(len(steps)):
         steps[n] = terms[n + 1] - terms[n]
     pull, push = np.empty(cells.shape, np.float32), np.empty(totals.shape, np.float32)
-    for c in range(k):
-        for h in range(len(cells)):
-            pull[h, c] = steps[cells[h, c]]
-        for q in range(len(totals)):
-            push[q, c] = steps[totals[q, c]]
+    for slopes, table in (pull, cells), (push, totals):
+        for h in range(len(table)):
+            for c in range(k):
+                slopes[h, c] = steps[np.uint32(table[h, c])]
     members, scores = np.zeros(k, np.int64), np.empty(k, np.float32)
     for label in labels:
         members[label] += 1
@@ -135,9 +131,10 @@ def _sweep(
                 if h >= 0:
                     cells[h, c] += sign * count
                     totals[q, c] += sign * count
-                    pull[h, c], push[q, c] = steps[cells[h, c]], steps[totals[q, c]]
+                    pull[h, c], push[q, c] = steps[int(cells[h, c])], steps[int(totals[q, c])]
 
 
 @kernel
-def _change(terms: np.ndarray, source: int, target: int, count: int) -> float:
-    return terms[source - count] - terms[source] + terms[target + count] - terms[target]
+def _change(terms: np.ndarray, source: float, target: float, count: int) -> float:
+    a, b = np.uint32(source), np.uint32(target)
+    return terms[np.uint32(a - count)] - terms[a] + terms[np.uint32(b + count)] - terms[b]

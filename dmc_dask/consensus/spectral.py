@@ -3,27 +3,46 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import eigh
+from scipy.linalg import eigh, qr
 from scipy.sparse import csr_array
 
 from dmc_dask.consensus.information import ratio
-from dmc_dask.consensus.problem import Problem
+from dmc_dask.consensus.problem import Problem, compact
+from dmc_dask.families.jit import kernel
 from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.simd import LANES, load, splat, store
 
 _DENSE_CLUSTERS = 1000  # up to here, the clusters x clusters matrix is decomposed exactly
-_POWER_STEPS = 6
+_STRIP = 2 * LANES  # vectors that the kernel multiplies at a time
 _STARTS = 4
+_MANY = 50  # clusters, beyond which random starts cost much and miss some
 
 
 def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
     points = problem.sums(_cluster_vectors(problem, k, rng))
     points = ratio(points, np.linalg.norm(points, axis=1, keepdims=True))
     core = problem.core(max(2500, 10 * k))
-    few, counts = points[core].astype(float), problem.counts[core]
-    starts = int(np.clip(200 // k, 1, _STARTS))  # each costs k cubed
+    few, counts = points[core], problem.counts[core]
+    if k > _MANY and points.shape[1] == k:
+        return _nearest(points, _pivoted_centres(few, counts))
+    few, starts = few.astype(float), _STARTS if k <= _MANY else 1
     trials = [_centres(few, counts, kmeans(few, counts, k, rng)) for _ in range(starts)]
-    centres, _ = max(trials, key=lambda trial: trial[1])
-    return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
+    return _nearest(points, max(trials, key=lambda trial: trial[1])[0])
+
+
+def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    scores = points @ centres.T
+    scores -= (centres**2).sum(axis=1) / 2
+    return scores.argmax(axis=1)
+
+
+def _pivoted_centres(points: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """k-means from the points that a pivoted QR takes first, one for each dimension."""
+    pivots = qr(points.T, mode="r", pivoting=True)[1]
+    centres = points[pivots[: points.shape[1]]]
+    for _ in range(4):
+        centres, _ = _centres(points, counts, compact(_nearest(points, centres)))
+    return centres
 
 
 def _centres(
@@ -43,16 +62,40 @@ def _cluster_vectors(problem: Problem, k: int, rng: np.random.Generator) -> np.n
     scale = np.sqrt(ratio(weights, problem.sizes))
     # Dividing by each object's degree keeps the much-labelled ones from dominating.
     mass = problem.counts / problem.sums(weights[:, None])[:, 0]
-    if n <= _DENSE_CLUSTERS:
+    width = -(-(k + min(k, 20)) // _STRIP) * _STRIP
+    if n <= max(_DENSE_CLUSTERS, width):
         gram = Problem(inputs, problem.patterns, mass).overlaps() * scale * scale[:, None]
         values, vectors = eigh(gram, subset_by_index=(max(n - k, 0), n - 1))
     else:
-        graph = (problem.incidence() * np.sqrt(mass)[:, None] * scale).tocsr().astype(np.float32)
-        basis = rng.standard_normal((n, min(n, k + 20)), np.float32)
-        for _ in range(_POWER_STEPS):
-            basis = np.linalg.qr(graph.T @ (graph @ basis))[0]
-        projected = graph @ basis
-        values, vectors = eigh(projected.T @ projected)
+
+        def times_gram(vectors: np.ndarray) -> np.ndarray:
+            scaled = np.multiply(vectors, scale[:, None], order="C")
+            return _there_and_back(problem.patterns, mass, scaled) * scale[:, None]
+
+        basis = rng.standard_normal((n, width))
+        for _ in range(2):
+            basis = qr(times_gram(times_gram(times_gram(basis))), mode="economic")[0]
+        values, vectors = eigh(basis.T @ times_gram(basis))
         values, vectors = values[-k:], basis @ vectors[:, -k:]
     kept = values > 1e-6
     return vectors[:, kept] / np.sqrt(values[kept]) * scale[:, None]
+
+
+@kernel
+def _there_and_back(rows: np.ndarray, mass: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Sum `vectors` from the clusters to each pattern, and those times `mass` back again."""
+    sums, width = np.zeros(vectors.shape), vectors.shape[1]
+    for first in range(0, width, _STRIP):
+        for i in range(len(rows)):
+            low = high = splat(0.0)
+            for q in range(rows.shape[1]):
+                if rows[i, q] >= 0:
+                    at = rows[i, q] * width + first
+                    low, high = low + load(vectors, at), high + load(vectors, at + LANES)
+            low, high = low * mass[i], high * mass[i]
+            for q in range(rows.shape[1]):
+                if rows[i, q] >= 0:
+                    at = rows[i, q] * width + first
+                    store(sums, at, load(sums, at) + low)
+                    store(sums, at + LANES, load(sums, at + LANES) + high)
+    return sums

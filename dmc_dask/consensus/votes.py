@@ -32,8 +32,9 @@ class Votes:
         sizes = table.sum(axis=1)
         usual = ratio(sizes, inputs.by_labeling(sizes)[inputs.owners])[:, None]
         # One imagined object per cluster, labelled as usual, keeps every ratio finite.
-        lift = (ratio(table, usual) + 1) / (inputs.by_labeling(table)[inputs.owners] + 1)
-        evidence = np.log(lift) * (usual > 0) * inputs.weights[inputs.owners, None]
+        evidence = np.log1p(ratio(table, usual), out=np.zeros(table.shape), where=table > 0)
+        evidence -= np.log1p(inputs.by_labeling(table))[inputs.owners]
+        evidence *= (usual > 0) * inputs.weights[inputs.owners, None]
         members = np.bincount(labels + 1, problem.counts)[1:]
         k, width = len(members), -(-len(members) // _STRIDE) * _STRIDE
         votes = cls(np.zeros((len(table), width)), np.full(width, -np.inf))

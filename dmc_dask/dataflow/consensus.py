@@ -135,6 +135,8 @@ class _Chunks:
             self._parts = list(matrix.rechunk((self.step, -1)).to_delayed().ravel())
         elif isinstance(matrix, np.ndarray):  # sent to a cluster once, for all three passes
             self._parts = [runner.share(matrix[span]) for span in spans]
+            if matrix.itemsize >= 4:  # then codes take no more room, so are worth keeping
+                self._parts = [runner.submit("encode", encode, part, names) for part in self._parts]
         else:
             self._parts = [_Stored(matrix, span) for span in spans]
 
@@ -171,8 +173,9 @@ def _step(matrix: Any) -> int:
 
 
 def _on_chunk(task: Callable[..., Any], names: Sequence[str], part: Any, *args: Any) -> Any:
-    coded = encode(part.array[part.span] if isinstance(part, _Stored) else part, names)
-    return task(coded, *args)
+    if isinstance(part, _Stored):
+        part = part.array[part.span]
+    return task(part if isinstance(part, Coded) else encode(part, names), *args)
 
 
 def _label(coded: Coded, start: int, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:

@@ -144,6 +144,26 @@ def test_noise_is_voted_out(shares, blocks):
     assert reference_nmi(Consensus(10).fit(labelings).labels_, truth) >= 0.99
 
 
+def test_the_search_runs_only_where_cheap_candidates_differ():
+    labelings, truth = noisy(3000)
+    clear = Consensus(10).fit(labelings)
+    assert set(clear.candidates_) == {"hbgf", "hbgf+refine", "hbgf+refine+vote", "small-lwea"}
+    assert reference_nmi(clear.labels_, truth) > 0.999
+    assert "greedy" in Consensus(12).fit(labelings).candidates_
+
+
+def test_a_cluster_too_small_for_the_cheap_linkage_is_found():
+    labelings, truth = noisy(15_000, [0.6, 0.3, 0.098, 0.002], noise=0.15)
+    labels = Consensus(4).fit(labelings).labels_
+    assert reference_nmi(labels, truth) > 0.99
+    assert np.bincount(labels).min() == pytest.approx((truth == 3).sum(), abs=2)
+
+
+def test_hbgf_finds_many_clusters():
+    labelings, truth = noisy(2400, [1 / 120] * 120, width=10, noise=0.25)
+    assert reference_nmi(Consensus(120, method="hbgf").fit(labelings).labels_, truth) > 0.995
+
+
 def test_owners_who_share_few_objects():
     labelings, truth = noisy(3000)
     labelings[:1350, :10] = labelings[1650:, 10:] = -1
