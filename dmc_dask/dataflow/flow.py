@@ -152,9 +152,7 @@ def label(
     )
 
 
-def _with_stand_ins(
-    answers: Sequence[RoundRelease], reports: Mapping[str, Report]
-) -> list[Any]:
+def _with_stand_ins(answers: Sequence[RoundRelease], reports: Mapping[str, Report]) -> list[Any]:
     """A lost site counts as withholding everything, so its first release answers for it."""
     given = {answer.site: (answer.counts, answer.statistics) for answer in answers}
     zeros = 0 * answers[0].counts
