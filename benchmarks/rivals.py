@@ -26,7 +26,7 @@ from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import floored
 from dmc_dask.simulation.splits import dirichlet, even
 
-TRIALS = 3
+SEEDS = range(100, 103)
 STARTS = 4
 MOST_RECORDS = 30_000  # larger sets are sampled anew in each trial
 
@@ -210,7 +210,7 @@ def trial(records, classes, split, seed, methods):
         yield name, model.score(records[held]) if hasattr(model, "score") else np.nan, nmi
 
 
-def measure(data_sets, methods=METHODS, seeds=range(TRIALS)):
+def measure(data_sets, methods=METHODS, seeds=SEEDS):
     rows = []
     for name, load in data_sets.items():
         records, classes = load()

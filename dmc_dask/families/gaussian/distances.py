@@ -29,7 +29,8 @@ def log_overlaps(first: GaussianComponents, second: GaussianComponents) -> np.nd
 
 def l1_distance(first: GaussianComponents, second: GaussianComponents) -> float | None:
     """With one covariance, the densities cross on the plane halfway between the means."""
-    if not np.array_equal(*_alike(first, second)):
+    ours, theirs = _alike(first, second)
+    if not np.array_equal(ours, theirs):
         return None
     offset, whitener = (first.filled[0] - second.filled[0])[0], first.inverse_roots[0]
     whitened = whitener @ offset if first.correlated else whitener * offset

@@ -242,7 +242,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         self, components: GaussianComponents, weights: np.ndarray, factor: float
     ) -> GaussianComponents:
         means, covariances = components.filled
-        centre, absent = weights @ means, components.absent.all(axis=0)[None]
+        centre, absent = weights @ means, np.atleast_2d(components.absent.all(axis=0))
         variances = factor**2 * weights @ ((means - centre) ** 2 + diagonal(covariances))
         spread = self._independent(variances[None], components.floor)
         spread = floored(*self._constrained(components, np.ones(1), spread))
