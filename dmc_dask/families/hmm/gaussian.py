@@ -13,6 +13,7 @@ from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.hmm import exchange, lengths, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov, check_size
+from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.parameters import (
     NormalChains,
     NormalMoments,
@@ -127,6 +128,15 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
             means=np.where(unknown, np.nan, means + shifts * (shares > 0)),
             variances=np.where(unknown, np.nan, variances),
         )
+
+    def log_overlaps(self, first: NormalChains, second: NormalChains) -> np.ndarray | None:
+        def of_states(both: NormalChains) -> np.ndarray:
+            shares = np.log(np.maximum(both.mixing, 1e-300))
+            logs = _STEPS.log_overlaps(both.normals, both.normals[:0]).reshape(shares.shape * 2)
+            logs += np.add.outer(shares, shares)
+            return np.logaddexp.reduce(np.logaddexp.reduce(logs, axis=5), axis=2)
+
+        return log_overlaps(first, second, of_states)
 
     def n_parameters(self, components: NormalChains) -> int:
         mixing = self.n_states * (self.n_mix - 1)
