@@ -13,6 +13,7 @@ from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.families.cells import MISSING, Where, encode, numbers, row_number
+from dmc_dask.families.jit import kernel
 from dmc_dask.families.schema import Schema, column_key
 
 MAX_MAGNITUDE = 1e100  # squares and their sums stay far from overflow
@@ -130,20 +131,15 @@ class Conversion:
 
 def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) -> np.ndarray:
     """Refuse infinite and absurdly large numbers; NaN is a missing cell."""
-    if _clearly_moderate(values):
-        return values
+    with np.errstate(all="ignore"):  # one pass clears most tables
+        if np.vdot(values, values) <= MAX_MAGNITUDE**2:
+            return values
     for row, column in np.argwhere((values > MAX_MAGNITUDE) | (values < -MAX_MAGNITUDE))[:1]:
         raise DataError(
             f"Column {names[column]!r}, {where(row)} is infinite or beyond {MAX_MAGNITUDE:g}. "
             "Correct it, or mark it as missing (--missing inf)."
         )
     return values
-
-
-def _clearly_moderate(values: np.ndarray) -> bool:
-    """One pass that clears most tables."""
-    with np.errstate(all="ignore"):
-        return bool(np.vdot(values, values) <= MAX_MAGNITUDE**2)
 
 
 def as_matrix(data: Any) -> np.ndarray:
@@ -166,13 +162,29 @@ def _sparse(data: Any) -> SparseRows:
     matrix = csr_array(data, dtype=np.float64)
     if matrix.ndim != 2:
         raise DataError(f"Expected records x columns, but the data have shape {matrix.shape}.")
-    if not matrix.has_canonical_format or (matrix.data == 0).any():
+    cells, terms = np.require(matrix.data, None, "CW"), np.require(matrix.indices, np.int32, "CW")
+    if not _is_clean(cells, terms, matrix.indptr.astype(np.int64)):
         matrix = matrix.copy()
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-    if not (_clearly_moderate(matrix.data) or (np.abs(matrix.data) <= MAX_MAGNITUDE).all()):
-        raise DataError("The sparse matrix holds NaN or an infinite or absurdly large number.")
+        if not (np.abs(matrix.data) <= MAX_MAGNITUDE).all():
+            raise DataError("The sparse matrix holds NaN or an infinite or absurdly large number.")
     return SparseRows(Schema.positional(matrix.shape[1]), matrix)
+
+
+@kernel
+def _is_clean(cells: np.ndarray, terms: np.ndarray, bounds: np.ndarray) -> bool:
+    """Whether each CSR row's terms rise, and all cells are moderate and not zero."""
+    faults = 0
+    for at in range(len(cells)):
+        faults += (cells[at] == 0) + 1 - (abs(cells[at]) <= MAX_MAGNITUDE)
+    earlier, later = terms[:-1], terms[1:]
+    for at in range(len(later)):
+        faults += later[at] <= earlier[at]
+    for i in range(1, len(bounds) - 1):
+        if bounds[i - 1] < bounds[i] < len(terms):  # a new row may start at any term
+            faults -= terms[bounds[i]] <= terms[bounds[i] - 1]
+    return faults == 0
 
 
 def _sequences(data: Any, family: Family, schema: Schema | None) -> Sequences:

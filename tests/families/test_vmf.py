@@ -89,6 +89,18 @@ def test_the_products_match_numpy(form, n, d, k):
     np.testing.assert_allclose(rows.scale_rows(by_term, scales), vectors * scales[:, None])
 
 
+def test_untidy_sparse_rows_are_tidied_in_a_copy():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        bounds = np.append(0, rng.integers(3, size=4).cumsum())
+        cells, terms = rng.integers(6, size=(2, bounds[-1]))
+        given = csr_array((cells.astype(float), terms.copy(), bounds), shape=(4, 6))
+        matrix, expected = as_block(given, FAMILY).matrix, csr_array(given.toarray())
+        for name in "data", "indices", "indptr":
+            np.testing.assert_array_equal(getattr(matrix, name), getattr(expected, name))
+        np.testing.assert_array_equal(given.indices, terms)
+
+
 @pytest.mark.parametrize("index", [slice(3, 11), slice(15, 99), slice(4, 4), slice(1, 12, 3)])
 def test_slices_of_sparse_rows_match_numpy(index):
     X = np.random.default_rng(0).poisson(0.3, (20, 6))
