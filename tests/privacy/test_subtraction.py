@@ -61,8 +61,9 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
     [
         *[(covariance, 11, 4) for covariance in ("full", "tied", "diag", "spherical")],
         ("full", 11, 1),
-        ("full", 14, 16),  # of exactly eleven in so many columns, one is mostly screened out
-        ("spherical", 14, 16),
+        ("full", 11, 16),
+        ("spherical", 11, 16),
+        ("full", 40, 40),
         ("diag", 30, 7),
         ("tied", 100, 2),
         ("full", 1000, 16),

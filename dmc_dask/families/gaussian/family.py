@@ -225,7 +225,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         shape = Gaussian("full" if self.correlated else "diag")
         core = shape._of_groups(components, sample.reweighted(boxed), groups, k)
         shrunk = protection.shrink(core.filled[1], counts, core.floor)
-        core, limits = replace(core, covariances=shrunk), protection.distance_limits(counts, d)
+        core = replace(core, covariances=shrunk)
+        limits = protection.distance_limits(counts, d, self.correlated)
         return lambda block, groups, _: block.reweighted(
             protection.near(block.values, groups, box, core, limits)
         )

@@ -38,10 +38,23 @@ def shrink(covariances: np.ndarray, counts: np.ndarray, floor: np.ndarray) -> np
         return variances
     identity = np.eye(d)
     correlations = np.where(identity, 1, covariances / squares(np.sqrt(own), True))
-    common = (np.tensordot(counts, correlations, 1) + d * identity) / (counts.sum() + d)
+    common = _full_rank(np.average(correlations, axis=0, weights=counts), counts.sum())
     correlations += (common - correlations) * (d / (sizes + d))[:, :, None]
     shrunk = correlations * squares(np.sqrt(own), True) + (variances - own)[:, :, None] * identity
     return floored(shrunk, floor)
+
+
+def _full_rank(correlation: np.ndarray, n_records: float) -> np.ndarray:
+    """A correlation matrix with its eigenvalues drawn towards 1.
+
+    Sampling distorts them by a factor, so they move on a log scale: columns that are truly
+    collinear stay so. Only with about as many columns as records do they need a floor.
+    """
+    scarcity = len(correlation) / (n_records + len(correlation))
+    values, vectors = np.linalg.eigh(correlation)
+    values = (np.maximum(values, 0) + scarcity**5) ** (1 - scarcity / 2)
+    drawn = (vectors * values) @ vectors.T
+    return drawn / np.sqrt(np.outer(drawn.diagonal(), drawn.diagonal()))
 
 
 def blur(
@@ -122,12 +135,14 @@ def _group_sums(
     return first, second
 
 
-def distance_limits(counts: np.ndarray, d: int) -> np.ndarray:
+def distance_limits(counts: np.ndarray, d: int, correlated: bool) -> np.ndarray:
     """The largest squared Mahalanobis distance at which a record may count for its group."""
     # The first is far out for a Gaussian. Within the second, a record hides in the noise.
     limits = np.maximum(d + 5 * np.sqrt(2 * d) + 10, 2 * np.sqrt(counts))
     # A record stretches its own group's covariance, and so looks nearer than it is.
-    return limits / (1 + limits / (counts + 2 * d))
+    # Shrunk or absent correlations cannot follow it, which leaves only each column's variance.
+    stiffness = counts + 2 * d + d**2 / counts if correlated else counts * max(d, 1) + 2
+    return limits / (1 + limits / stiffness)
 
 
 def remote(
