@@ -3,6 +3,7 @@
 1. Records are sorted into groups of at least `min_records`; far ones are left out (groups.py).
 2. Columns, levels and terms that too few of a group hold are blanked (support.py).
 3. Each group's statistics and count get about one standard error of noise.
+4. Enough very far records are covered by one broad component (tail.py).
 
 With an epsilon, differential.py takes this file's place.
 """

@@ -29,8 +29,7 @@ def test_sites_of_one_class_each_gain_from_sharing(name):
     likelihood = means["log_likelihood"]
     assert likelihood["worst local"] < likelihood["average local"] < likelihood["best local"]
     gain, cost = likelihood["global"] - likelihood[["best local", "pooled"]]
-    # The gate withholds a level that is rare in a component, and ten columns hold many such.
-    assert gain > (1 if name == "mixed-levels-alone" else 3) * abs(cost)
+    assert gain > 3 * abs(cost)
 
 
 def test_the_table_holds_the_spread_of_the_trials():

@@ -12,6 +12,7 @@ from dmc_dask.families.arrays import axes
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
 from dmc_dask.families.schema import Schema
 
+_UNLISTED = 0.005  # the share of a column given to the levels that only other sites list
 _UNSEEN = 1e-6  # the probability spread evenly over a column, so that no level is impossible
 
 
@@ -45,7 +46,14 @@ class MixedComponents(GaussianComponents):
         return cls(**arrays | {"probabilities": probabilities, "other": other_slots(schema)})
 
     def conform(self, source: Schema, target: Schema) -> Self:
-        return replace(super().conform(source, target), other=other_slots(target))
+        """A level that a site does not list may only have been withheld, so it is not ruled out."""
+        laid_out = replace(super().conform(source, target), other=other_slots(target))
+        unlisted = np.ones(len(target.slots))
+        unlisted[source.slots_in(target)] = 0
+        if not unlisted.any():
+            return laid_out
+        spare = _UNLISTED * laid_out.normalised(unlisted) * laid_out.known
+        return replace(laid_out, probabilities=laid_out.normalised(laid_out.probabilities + spare))
 
     def column_totals(self, by_slot: np.ndarray) -> np.ndarray:
         """Each column's sum, repeated in each of its slots, along the last axis."""
