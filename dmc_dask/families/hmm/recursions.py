@@ -75,26 +75,30 @@ def backward(
     transposed: np.ndarray,
     n_states: int,
     n_steps: int,
-    row: int,
     likelihoods: np.ndarray,
     alpha: np.ndarray,
     scales: np.ndarray,
     live: np.ndarray,
+    message: np.ndarray,
     messages: np.ndarray,
     posteriors: np.ndarray,
 ) -> None:
-    """Fill `messages` back from the one at n_steps, and `posteriors` with state probabilities.
+    """Move `message` back by n_steps, leaving each step's state probabilities in `posteriors`.
 
     After the last step the message is the sequence's weight in every state.
     """
-    pulled = np.empty(row)
+    row = len(message)
+    for i in range(0, row, LANES):
+        store(messages, n_steps * row + i, load(message, i))
     for t in range(n_steps - 1, -1, -1):
         at, scale, now = t * row, load(scales, t * LANES), load(live, t * LANES)
-        _multiply(transposed, n_states, messages, at + row, pulled)
+        _multiply(transposed, n_states, messages, at + row, message)
         for i in range(0, n_states * LANES, LANES):
-            beta = load(pulled, i) * scale
+            beta = load(message, i) * scale
             store(messages, at + i, beta * load(likelihoods, at + i))
             store(posteriors, at + i, load(alpha, at + i) * beta * now)
+    for i in range(0, row, LANES):
+        store(message, i, load(messages, i))
 
 
 @kernel

@@ -15,8 +15,7 @@ _MATCH = 1e-13  # relative, in every state
 
 
 @kernel
-def run_forward(
-    relay: bool,
+def relay_forward(
     guess: bool,
     matrix: np.ndarray,
     n_states: int,
@@ -28,24 +27,23 @@ def run_forward(
     scales: np.ndarray,
     log_likelihood: np.ndarray,
 ) -> None:
-    """`forward` from `entries` to `ends`. A relay needs only the first lane's entry."""
+    """`forward` from the first lane of `entries`. The last lane's end fills `ends`."""
     row, before = len(entries), load(log_likelihood, 0)
-    for attempt in range(0 if relay and guess else 1, LANES + 1):
+    for attempt in range(0 if guess else 1, LANES + 1):
         skipped = 0 if attempt else n_steps * 3 // 4
         for i in range(0, row, LANES):
             store(ends, i, load(entries, i))
         store(log_likelihood, 0, before)
         rest = likelihoods[skipped * row :]
         forward(matrix, n_states, n_steps - skipped, rest, ends, alpha, scales, log_likelihood)
-        if not relay or (_hand_over(ends, entries, np.int64(1)) and attempt):
+        if _hand_over(ends, entries, np.int64(1)) and attempt:
             break
-    for i in range(0, row if relay else 0, LANES):
+    for i in range(0, row, LANES):
         store(ends, i, splat(ends[i + LANES - 1]))
 
 
 @kernel
-def run_backward(
-    relay: bool,
+def relay_backward(
     weights: np.ndarray,
     transposed: np.ndarray,
     n_states: int,
@@ -58,25 +56,25 @@ def run_backward(
     messages: np.ndarray,
     posteriors: np.ndarray,
 ) -> None:
-    """Move `message` back by n_steps. A relay needs only the last lane's."""
-    row = len(message)
-    for attempt in range(0 if relay else 1, LANES + 1):
+    """`backward` from the last lane of `message`. The first lane's result then fills it."""
+    row, entries = len(message), message.copy()
+    for attempt in range(LANES + 1):
         steps = n_steps if attempt else n_steps // 4
         for i in range(0, row, LANES):
             # The guess is that the sequence ends here, which also gives the right scale.
-            store(messages, steps * row + i, load(message, i) if attempt else load(weights, 0))
+            store(message, i, load(entries, i) if attempt else load(weights, 0))
         backward(
-            transposed, n_states, steps, row, likelihoods, alpha, scales, live, messages, posteriors
-        )
-        real = message[: n_states * LANES]
-        if not relay or (_hand_over(messages, real, np.int64(-1)) and attempt):
+            transposed, n_states, steps, likelihoods, alpha, scales, live, message, messages,
+            posteriors,
+        )  # fmt: skip
+        if _hand_over(message, entries[: n_states * LANES], np.int64(-1)) and attempt:
             break
     for i in range(0, row, LANES):
-        store(message, i, splat(messages[i]) if relay else load(messages, i))
+        store(message, i, splat(message[i]))
 
 
 @kernel
-def _hand_over(ends: np.ndarray, entries: np.ndarray, direction: int) -> bool:
+def _hand_over(ends: np.ndarray, entries: np.ndarray, direction: np.int64) -> bool:
     """Make each lane's end the entry of the next in that direction, and say if it already was."""
     matched = True
     for at in range(len(entries)):

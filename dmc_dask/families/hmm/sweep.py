@@ -13,8 +13,8 @@ import numpy as np
 
 from dmc_dask.families.blocks import Sequences
 from dmc_dask.families.hmm import emissions
-from dmc_dask.families.hmm.recursions import BAND, LEAST, tally_moves
-from dmc_dask.families.hmm.relay import run_backward, run_forward
+from dmc_dask.families.hmm.recursions import BAND, LEAST, backward, forward, tally_moves
+from dmc_dask.families.hmm.relay import relay_backward, relay_forward
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import normalise
 from dmc_dask.families.simd import LANES, load, splat, store, total
@@ -143,7 +143,8 @@ def _sweep(
     posteriors, messages = np.empty(segment * row), np.zeros((segment + 1) * row)
     firsts, counts = np.empty(LANES, np.int64), np.empty(LANES, np.int64)
     shares, per_sequence = np.zeros((k, LANES)), np.zeros(LANES)
-    log_likelihood, (together, abreast) = 0.0, (1, LANES) if relay else (LANES, 1)
+    predicted, log_likelihood = np.zeros(row), 0.0
+    together, abreast = (1, LANES) if relay else (LANES, 1)  # sequences, and lanes for each
     if normals is not None:
         values, complete, parameters, peaks = normals
         n_normals, size = parameters.shape[1], (segment + 3) * LANES
@@ -183,10 +184,20 @@ def _sweep(
                     emissions.mix_normals(
                         parts[c], live, n_steps, n_states, n_mix, row, likelihoods[c], own
                     )
-                run_forward(
-                    relay, visit == index, matrices[c], n_states, n_steps, likelihoods[c],
-                    marks[index, c], marks[index + 1, c], alpha[c], scales[c], own,
-                )  # fmt: skip
+                if relay:
+                    relay_forward(
+                        visit == index, matrices[c], n_states, n_steps, likelihoods[c],
+                        marks[index, c], predicted, alpha[c], scales[c], own,
+                    )  # fmt: skip
+                else:
+                    for i in range(0, row, LANES):
+                        store(predicted, i, load(marks, (index * k + c) * row + i))
+                    forward(
+                        matrices[c], n_states, n_steps, likelihoods[c], predicted,
+                        alpha[c], scales[c], own,
+                    )  # fmt: skip
+                for i in range(0, row, LANES):
+                    store(marks, ((index + 1) * k + c) * row + i, load(predicted, i))
 
             if visit == n_segments - 1:
                 for c in range(k if relay else 0):
@@ -206,10 +217,16 @@ def _sweep(
                 if total(load(shares, c * LANES)) == 0:
                     continue
                 out = batch // LANES if mode == APART else c
-                run_backward(
-                    relay, shares[c], transposed[c], n_states, n_steps, likelihoods[c],
-                    alpha[c], scales[c], live, returning[c], messages, posteriors,
-                )  # fmt: skip
+                if relay:
+                    relay_backward(
+                        shares[c], transposed[c], n_states, n_steps, likelihoods[c], alpha[c],
+                        scales[c], live, returning[c], messages, posteriors,
+                    )  # fmt: skip
+                else:
+                    backward(
+                        transposed[c], n_states, n_steps, likelihoods[c], alpha[c], scales[c],
+                        live, returning[c], messages, posteriors,
+                    )  # fmt: skip
                 tally_moves(
                     n_states, n_steps, row, alpha[c], scales[c], live, messages, move_sums[out]
                 )
