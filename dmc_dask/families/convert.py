@@ -162,7 +162,8 @@ def _sparse(data: Any) -> SparseRows:
     matrix = csr_array(data, dtype=np.float64)
     if matrix.ndim != 2:
         raise DataError(f"Expected records x columns, but the data have shape {matrix.shape}.")
-    cells, terms = np.require(matrix.data, None, "CW"), np.require(matrix.indices, np.int32, "CW")
+    cells = np.require(matrix.data, np.float64, ["C", "W"])
+    terms = np.require(matrix.indices, np.int32, ["C", "W"])
     if not _is_clean(cells, terms, matrix.indptr.astype(np.int64)):
         matrix = matrix.copy()
         matrix.sum_duplicates()
