@@ -195,7 +195,7 @@ def test_what_would_void_the_guarantee_is_refused(blobs):
             DistributedMixture(2, privacy=privacy).fit([site])
 
 
-def test_without_opendp_the_message_names_the_extra(blobs, monkeypatch):
+def test_without_opendp_the_message_names_it(blobs, monkeypatch):
     monkeypatch.setitem(sys.modules, "opendp.measurements", None)
-    with pytest.raises(DmcError, match=r"dmc-dask\[dp\]"):
+    with pytest.raises(DmcError, match="pip install opendp"):
         release(blobs[0], Gaussian(), privacy=PRIVATE)

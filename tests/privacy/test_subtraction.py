@@ -61,8 +61,8 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
     [
         *[(covariance, 11, 4) for covariance in ("full", "tied", "diag", "spherical")],
         ("full", 11, 1),
-        ("full", 11, 16),
-        ("spherical", 11, 16),
+        ("full", 14, 16),  # a round mostly withholds a group of eleven in so many columns
+        ("spherical", 14, 16),
         ("full", 40, 40),
         ("diag", 30, 7),
         ("tied", 100, 2),
@@ -71,6 +71,12 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
 )
 def test_the_best_estimate_is_hardly_better_than_the_mean(answers, covariance, n, d):
     assert error_ratio(answers, covariance, n, d, trials=min(30 + 1800 // d, 800)) >= 0.95
+
+
+@SLOW
+@pytest.mark.parametrize("covariance", ["full", "spherical"])
+def test_nor_is_it_with_more_columns_than_records(covariance):
+    assert error_ratio(first_releases, covariance, 11, 16) >= 0.95
 
 
 @pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])

@@ -219,7 +219,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         least_width = 3 * np.sqrt(components.floor)
         by_group = sample.values.take(np.argsort(groups.astype(np.int16), kind="stable"), axis=0)
         runs = np.split(by_group, np.cumsum(np.bincount(groups, minlength=k))[:-1])
-        box = np.array([fences(run, support, least_width) for run in runs])
+        # The width of a few values is uncertain, so their fences stand further out.
+        box = np.array([fences(run, support, least_width, 3 + 15 / len(run)) for run in runs])
         boxed = protection.near(sample.values, groups, box, components, np.full(k, np.inf))
         counts = np.maximum(np.bincount(groups[boxed], minlength=k), 1.0)
         shape = Gaussian("full" if self.correlated else "diag")
