@@ -55,6 +55,9 @@ def factorize(column: Any) -> tuple[Any, np.ndarray]:
         codes, distinct = column.factorize(use_na_sentinel=False)
         return list(distinct.array), codes
     array = np.asarray(column)
+    if array.dtype.kind == "i" and array.size and 0 <= array.min() <= array.max() < array.size:
+        present = np.bincount(array) > 0  # several times as fast as sorting
+        return np.flatnonzero(present), (np.cumsum(present) - 1)[array]
     if array.dtype.kind in "fiubMm":
         return np.unique(array, return_inverse=True)
     cells = array.tolist()
