@@ -85,9 +85,7 @@ def missing():
             seconds_per_iteration(partial(ours, data, 10, covariance), 2, 12)
             for data in (records, gappy)
         )
-        print(
-            f"{covariance}: a tenth of cells missing costs {incomplete / complete:.1f} times as much"
-        )
+        print(f"{covariance}: a tenth of cells missing costs {incomplete / complete:.1f}x")
 
 
 def whole():
@@ -101,8 +99,9 @@ def whole():
     tracemalloc.start()
     own.fit(sites)
     print(
-        f"2,000,000 x 16, k=10, four sites, all cores: {own_time:.2f} s, {peer_time / own_time:.1f}x "
-        f"pooled scikit-learn; held-out {own.score(held_out):.4f} against {peer.score(held_out):.4f}; "
+        f"2,000,000 x 16, k=10, four sites, all cores: {own_time:.2f} s, "
+        f"{peer_time / own_time:.1f}x pooled scikit-learn; "
+        f"held-out {own.score(held_out):.4f} against {peer.score(held_out):.4f}; "
         f"{tracemalloc.get_traced_memory()[1] >> 20} MB beyond the data"
     )
 

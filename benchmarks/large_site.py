@@ -32,8 +32,8 @@ def write_site(folder, n_rows):
 
 def usage():
     """A worker's peak memory in MB since it started, and its processor seconds."""
-    peak = next(line for line in Path("/proc/self/status").open() if line.startswith("VmHWM"))
-    return int(peak.split()[1]) >> 10, sum(psutil.Process().cpu_times()[:2])
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return int(peak) >> 10, sum(psutil.Process().cpu_times()[:2])
 
 
 if __name__ == "__main__":

@@ -53,8 +53,8 @@ def release_model(
     totals, precisions = list[float](), list[float]()
     for stage, shares in enumerate(stages):
         if 0 < stage <= doublings:
-            n_records = np.average(totals, weights=precisions)
-            model = _split(model, k, 0 if exactly else 2 * least / max(n_records, 1), limits, rng)
+            so_far = float(np.average(totals, weights=precisions))
+            model = _split(model, k, 0 if exactly else 2 * least / max(so_far, 1), limits, rng)
         for _ in shares:
             counts, error, components = _step(source, model, allowance)
             totals.append(counts.sum())

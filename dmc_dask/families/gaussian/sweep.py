@@ -88,7 +88,8 @@ def _sweep(
         n = min(TILE, len(values) - start)
         if n < TILE or missing is not None or (correlated and mode != _SCORE):
             kernels.load_rows(values, start, n, rows)
-            kernels.load_lanes(rows, np.int64(0), d, lanes)
+            # A literal 0 would compile a second version.
+            kernels.load_lanes(rows, 0 * start, d, lanes)
         else:
             kernels.load_lanes(values, start, d, lanes)
         if missing is not None:
