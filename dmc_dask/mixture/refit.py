@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -60,14 +61,30 @@ class Refit:
         return cls(virtual, base, bundles, pilot, n_virtual, n_records, merged)
 
     def restart(self, k: int, index: int) -> Fit:
-        """One start and a short run from it."""
+        """One start and a short run from it.
+
+        It is scored on fresh virtual records: on its own, a component that had collapsed onto a
+        few of them would win, and the size of the virtual sample would sway the choice of k.
+        """
         rng = stream(self.virtual.seed, "restart", k, index)
-        sample = self.base.family.excerpt(self.pilot, k, stream(self.virtual.seed, "excerpt"))
+        sample = self._excerpt(self.pilot, k)
         # Even with merges at hand, some starts of another kind guard against their blind spots.
         if not self.merged or (index % 4 == 1 and self.n_virtual):
-            return trial(start(self.base, sample, k, rng), sample)
-        fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
-        return trial(fit.model, sample) if self.n_virtual else fit
+            fit = trial(start(self.base, sample, k, rng), sample)
+        else:
+            fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
+            fit = trial(fit.model, sample) if self.n_virtual else fit
+        if not self.n_virtual:
+            return fit
+        score = float(fit.model.log_likelihood(self._excerpt(self._fresh, k)).mean())
+        return replace(fit, history=(*fit.history, score))
+
+    def _excerpt(self, records: Block, k: int) -> Block:
+        return self.base.family.excerpt(records, k, stream(self.virtual.seed, "excerpt"))
+
+    @cached_property
+    def _fresh(self) -> Block:
+        return self.virtual.pilot(len(self.pilot), "criterion")
 
     def converge(self, restarts: Sequence[Fit], others: Sequence[Model]) -> tuple[Fit, int]:
         """The best restart, run on where iterations are cheap; and the virtual sample's size."""
@@ -78,11 +95,7 @@ class Refit:
     def criterion(self, k: int) -> tuple[float, Model]:
         """A model of k components, and its BIC had it been fitted to the real records."""
         fit = best(self.restart(k, index) for index in range(2))
-        score = fit.score
-        if self.n_virtual:  # on fresh virtual records, so that their number does not matter
-            fresh = self.virtual.pilot(len(self.pilot), "criterion")
-            score = float(fit.model.log_likelihood(fresh).mean())
-        return bic(fit.model, score, self.n_records), fit.model
+        return bic(fit.model, fit.score, self.n_records), fit.model
 
     def n_distinct(self) -> int:
         """How many released components there are, counting once those that nearly coincide."""
