@@ -16,6 +16,7 @@ from dmc_dask.families.blocks import Block
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.mixture.em import Fit, Totals, m_step, run_em, tally
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.starts import best
 
 _MOVES = 4
 
@@ -73,11 +74,10 @@ def thinned(mean_model: Model, most: int, rng: np.random.Generator) -> Model:
 def merge(bundles: Bundles, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
     """One local search for the k components closest to the bundles."""
     groups = _ward(bundles, k) if ward else _seeded(bundles, k, rng)
-    best = _settle(bundles, base, groups)
+    fit = _settle(bundles, base, groups)
     for _ in range(_MOVES if 1 < k < len(groups) else 0):
-        moved = _settle(bundles, base, _relocate(bundles, best.model, k, rng))
-        best = moved if moved.score > best.score else best
-    return best
+        fit = best([fit, _settle(bundles, base, _relocate(bundles, fit.model, k, rng))])
+    return fit
 
 
 def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:

@@ -76,6 +76,15 @@ def test_a_repeated_value_captures_no_component(fit, blobs, covariance, seed):
     assert recovers(fit(records, covariance=covariance, seed=seed), records, blobs[1])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_far_cluster_does_not_hide_two_near_ones_among_noise(fit, seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(3, size=900)
+    records = rng.normal(size=(900, 4))
+    records[:, 0] += np.array([0, 10, 45])[labels]
+    assert recovers(fit(records, k=3, seed=seed), records, labels)
+
+
 def test_three_distinct_rows(fit):
     rows = np.array([[10.0, 20], [30, 10], [20, 40]])
     with pytest.warns(DmcWarning, match="only 3 of the 5"):

@@ -22,8 +22,20 @@ def features(base: GaussianComponents, sample: Table, tame: bool, scaled: bool) 
     if tame:
         _draw_in(deviations, low - 2 * scales, high + 2 * scales, scales)
     if scaled:
-        deviations /= scales
+        deviations /= _units(excerpt, scales, base.floor)
     return deviations
+
+
+def _units(ordered: np.ndarray, scales: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """Each column's spread without the space between its clusters.
+
+    By its deviation alone, a column with one far cluster would count for less than pure noise.
+    """
+    marks = ordered[np.linspace(0, len(ordered) - 1, 21).round().astype(int)]
+    # For a normal column, the median width of a twentieth of the values is 0.157 deviations.
+    widths = np.median(np.diff(marks, axis=0), axis=0) / 0.157
+    units = np.maximum(np.sqrt(widths**2 + floor), scales / 8)
+    return np.where((widths > 0) & (units < scales / 2), units, scales)
 
 
 @kernel
