@@ -50,7 +50,8 @@ def _embedded(sites: Sequence[Site]) -> Iterator[Client]:
         # Small fits are mostly Python, which threads cannot share out. TLS keeps out other users.
         security = Security.temporary()
         link: dict[str, Any] = {"protocol": "tls", "host": LOOPBACK, "security": security}
-        options = worker_options((), 1) | link | {"silence_logs": logging.CRITICAL}
+        options = worker_options((), 1) | link
+        options |= {"worker_class": PromptWorker, "silence_logs": logging.CRITICAL}
         count = min(cores, MAX_EMBEDDED_WORKERS)
         workers: dict[Any, Any] = {i: {"cls": Nanny, "options": options} for i in range(count)}
     else:

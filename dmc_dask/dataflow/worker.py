@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -29,6 +30,11 @@ _CLOSE_SECONDS = 2
 
 class PromptWorker(Worker):
     """Dask's own waits half a minute for a running task, whose result nobody will fetch."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # It would print a traceback whenever the scheduler hangs up first.
+        logging.getLogger("distributed.batched").setLevel(logging.WARNING)
+        super().__init__(*args, **options)
 
     async def close(self, timeout: float | None = None, *args: Any, **options: Any) -> Any:
         return await super().close(_CLOSE_SECONDS, *args, **options)

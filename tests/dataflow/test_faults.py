@@ -206,9 +206,14 @@ def test_an_ensemble_goes_on_without_a_site(cluster):
 def test_a_site_stops_on_request_in_the_middle_of_a_task(cluster):
     stuck = cluster.client.submit(time.sleep, 10_000, resources={"site:east": 1})
     until(lambda: stuck.key in str(cluster.client.call_stack()), "the task to begin")
-    cluster.workers["east"].signal(signal.SIGTERM)
-    assert cluster.workers["east"].finish() == 0
-    assert "Traceback" not in cluster.workers["east"].output
+    east = cluster.workers["east"]
+    earlier = east.output  # other tests have made its tasks fail
+    east.signal(signal.SIGTERM)
+    try:
+        assert east.finish() == 0
+    finally:
+        stuck.cancel()  # or it would block the site's next worker
+    assert "Traceback" not in east.output.removeprefix(earlier)
 
 
 def test_a_compute_worker_on_another_version_is_named(cluster):

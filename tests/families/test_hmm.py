@@ -342,7 +342,10 @@ def test_speakers_are_found_pooled_and_in_one_round(data):
     def quality(fitted):
         return normalized_mutual_info_score(grouped["label"].first(), fitted.predict(sequences))
 
-    pooled = quality(Mixture(9, GaussianHMM()).fit(sequences))
-    assert pooled > 0.89
-    sites = [sequences[i::3] for i in range(3)]
-    assert quality(DistributedMixture(9, GaussianHMM()).fit(sites)) > pooled - 0.05
+    sites, seeds = [sequences[i::3] for i in range(3)], range(5)
+    pooled = [quality(Mixture(9, GaussianHMM(), random_state=s).fit(sequences)) for s in seeds]
+    joint = [
+        quality(DistributedMixture(9, GaussianHMM(), random_state=s).fit(sites)) for s in seeds
+    ]
+    assert min(pooled) > 0.89
+    assert np.mean(joint) > np.mean(pooled) - 0.05
