@@ -17,16 +17,12 @@ import pandas as pd
 from sklearn.metrics import normalized_mutual_info_score as nmi
 from timing import data_folder, seconds, seconds_per_iteration
 
-from dmc_dask import CategoricalHMM, DistributedMixture, GaussianHMM, Mixture, Privacy
-from dmc_dask.families.convert import as_block
+from dmc_dask import CategoricalHMM, DistributedMixture, GaussianHMM, Mixture
 from dmc_dask.families.hmm import to_hmmlearn
 from dmc_dask.families.hmm.lengths import N_BINS, bins
 from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains
 from dmc_dask.families.schema import Schema
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
-from dmc_dask.privacy.audit import membership
-from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.simulation.splits import dirichlet, even
 
 
@@ -208,25 +204,7 @@ def genes():
         print(f"  NMI {nmi(table['label'], found):.3f}, {per_step:.4f} nats per step")
 
 
-def exposure(seeds=3):
-    """How well members can be told from others, when half of the sequences make one site."""
-    mvad = pd.read_csv(data_folder() / "mvad" / "mvad.csv").groupby("sequence")["symbol"]
-    for name, family, k, sequences in [
-        ("mvad", CategoricalHMM(6), 4, list(mvad.agg(list))),
-        ("japanese_vowels", GaussianHMM(), 9, read_vowels()[0]),
-    ]:
-        block = as_block(sequences, family)
-        for policy in (Privacy(), Privacy.off()):
-            found = []
-            for seed in range(seeds):
-                half = np.random.default_rng(seed).permutation(len(block)) % 2 == 0
-                request = Request(family, k, privacy=policy, seed=seed)
-                release, _ = fit_and_release("site", Source.of(block[half]), request)
-                found.append(membership(release.model, block[half], block[~half]).auc)
-            print(f"{name}, {'gated' if policy.gated else 'ungated'}: AUC {np.mean(found):.2f}")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, synthetic, vowels, genes, exposure)}
+    parts = {part.__name__: part for part in (speed, synthetic, vowels, genes)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
