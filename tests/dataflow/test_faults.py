@@ -87,7 +87,8 @@ def test_a_frozen_site_is_named_or_left_out(cluster):
     model, summary = written(cluster, "without")
     assert model == expected(cluster, SITES[:2])
     assert list(summary["left_out"]) == ["east"] and "'east' is left out" in summary["notes"][0]
-    cluster.workers["east"].signal(signal.SIGCONT)
+    cluster.remove("east")  # the scheduler may have dropped it, so a supervisor would restart it
+    cluster.ensure(SITES)
     cluster.fit("frozen").succeeds()
     assert written(cluster, "frozen")[0] == expected(cluster)
 
