@@ -13,7 +13,7 @@ from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.families.cells import MISSING, Where, encode, numbers, row_number
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.schema import Schema, column_key
 
 MAX_MAGNITUDE = 1e100  # squares and their sums stay far from overflow
@@ -106,9 +106,9 @@ class Conversion:
 
     def table(self, columns: Any, decimal: str | None = None, where: Where = row_number) -> Table:
         """columns: a list of them, or the transpose of a matrix."""
-        plain = isinstance(columns, np.ndarray) and columns.dtype.kind in "fiub"
-        if plain and not self.missing and not any(self.categorical):
-            values = check_magnitudes(np.require(columns.T, float, ["C", "W"]), self.names, where)
+        numeric = isinstance(columns, np.ndarray) and columns.dtype.kind in "fiub"
+        if numeric and not self.missing and not any(self.categorical):
+            values = check_magnitudes(plain(columns.T), self.names, where)
             return Table.of_values(values, Schema(self.names, named=self.named))
         n_records, n_categorical = len(columns[0]), sum(self.categorical)
         by_column = np.empty((len(self.names) - n_categorical, n_records))
@@ -162,8 +162,8 @@ def _sparse(data: Any) -> SparseRows:
     matrix = csr_array(data, dtype=np.float64)
     if matrix.ndim != 2:
         raise DataError(f"Expected records x columns, but the data have shape {matrix.shape}.")
-    cells = np.require(matrix.data, np.float64, ["C", "W"])
-    terms = np.require(matrix.indices, np.int32, ["C", "W"])
+    cells = plain(matrix.data)
+    terms = plain(matrix.indices, np.int32)
     if not _is_clean(cells, terms, matrix.indptr.astype(np.int64)):
         matrix = matrix.copy()
         matrix.sum_duplicates()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 
 
 def kmeans(
@@ -10,7 +10,7 @@ def kmeans(
 ) -> np.ndarray:
     """Groups 0, 1, ... for centred, finite points; fewer than k if fewer points are distinct."""
     columns = np.ascontiguousarray(points.T)
-    weights = np.require(weights, np.float64, ["C", "W"])
+    weights = plain(weights)
     draws = rng.random((k, 2 + int(np.log(k))))
     centres = _seed(columns, weights, draws)
     groups = np.zeros(len(points), np.int64)

@@ -154,6 +154,17 @@ def _emit_total(builder: Any, value: Any) -> Any:
     return builder.extract_element(value, ir.IntType(32)(0))
 
 
+def _emit_join(builder: Any, a: Any, b: Any) -> Any:
+    lower = list(range(LANES // 2))
+    lanes = lower + [LANES + lane for lane in lower]
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(ir.IntType(32), LANES), lanes))
+
+
+def _emit_fold(builder: Any, value: Any) -> Any:
+    swapped = _shuffle(builder, value, [(lane + LANES // 2) % LANES for lane in range(LANES)])
+    return builder.fadd(value, swapped)
+
+
 def _emit_sqrt(builder: Any, value: Any) -> Any:
     signature = ir.FunctionType(_DOUBLES, [_DOUBLES])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.sqrt.v{LANES}f64")
@@ -165,10 +176,14 @@ def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
-    value = _constant(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        value = _multiply_add(builder, value, x, _constant(coefficient))
-    return value
+    """By Estrin's scheme, whose short chains of dependent steps keep the processor busy."""
+    terms = [_constant(coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        unpaired = terms[len(terms) // 2 * 2 :]
+        terms = [_multiply_add(builder, high, x, low) for low, high in pairs] + unpaired
+        x = builder.fmul(x, x)
+    return terms[0]
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
@@ -199,6 +214,8 @@ def _emit_log(builder: Any, x: Any) -> Any:
 splat = _unary(lambda _, value: value)  # a scalar in every lane
 total = _unary(_emit_total, types.float64)  # the sum of the lanes
 maximum = _binary(_emit_maximum)  # the second where either is NaN
+join = _binary(_emit_join)  # the lower halves of two vectors, side by side
+fold = _unary(_emit_fold)  # the sum of the two halves, in each
 sqrt = _unary(_emit_sqrt)
 exp = _unary(_emit_exp)  # for x < 700; 0 for NaN and below -300, which keeps subnormals away
 log = _unary(_emit_log)  # for positive, finite, normal x

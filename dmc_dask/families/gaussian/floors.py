@@ -7,10 +7,10 @@ bound. The floor spreads such a value over the interval that it plausibly stands
 import numpy as np
 
 from dmc_dask.families.base import Support, fences
+from dmc_dask.families.blocks import BLOCK_CELLS
 from dmc_dask.families.hashing import hash_rows
 
 _COMMON = 0.05  # the share of a column from which one value counts as often repeated
-_ENOUGH = 4000  # records from which to judge
 
 
 def column_floors(values: np.ndarray, min_support: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -19,7 +19,8 @@ def column_floors(values: np.ndarray, min_support: int = 0) -> tuple[np.ndarray,
     Fewer than `min_support` far values play no part: in an otherwise constant column, the floor
     would tell how far they lie.
     """
-    distinct = values[:: max(1, len(values) // _ENOUGH)]
+    enough = np.clip(BLOCK_CELLS // max(values.shape[1], 1), 1000, 4000)  # records to judge by
+    distinct = values[:: max(1, len(values) // enough)]
     if values.shape[1] > 1:  # copies of one whole record say nothing about any column
         distinct = distinct[np.unique(hash_rows(distinct), return_index=True)[1]]
     if min_support:

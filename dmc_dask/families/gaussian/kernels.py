@@ -1,18 +1,22 @@
 """The E-step over complete rows, one cache-sized tile at a time.
 
 Every deviation is taken from its own component's mean, so nothing cancels however far apart the
-clusters lie. A tile is held twice: `rows` is (TILE, width), where `width` is d rounded up to a
-multiple of LANES; `lanes` is (TILE / LANES, width + 1, LANES), with the records side by side in a
-vector. Its spare column keeps its stride off a power of two, which the cache would punish.
+clusters lie. A tile is read in two forms: as `rows`, and as `lanes`, (TILE / LANES, width + 1,
+LANES), with the records side by side in a vector. `width` is d rounded up to a multiple of LANES;
+the spare column keeps the stride off a power of two, which the cache would punish.
+
+A kernel takes `some` components at once, since each call counts references to all its arrays.
 """
 
 import numpy as np
 
 from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, gather, item, load, splat, sqrt, store, total
+from dmc_dask.families.simd import LANES, fold, gather, item, join, load, splat, sqrt, store, total
 
 TILE = 128
 NEGLIGIBLE = 1e-13  # a share this far below its record's weight cannot move a sum
+
+Packed = tuple[np.ndarray, np.ndarray, np.ndarray]  # as `GaussianComponents.packed`
 
 
 @kernel
@@ -35,34 +39,35 @@ def load_lanes(rows: np.ndarray, start: int, d: int, lanes: np.ndarray) -> None:
 
 @kernel
 def score_correlated(
-    lanes: np.ndarray, d: int, mean: np.ndarray, whitener: np.ndarray, peak: float, out: np.ndarray
+    lanes: np.ndarray, d: int, model: Packed, some: range, out: np.ndarray
 ) -> None:
     """out = peak - |W (x - mean)|^2, for lower-triangular W packed four rows at a time."""
-    stride, at = lanes.shape[1] * LANES, 0
-    for v in range(TILE // LANES):
-        store(out, v * LANES, splat(peak))
-    for top in range(0, d, 4):
+    means, whiteners, peaks = model
+    for k in some:
+        mean = k * means.shape[1]
         for v in range(TILE // LANES):
-            z0 = z1 = z2 = z3 = splat(0.0)
-            x, w = v * stride, at
-            for j in range(top + 1):
-                c = load(lanes, x) - item(mean, j)
-                z0 += c * item(whitener, w)
-                z1 += c * item(whitener, w + 1)
-                z2 += c * item(whitener, w + 2)
-                z3 += c * item(whitener, w + 3)
-                x, w = x + LANES, w + 4
-            c = load(lanes, x) - item(mean, top + 1)
-            z1 += c * item(whitener, w + 1)
-            z2 += c * item(whitener, w + 2)
-            z3 += c * item(whitener, w + 3)
-            c = load(lanes, x + LANES) - item(mean, top + 2)
-            z2 += c * item(whitener, w + 6)
-            z3 += c * item(whitener, w + 7)
-            c = load(lanes, x + 2 * LANES) - item(mean, top + 3)
-            z3 += c * item(whitener, w + 11)
-            store(out, v * LANES, load(out, v * LANES) - z0 * z0 - z1 * z1 - z2 * z2 - z3 * z3)
-        at += 4 * (top + 4)
+            score, w = splat(item(peaks, k)), k * whiteners.shape[1]
+            for top in range(0, d, 4):
+                z0 = z1 = z2 = z3 = splat(0.0)
+                x = v * lanes.shape[1] * LANES
+                for j in range(mean, mean + top + 1):
+                    c = load(lanes, x) - item(means, j)
+                    z0 += c * item(whiteners, w)
+                    z1 += c * item(whiteners, w + 1)
+                    z2 += c * item(whiteners, w + 2)
+                    z3 += c * item(whiteners, w + 3)
+                    x, w = x + LANES, w + 4
+                c = load(lanes, x) - item(means, mean + top + 1)
+                z1 += c * item(whiteners, w + 1)
+                z2 += c * item(whiteners, w + 2)
+                z3 += c * item(whiteners, w + 3)
+                c = load(lanes, x + LANES) - item(means, mean + top + 2)
+                z2 += c * item(whiteners, w + 6)
+                z3 += c * item(whiteners, w + 7)
+                c = load(lanes, x + 2 * LANES) - item(means, mean + top + 3)
+                z3 += c * item(whiteners, w + 11)
+                score, w = score - z0 * z0 - z1 * z1 - z2 * z2 - z3 * z3, w + 12
+            store(out, k * TILE + v * LANES, score)
 
 
 @kernel
@@ -81,109 +86,130 @@ def pack_whiteners(inverses: np.ndarray) -> np.ndarray:
 
 @kernel
 def score_independent(
-    lanes: np.ndarray, d: int, mean: np.ndarray, whitener: np.ndarray, peak: float, out: np.ndarray
+    lanes: np.ndarray, d: int, model: Packed, some: range, out: np.ndarray
 ) -> None:
     """out = peak - sum(whitener * (x - mean)^2)"""
-    stride = lanes.shape[1] * LANES
-    for v in range(0, TILE // LANES, 4):
-        s0 = s1 = s2 = s3 = splat(peak)
-        for j in range(d):
-            x, middle, w = v * stride + j * LANES, item(mean, j), item(whitener, j)
-            c = load(lanes, x) - middle
-            s0 -= c * c * w
-            c = load(lanes, x + stride) - middle
-            s1 -= c * c * w
-            c = load(lanes, x + 2 * stride) - middle
-            s2 -= c * c * w
-            c = load(lanes, x + 3 * stride) - middle
-            s3 -= c * c * w
-        store(out, v * LANES, s0)
-        store(out, (v + 1) * LANES, s1)
-        store(out, (v + 2) * LANES, s2)
-        store(out, (v + 3) * LANES, s3)
+    means, whiteners, peaks = model
+    stride, width = lanes.shape[1] * LANES, means.shape[1]
+    for k in some:
+        for v in range(0, TILE // LANES, 4):
+            s0 = s1 = s2 = s3 = splat(item(peaks, k))
+            for j in range(d):
+                x, middle = v * stride + j * LANES, item(means, k * width + j)
+                w = item(whiteners, k * d + j)
+                c = load(lanes, x) - middle
+                s0 -= c * c * w
+                c = load(lanes, x + stride) - middle
+                s1 -= c * c * w
+                c = load(lanes, x + 2 * stride) - middle
+                s2 -= c * c * w
+                c = load(lanes, x + 3 * stride) - middle
+                s3 -= c * c * w
+            for i, score in enumerate((s0, s1, s2, s3)):
+                store(out, k * TILE + (v + i) * LANES, score)
 
 
 @kernel
 def tally_correlated(
     rows: np.ndarray,
+    start: int,
     d: int,
-    mean: np.ndarray,
+    means: np.ndarray,
+    some: range,
     shares: np.ndarray,
     least: np.ndarray,
-    first: np.ndarray,
-    second: np.ndarray,
+    sums: tuple[np.ndarray, ...],
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> None:
-    """Add the deviations to `first`, and their products to the lower triangle of `second`."""
-    active, roots, scaled = scratch
-    width, n = rows.shape[1], 0
-    for i in range(TILE):
-        n += shares[i] > least[i]
-    if n == 0:
-        return
-    if n > TILE * 7 // 8:  # picking out the few would cost more than it saves
-        n = TILE
-        for i in range(TILE):
-            active[i], roots[i] = i * width, shares[i]
-    else:
+    """Add the deviations to `first`, and their products to the lower triangle of `second`.
+
+    It reads whole vectors, so up to LANES - 1 cells past the tile's last row.
+    """
+    (_, first, second), (active, roots, scaled) = sums, scratch
+    width, stride = means.shape[1], rows.shape[1]
+    for k in some:
         n = 0
         for i in range(TILE):
-            active[np.uint64(n)], roots[np.uint64(n)] = i * width, shares[i]
-            n += shares[i] > least[i]
-    roots[n] = 0.0  # so that the records can be taken in pairs
-    for i in range(0, n, LANES):
-        store(roots, i, sqrt(load(roots, i)))
-    for left in range(0, width, LANES):
-        middle, even, odd = load(mean, left), load(first, left), splat(0.0)
-        for i in range(0, n, 2):
-            c = (load(rows, active[np.uint64(i)] + left) - middle) * item(roots, i)
-            store(scaled, left * TILE + i * LANES, c)
-            even += c * item(roots, i)
-            c = (load(rows, active[np.uint64(i + 1)] + left) - middle) * item(roots, i + 1)
-            store(scaled, left * TILE + (i + 1) * LANES, c)
-            odd += c * item(roots, i + 1)
-        store(first, left, even + odd)
-    for left in range(0, width, LANES):
-        for top in range(left, d, 4):
-            at, band = top * width + left, (top - top % LANES) * TILE + top % LANES
-            s0, s1 = load(second, at), load(second, at + width)
-            s2, s3 = load(second, at + 2 * width), load(second, at + 3 * width)
-            for i in range(n):
-                c, row = load(scaled, left * TILE + i * LANES), band + i * LANES
-                s0 += c * item(scaled, row)
-                s1 += c * item(scaled, row + 1)
-                s2 += c * item(scaled, row + 2)
-                s3 += c * item(scaled, row + 3)
-            store(second, at, s0)
-            store(second, at + width, s1)
-            store(second, at + 2 * width, s2)
-            store(second, at + 3 * width, s3)
+            n += item(shares, k * TILE + i) > least[i]
+        if n == 0:
+            continue
+        if n > TILE * 7 // 8:  # picking out the few would cost more than it saves
+            n = TILE
+            for i in range(TILE):
+                active[i] = (start + i) * stride
+            for i in range(0, n, LANES):
+                store(roots, i, sqrt(load(shares, k * TILE + i)))
+        else:
+            n = 0
+            for i in range(TILE):
+                share = item(shares, k * TILE + i)
+                active[np.uint64(n)], roots[np.uint64(n)] = (start + i) * stride, share
+                n += share > least[i]
+            roots[n] = 0.0  # so that the records can be taken in pairs
+            for i in range(0, n, LANES):
+                store(roots, i, sqrt(load(roots, i)))
+
+        for left in range(0, width, LANES):
+            at = k * width + left
+            middle, even, odd = load(means, at), load(first, at), splat(0.0)
+            for i in range(0, n, 2):
+                c = (load(rows, active[np.uint64(i)] + left) - middle) * item(roots, i)
+                store(scaled, left * TILE + i * LANES, c)
+                even += c * item(roots, i)
+                c = (load(rows, active[np.uint64(i + 1)] + left) - middle) * item(roots, i + 1)
+                store(scaled, left * TILE + (i + 1) * LANES, c)
+                odd += c * item(roots, i + 1)
+            store(first, at, even + odd)
+
+        for left in range(0, width, LANES):
+            for top in range(left, d, 4):
+                band = (top - top % LANES) * TILE + top % LANES
+                s0 = s1 = s2 = s3 = splat(0.0)
+                if top == left:  # on the diagonal half a vector will do, so two records share one
+                    for row in range(band, band + n * LANES, 2 * LANES):
+                        c = join(load(scaled, row), load(scaled, row + LANES))
+                        s0 += c * join(item(scaled, row), item(scaled, row + LANES))
+                        s1 += c * join(item(scaled, row + 1), item(scaled, row + LANES + 1))
+                        s2 += c * join(item(scaled, row + 2), item(scaled, row + LANES + 2))
+                        s3 += c * join(item(scaled, row + 3), item(scaled, row + LANES + 3))
+                    s0, s1, s2, s3 = fold(s0), fold(s1), fold(s2), fold(s3)
+                else:
+                    for i in range(n):
+                        c, row = load(scaled, left * TILE + i * LANES), band + i * LANES
+                        s0 += c * item(scaled, row)
+                        s1 += c * item(scaled, row + 1)
+                        s2 += c * item(scaled, row + 2)
+                        s3 += c * item(scaled, row + 3)
+                for i, products in enumerate((s0, s1, s2, s3)):
+                    at = (k * width + top + i) * width + left
+                    store(second, at, load(second, at) + products)
 
 
 @kernel
 def tally_independent(
     lanes: np.ndarray,
     d: int,
-    mean: np.ndarray,
+    means: np.ndarray,
+    some: range,
     shares: np.ndarray,
-    first: np.ndarray,
-    second: np.ndarray,
+    sums: tuple[np.ndarray, ...],
 ) -> None:
     """Add the deviations to `first`, and their squares to `second`."""
-    stride = lanes.shape[1] * LANES
-    for j in range(0, d, 2):
-        f0 = f1 = s0 = s1 = splat(0.0)
-        for v in range(TILE // LANES):
-            share = load(shares, v * LANES)
-            c = load(lanes, v * stride + j * LANES) - item(mean, j)
-            weighted = share * c
-            f0 += weighted
-            s0 += weighted * c
-            c = load(lanes, v * stride + (j + 1) * LANES) - item(mean, j + 1)
-            weighted = share * c
-            f1 += weighted
-            s1 += weighted * c
-        first[j] += total(f0)
-        first[j + 1] += total(f1)
-        second[j] += total(s0)
-        second[j + 1] += total(s1)
+    (_, first, second), stride, width = sums, lanes.shape[1] * LANES, means.shape[1]
+    for k in some:
+        for j in range(0, d, 2):
+            f0 = f1 = s0 = s1 = splat(0.0)
+            for v in range(TILE // LANES):
+                share = load(shares, k * TILE + v * LANES)
+                c = load(lanes, v * stride + j * LANES) - item(means, k * width + j)
+                weighted = share * c
+                f0 += weighted
+                s0 += weighted * c
+                c = load(lanes, v * stride + (j + 1) * LANES) - item(means, k * width + j + 1)
+                weighted = share * c
+                f1 += weighted
+                s1 += weighted * c
+            first[k, j] += total(f0)
+            first[k, j + 1] += total(f1)
+            second[k, j] += total(s0)
+            second[k, j + 1] += total(s1)

@@ -4,7 +4,7 @@ import numpy as np
 
 from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 
 
 def features(base: GaussianComponents, sample: Table, tame: bool, scaled: bool) -> np.ndarray:
@@ -49,8 +49,8 @@ def _draw_in(values: np.ndarray, low: np.ndarray, high: np.ndarray, units: np.nd
 
 def column_moments(sample: Table, groups: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Each group's means and variances over its observed cells; NaN where it has none."""
-    values = np.require(sample.values, np.float64, ["C", "W"])
-    weights = np.require(sample.record_weights(), np.float64, ["C", "W"])
+    values = plain(sample.values)
+    weights = plain(sample.record_weights())
     groups, zeros = groups.astype(np.int64), np.zeros((k, values.shape[1]))
     with np.errstate(invalid="ignore"):
         mass, sums, _ = _column_sums(values, weights, groups, zeros)

@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian import gaps, kernels
 from dmc_dask.families.gaussian.kernels import NEGLIGIBLE, TILE
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.posterior import normalise
-from dmc_dask.families.simd import LANES
+from dmc_dask.families.simd import LANES, item, load, splat, store, total
 
 _SCORE, _TALLY, _BOTH = range(3)
-_NO_SHARES = np.empty((0, 0))
+_NO_SHARES, _NO_WEIGHTS = np.empty((0, 0)), np.empty(0)
+
+Arrays = tuple[np.ndarray, ...]
 
 
 def score(components: GaussianComponents, block: Table) -> np.ndarray:
     scores = np.empty((len(components), len(block)))
-    _run(_SCORE, components, block, np.empty(0), scores)
+    _run(_SCORE, components, block, _NO_WEIGHTS, scores)
     return scores
 
 
 def tally(components: GaussianComponents, block: Table, shares: np.ndarray) -> Moments:
-    return _run(_TALLY, components, block, np.empty(0), np.ascontiguousarray(shares))[2]
+    shares = plain(shares)
+    return _moments(components, *_run(_TALLY, components, block, _NO_WEIGHTS, shares)[1:])
 
 
 def expect(
     components: GaussianComponents, log_weights: np.ndarray, block: Table
 ) -> tuple[np.ndarray, float, Moments]:
-    return _run(_BOTH, components, block, log_weights, _NO_SHARES)
+    log_likelihood, sums, missing = _run(_BOTH, components, block, log_weights, _NO_SHARES)
+    return sums[0], log_likelihood, _moments(components, sums, missing)
 
 
 def _run(
@@ -38,30 +44,38 @@ def _run(
     block: Table,
     log_weights: np.ndarray,
     shares: np.ndarray,
-) -> tuple[np.ndarray, float, Moments]:
-    (k, d), correlated = components.means.shape, components.correlated
-    means, whiteners, peaks = components.packed
-    width, reach = means.shape[1], d if correlated else 1
-    counts, first = np.zeros(k), np.zeros((k, width))
-    second = np.zeros((k, width * width if correlated and mode != _SCORE else width))
-    missing = None
-    if not block.complete:
-        n_lanes = k + -k % LANES
-        missing = (*components.by_lane, np.zeros((d, reach, n_lanes)), np.zeros((d, n_lanes)))
-    values = np.require(block.values, np.float64, ["C", "W"])
-    weights = np.require(block.record_weights(), np.float64, ["C", "W"])
-    model, sums = (means, whiteners, peaks, log_weights), (counts, first, second)
-    log_likelihood = _sweep(mode, correlated, values, weights, model, shares, sums, missing)
+) -> tuple[float, Arrays, Arrays | None]:
+    """The log-likelihood, the padded sums, and what the missing cells add to them."""
+    (k, d), correlated, model = components.means.shape, components.correlated, components.packed
+    width, n_lanes = model[0].shape[1], k + -k % LANES
+    n_products = width * width if correlated and mode != _SCORE else width
+    values = plain(block.values)
+    weights = plain(block.record_weights())
+
+    def attempt(missing: Arrays | None) -> tuple[float, Arrays, Arrays | None]:
+        sums = (np.zeros(k), np.zeros((k, width)), np.zeros((k, n_products)))
+        given = (mode, correlated, values, weights, model, log_weights, shares)
+        return _sweep(*given, sums, missing), sums, missing
+
+    # Scores show a gap at once, where looking for one would cost a pass over the records.
+    if (mode != _TALLY or block.complete) and not math.isnan((complete := attempt(None))[0]):
+        return complete
+    spreads = np.zeros((d, d if correlated else 1, n_lanes))
+    return attempt((*components.by_lane, spreads, np.zeros((d, n_lanes))))
+
+
+def _moments(components: GaussianComponents, sums: Arrays, missing: Arrays | None) -> Moments:
+    (counts, first, second), (k, d) = sums, components.means.shape
     observed = np.repeat(counts[:, None], d, axis=1)
-    if correlated and mode != _SCORE:
-        second = second.reshape(k, width, width)[:, :d, :d]
-        second = np.where(np.tri(d, dtype=bool), second, second.swapaxes(1, 2))
+    if components.correlated:
+        second = second.reshape(k, first.shape[1], first.shape[1])[:, :d, :d]
+        second = np.where(np.tri(d, dtype=bool), second, second.mT)
     else:
         second = second[:, :d]
-    if missing is not None and mode != _SCORE:
+    if missing is not None:
         second = second + np.moveaxis(missing[2], 2, 0)[:k].reshape(second.shape)
         observed = np.maximum(observed - missing[3].T[:k], 0)
-    return counts, log_likelihood, Moments(first[:, :d], second, observed)
+    return Moments(first[:, :d], second, observed)
 
 
 @kernel
@@ -70,79 +84,86 @@ def _sweep(
     correlated: bool,
     values: np.ndarray,
     weights: np.ndarray,
-    model: tuple[np.ndarray, ...],
+    model: kernels.Packed,
+    log_weights: np.ndarray,
     outside: np.ndarray,
-    sums: tuple[np.ndarray, ...],
-    missing: tuple[np.ndarray, ...] | None,
+    sums: Arrays,
+    missing: Arrays | None,
 ) -> float:
-    """`outside` receives the scores or supplies the shares. With None, no gap code is compiled."""
-    (means, whiteners, peaks, log_weights), (counts, first, second) = model, sums
-    (k, width), d = means.shape, values.shape[1]
-    lanes, rows = np.zeros((TILE // LANES, width + 1, LANES)), np.zeros((TILE, width))
-    shares, least, per_record = np.zeros((k, TILE)), np.zeros(TILE), np.zeros(TILE)
+    """`outside` receives the scores or supplies the shares.
+
+    Without `missing`, no gap code is compiled, and the first score of a gap ends the pass with NaN.
+    """
+    means, (k, width), d = model[0], model[0].shape, values.shape[1]
+    lanes, copied = np.zeros((TILE // LANES, width + 1, LANES)), np.zeros((TILE, width))
+    shares = np.zeros((k, TILE))
+    own, least, per_record = np.zeros(TILE), np.zeros(TILE), np.zeros(TILE)
     scratch = (np.zeros(TILE + 1, np.int64), np.zeros(TILE + LANES), np.zeros(TILE * width))
-    if missing is not None:
-        found = np.empty((TILE * d + 1, 5), np.int64)
-    log_likelihood = 0.0
+    step, log_likelihood = k, 0.0
+    if missing is not None:  # each component fills the gaps in its own way
+        step, found = 1, np.empty((TILE * d + 1, 5), np.int64)
     for start in range(0, len(values), TILE):
-        n = min(TILE, len(values) - start)
-        if n < TILE or missing is not None or (correlated and mode != _SCORE):
-            kernels.load_rows(values, start, n, rows)
-            # A literal 0 would compile a second version.
-            kernels.load_lanes(rows, 0 * start, d, lanes)
-        else:
-            kernels.load_lanes(values, start, d, lanes)
+        n, rows, top = min(TILE, len(values) - start), values, start
+        if missing is not None or start + TILE + LANES > len(values):
+            kernels.load_rows(values, start, n, copied)
+            rows, top = copied, 0
+        kernels.load_lanes(rows, top, d, lanes)
         if missing is not None:
             n_cells, n_entries = gaps.find_gaps(rows, n, correlated and d > 1, found)
             cells = found[:n_cells]
             fills, spreads, extra = gaps.condition(rows, cells, n_entries, missing[0], missing[1])
 
-        for c in range(0 if mode == _TALLY else k):
+        for c in range(0, 0 if mode == _TALLY else k, step):
             if missing is not None:
                 gaps.fill_tile(cells, fills, c, lanes, rows)
             if correlated:
-                kernels.score_correlated(lanes, d, means[c], whiteners[c], peaks[c], shares[c])
+                kernels.score_correlated(lanes, d, model, range(c, c + step), shares)
             else:
-                kernels.score_independent(lanes, d, means[c], whiteners[c], peaks[c], shares[c])
+                kernels.score_independent(lanes, d, model, range(c, c + step), shares)
             if missing is not None:
                 for i in range(n):
                     shares[c, i] += extra[i, c]
-            if mode == _SCORE:
-                out = outside[c, start : start + n]
-                for i in range(n):
-                    out[i] = shares[c, i]
+        if missing is None:
+            first_scores = 0.0
+            for i in range(n):
+                first_scores += shares[0, i]
+            if np.isnan(first_scores):
+                return np.nan
         if mode == _SCORE:
+            for c in range(k):
+                for i in range(n):
+                    outside[c, np.uint64(start + i)] = shares[c, i]
             continue
 
-        own = weights[start : start + n]
+        for i in range(TILE):
+            own[i] = item(weights, start + i) if i < n else 0.0
+            least[i] = NEGLIGIBLE * own[i]
         if mode == _BOTH:
             normalise(shares, log_weights, per_record)
             for i in range(n):
                 log_likelihood += own[i] * per_record[i]
-        for i in range(n):
-            least[i] = NEGLIGIBLE * own[i]
-        for c in range(k):
-            share, count = shares[c], 0.0
-            if mode == _BOTH:
-                for i in range(n):
-                    share[i] *= own[i]
-            else:
-                given = outside[c, start : start + n]
-                for i in range(n):
-                    share[i] = given[i]
-            for i in range(n, TILE):
-                share[i] = 0.0
+        else:
             for i in range(n):
-                count += share[i]
-            counts[c] += count
+                own[i] = 1.0  # given shares already include the weights
+            for c in range(k):
+                for i in range(n):
+                    shares[c, i] = item(outside, c * len(values) + start + i)
+        for c in range(k):
+            count = splat(0.0)
+            for i in range(0, TILE, LANES):
+                share = load(shares, c * TILE + i) * load(own, i)
+                store(shares, c * TILE + i, share)
+                count += share
+            sums[0][c] += total(count)
+
+        for c in range(0, k, step):
             if missing is not None:
                 gaps.fill_tile(cells, fills, c, lanes, rows)
+            some = range(c, c + step)
             if correlated:
-                kernels.tally_correlated(
-                    rows, d, means[c], share, least, first[c], second[c], scratch
-                )
+                kernels.tally_correlated(rows, top, d, means, some, shares, least, sums, scratch)
             else:
-                kernels.tally_independent(lanes, d, means[c], share, first[c], second[c])
+                kernels.tally_independent(lanes, d, means, some, shares, sums)
         if missing is not None:
             gaps.tally_gaps(cells, spreads, shares, missing[2], missing[3])
     return log_likelihood

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from dmc_dask.families.blocks import Index, Table
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.schema import Schema
 
 _START_LEVELS = 200  # a start looks at this many of the commonest levels
@@ -32,7 +32,7 @@ def add_scores(scores: np.ndarray, log_probabilities: np.ndarray, block: Table) 
     if isinstance(block, Blends):
         scores += log_probabilities @ block.parts.T
     else:
-        _add_scores(scores, np.ascontiguousarray(log_probabilities), _codes(block))
+        _add_scores(scores, plain(log_probabilities), plain(block.codes, np.int32))
 
 
 def tally(block: Table, shares: np.ndarray) -> np.ndarray:
@@ -40,7 +40,7 @@ def tally(block: Table, shares: np.ndarray) -> np.ndarray:
     if isinstance(block, Blends):
         return shares @ block.parts
     tallies = np.zeros((len(shares), len(block.schema.slots)))
-    _tally(tallies, np.ascontiguousarray(shares), _codes(block))
+    _tally(tallies, plain(shares), plain(block.codes, np.int32))
     return tallies
 
 
@@ -68,10 +68,6 @@ def draw(
         level = np.searchsorted(ladder.ravel(), heights) % (end - first)
         codes[:, column] = np.where(totals[labels] > 0, first + level, -1)
     return codes
-
-
-def _codes(block: Table) -> np.ndarray:
-    return np.require(block.codes, np.int32, ["C", "W"])
 
 
 @kernel
