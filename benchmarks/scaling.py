@@ -96,7 +96,7 @@ def refit(folder, n_virtual):
     def merge(n):
         with open_runner() as runner:
             settings = Settings(K, family, family, n_virtual=n)
-            return Flow(runner, settings, Progress()).merge(releases, {})
+            return Flow(runner, settings, Progress()).fit((), releases)
 
     with Cluster(folder) as cluster, cluster.client.as_current():
         for names in (["one"], ["one", "two"]):

@@ -68,16 +68,20 @@ def merge(
     from dmc_dask.dataflow.progress import Progress
     from dmc_dask.dataflow.runner import open_runner
     from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.dataflow.sites import Site
     from dmc_dask.io.formats import read_release
+    from dmc_dask.privacy.matching import matched_models
 
     opt.refuse_input_as_output(output, *files)
     with run_folder(output, force) as folder:
         releases = [read_release(file) for file in files]
+        matched_models(releases, files)  # so that an error names the files
         weights = opt.site_weights(weight, [release.site for release in releases])
+        sites = [Site(name, weight=value) for name, value in weights.items()]
         family = releases[0].model.family
         settings = Settings(opt.count(k), family, family, privacy=releases[0].privacy, seed=seed)
         with open_runner() as runner, progress_bars() as listener:
-            run = Flow(runner, settings, Progress(listener)).merge(releases, weights, files)
+            run = Flow(runner, settings, Progress(listener)).fit(sites, releases)
         _finish(run, folder)
     show_run(run.summary)
     say(f"The run is in {output}; open its report.html")
@@ -98,7 +102,6 @@ def fit_and_label(
     sites: Any, settings: Any, output: str, force: bool, access: Any, kept: bool = True
 ) -> Any:
     from dmc_dask.cli.display import progress_bars, say, show_run
-    from dmc_dask.dataflow import resumable
     from dmc_dask.dataflow.cluster import connect, dashboard_link
     from dmc_dask.dataflow.flow import Flow
     from dmc_dask.dataflow.progress import Progress
@@ -114,14 +117,14 @@ def fit_and_label(
                 say("Resuming: each site repeats its release if nothing has changed.", stderr=True)
             with progress_bars() as listener, Progress(listener).on_dashboard("Fit") as progress:
                 flow = Flow(runner, settings, progress, journal)
-                run = resumable.fit_and_label(flow, sites, folder)
-            withheld = _withheld(folder / "withheld")
-            _finish(run, folder)
-            drafting.close()  # only a run that is in place can do without its journal
-            resumable.clear_up(flow, sites)
+                with journal.until_done(flow.attendance, sites, bool(settings.privacy.epsilon)):
+                    run = flow.fit(sites, labels=folder / "labels")
+                    withheld = _copy_withheld(journal.withheld, run, folder / "withheld")
+                    _finish(run, folder)
+                    drafting.close()  # only a run that is in place can do without its journal
     show_run(run.summary)
-    for line in withheld:
-        say(line)
+    if withheld:
+        say(f"The gate kept {withheld:,} far or empty records out of the releases.")
     for name, store in run.summary["remote_labels"].items():
         say(f"Site {name} keeps its labels in its own folder, as {store}")
     if kept:
@@ -149,14 +152,14 @@ def _finish(run: Any, folder: Path) -> None:
     (folder / "report.html").write_text(run_report(run), encoding="utf-8")
 
 
-def _withheld(folder: Path) -> list[str]:
-    """Whoever names the files here is their owner, and may see what the gate kept back."""
+def _copy_withheld(notes: Path, run: Any, folder: Path) -> int:
+    """Whoever names the files here is their owner, and may see how many records were kept back."""
     import json
 
-    notes = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
-    records = sum(note["records"] for note in notes.values())
-    if not records:
-        return []
-    return [
-        f"The gate left {records:,} far or empty records out of the releases; all are labelled."
-    ]
+    records = 0
+    for name in run.summary["sites"]:
+        if (note := notes / f"{name}.json").exists():
+            folder.mkdir(exist_ok=True)
+            (folder / note.name).write_text(text := note.read_text())
+            records += json.loads(text)["records"]
+    return records

@@ -29,8 +29,8 @@ class Attendance:
         self.runner, self.progress, self.reading = runner, progress, reading
         self.min_sites = min_sites
         self.missing: dict[str, str] = {}  # why, by site
+        self.left_out: dict[str, str] = {}  # why a site has no release, be it missing or not
         self.has_asked = False
-        self._missed: dict[str, str] = {}  # the stage, by site
 
     def ask(
         self,
@@ -51,7 +51,6 @@ class Attendance:
         def miss(faults: dict[str, str]) -> None:
             self.missing |= faults
             self.progress.board.lost(faults)
-            self._missed |= dict.fromkeys(faults, title)
             if faults and sum(site.name not in self.missing for site in sites) < needed:
                 raise SiteError(self._shortfall())
 
@@ -71,17 +70,6 @@ class Attendance:
                     miss({name: str(error).removeprefix(f"Site {name!r}: ")})
                 step()
         return {site.name: answers[site.name] for site in asked if site.name in answers}
-
-    def record(self, summary: dict[str, Any]) -> None:
-        """Add the sites that were lost after they had released to a run's summary."""
-        lost = summary.setdefault("lost", {})
-        for name, cause in self.missing.items():
-            if name not in summary["left_out"] and name not in lost:
-                lost[name] = cause
-                summary["notes"].append(
-                    f"Site {name!r} was lost during {self._missed[name]!r}. Its release counts, "
-                    f"but it has no labels. {cause}"
-                )
 
     def _shortfall(self) -> str:
         lines = [f"Site {name!r}: {cause}" for name, cause in self.missing.items()]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from distributed import Client, SchedulerPlugin
 
 if TYPE_CHECKING:
-    from dmc_dask.dataflow.board import Board
+    from dmc_dask.dataflow.progress import Board
 
 TOPIC = PAGE = "dmc"
 EVENT_VERSION = 1

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from dmc_dask.dataflow.settings import Settings
 from dmc_dask.dataflow.site_tasks import label_task, release_task
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.dataflow.summary import summarise
-from dmc_dask.errors import TooFewRecords
-from dmc_dask.families.schema import union
+from dmc_dask.errors import DmcError, TooFewRecords
+from dmc_dask.families.schema import Schema, union
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.runs import Run
@@ -29,114 +29,100 @@ from dmc_dask.privacy.matching import matched_models
 from dmc_dask.privacy.release import Release, RoundRelease
 
 
-@dataclass(frozen=True)
 class Flow:
-    """journal: lets the sites repeat their answers if the run is resumed."""
+    """One run. journal: lets the sites repeat their answers if it is resumed."""
 
-    runner: Runner
-    settings: Settings
-    progress: Progress
-    journal: Journal | None = None
+    def __init__(
+        self, runner: Runner, settings: Settings, progress: Progress, journal: Journal | None = None
+    ) -> None:
+        self.runner, self.settings, self.progress = runner, settings, progress
+        self.journal = journal
+        self.attendance = Attendance(runner, progress, settings.reading, settings.min_sites)
 
-    @cached_property
-    def attendance(self) -> Attendance:
-        settings = self.settings
-        return Attendance(self.runner, self.progress, settings.reading, settings.min_sites)
+    def fit(
+        self, sites: Sequence[Site], releases: Sequence[Release] = (), labels: Path | None = None
+    ) -> Run:
+        """Merugu and Ghosh's Algorithm 1, followed by any further rounds and the labels.
 
-    def fit(self, sites: Sequence[Site], notes: Path | None = None) -> Run:
-        releases, left_out = self.release(sites, notes)
-        sites = [site for site in sites if site.name not in left_out]
-        weights = {site.name: site.weight for site in sites if site.weight}
-        run = self.merge(releases, weights, sites=sites, left_out=left_out)
-        self.attendance.record(run.summary)
-        return run
+        releases: if the sites have made them already. labels: a folder, if they are wanted.
+        """
+        # Each site fits its records in place, and releases a gated model.
+        releases = releases or self.collect_releases(sites)
+        reports, columns = _weighed(releases, sites)
+        # 1. The mean model is the weighted mean of those.
+        mean_model = self._mean_model(reports).conform(columns.sorted())
+        # 2 and 3. Virtual records are drawn from it, and EM fits the global model to them.
+        refitted = refit(self.runner, mean_model, reports.values(), self.settings, self.progress)
+        # Each further round is an EM step on the sites' own records.
+        model, further = refitted.fit.model, []
+        for number in range(1, self.settings.rounds + 1):
+            answers = self._round([site for site in sites if site.name in reports], model, number)
+            model = _continued(model, answers, reports)
+            further += answers
+        # The largest cluster is number 0, and each site labels its records.
+        order = model.size_order()
+        model = model[order].conform(columns)
+        remote_labels = self._label(sites, model, labels) if labels else {}
 
-    def release(
-        self, sites: Sequence[Site], notes: Path | None
-    ) -> tuple[list[Release], dict[str, str]]:
-        """Each site fits in place. Returns the releases, and why any site has none."""
-        settings = self.settings
+        run = Run(model, mean_model.conform(columns), list(releases), further, {})
+        summary = summarise(run, reports, refitted, order, self.settings, self.attendance)
+        return replace(run, summary=summary | {"remote_labels": remote_labels})
+
+    def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
+        """Of the sites that have one; the attendance notes why any other has none."""
         requests = {
             site.name: replace(request, fitted=site.model)
-            for site, request in zip(sites, settings.requests(len(sites)), strict=True)
+            for site, request in zip(sites, self.settings.requests(len(sites)), strict=True)
         }
-        answers = self._ask(
-            "Fitting at the sites", "fit-site", sites, release_task,
+        notes = self.journal and self.journal.withheld
+        answers = self.attendance.ask(
+            "Fitting at the sites", "fit-site", sites, self._resumable(release_task),
             lambda site: (requests[site.name], notes),
         )  # fmt: skip
         releases = [answer.release for answer in answers.values() if answer.release]
         refused = {name: answer.refusal for name, answer in answers.items() if not answer.release}
-        if len(releases) < (settings.min_sites or 1):
+        if len(releases) < (self.settings.min_sites or 1):
             name, reason = next(iter(refused.items()))
-            few = f"Fewer than {settings.min_sites} sites have" if releases else "No site has"
+            few = f"Fewer than {self.settings.min_sites} sites have" if releases else "No site has"
             raise TooFewRecords(f"{few} anything to release. Site {name!r}: {reason}")
         refuse_absent(answer.absent for answer in answers.values())
-        return releases, self.attendance.missing | refused
+        self.attendance.left_out = self.attendance.missing | refused
+        return releases
 
-    def merge(
-        self,
-        releases: Sequence[Release],
-        importance: Mapping[str, float],
-        titles: Sequence[str] = (),
-        sites: Sequence[Site] = (),
-        left_out: Mapping[str, str] | None = None,
-    ) -> Run:
-        """The coordinator's half: mean model, virtual records, global model.
+    def release(self, sites: Sequence[Site], _: None) -> tuple[list[Release], dict[str, str]]:
+        return self.collect_releases(sites), self.attendance.left_out
 
-        titles: how errors refer to the releases. sites: needed only for further rounds.
-        """
-        runner, settings, progress = self.runner, self.settings, self.progress
-        models = matched_models(releases, titles or [f"site {r.site!r}" for r in releases])
-        columns = union(model.schema for model in models)
-        # In order of name, so that the order in which sites were listed does not matter.
-        reports = {
-            release.site: Report(
-                model, release.n_records, importance.get(release.site, release.n_records)
-            )
-            for release, model in sorted(
-                zip(releases, models, strict=True), key=lambda p: p[0].site
-            )
-        }
-        with progress.stage("Merging the releases"):
+    def merge(self, releases: Sequence[Release], _: Any, sites: Sequence[Site] = ()) -> Run:
+        return self.fit(sites, releases)
+
+    def _mean_model(self, reports: Mapping[str, Report]) -> Model:
+        with self.progress.stage("Merging the releases"):
             weighted = [(report.model, report.weight) for report in reports.values()]
-            mean_model, _ = runner.reduce("mean-model", pool, weighted).result()
-            mean_model = mean_model.conform(columns.sorted())
-
-        result = refit(runner, mean_model, reports.values(), settings, progress)
-        model, further = result.fit.model, []
-        for number in range(1, settings.rounds + 1):
-            answers = self._round(sites, model, number)
-            exact = not any(answer.privacy.gated or answer.privacy.epsilon for answer in answers)
-            model = continue_em(model, _with_stand_ins(answers, reports), exact)
-            further += answers
-
-        order = model.size_order()
-        run = Run(
-            model[order].conform(columns), mean_model.conform(columns), list(releases), further, {}
-        )
-        summary = summarise(runner, run, reports, result, order, settings, left_out or {}, progress)
-        return replace(run, summary=summary)
+            return self.runner.reduce("mean-model", pool, weighted).result()[0]
 
     def _round(self, sites: Sequence[Site], model: Model, number: int) -> list[RoundRelease]:
-        settings = self.settings
-        arguments = (model, settings.privacy, number, settings.seed)
-        sites = sorted(sites, key=lambda site: site.name)
-        answers = self._ask(f"Round {number}", "round", sites, release_further, lambda _: arguments)
-        return list(answers.values())
+        answers = self.attendance.ask(
+            f"Round {number}", "round", sites, self._resumable(release_further),
+            lambda _: (model, self.settings.privacy, number, self.settings.seed),
+        )  # fmt: skip
+        return [answers[name] for name in sorted(answers)]
 
-    def _ask(
-        self,
-        title: str,
-        stage: str,
-        sites: Sequence[Site],
-        task: Callable[..., Any],
-        arguments: Callable[[Site], tuple],
-    ) -> dict[str, Any]:
-        if self.journal is None:
-            return self.attendance.ask(title, stage, sites, task, arguments)
-        return self.attendance.ask(
-            title, stage, sites, remembered, lambda site: (self.journal, task, *arguments(site))
-        )
+    def _label(self, sites: Sequence[Site], model: Model, folder: Path) -> dict[str, str]:
+        """Returns where the remote sites keep their labels; the others' are in `folder`."""
+        stores = label(self.attendance, model, sites, folder, self.journal and self.journal.run)
+        for site in sites:
+            if site.data is None or site.name not in stores:
+                continue
+            if not Path(stores.pop(site.name)).exists():
+                raise DmcError(
+                    f"Site {site.name!r} was labelled by a worker that does not share this "
+                    "machine's disk. Write the run to a shared folder, or serve the site with "
+                    "`dmc worker`."
+                )
+        return stores
+
+    def _resumable(self, task: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(remembered, self.journal, task) if self.journal else task
 
 
 def label(
@@ -152,9 +138,30 @@ def label(
     )
 
 
-def _with_stand_ins(answers: Sequence[RoundRelease], reports: Mapping[str, Report]) -> list[Any]:
+def _weighed(
+    releases: Sequence[Release], sites: Sequence[Site]
+) -> tuple[dict[str, Report], Schema]:
+    """Each site's model and weight, and the columns of them all.
+
+    They are in order of name, so that the order in which the sites were listed does not matter.
+    """
+    models = matched_models(releases, [f"site {release.site!r}" for release in releases])
+    weights = {site.name: site.weight for site in sites}
+    reports = {
+        r.site: Report(model, r.n_records, weights.get(r.site) or r.n_records)
+        for r, model in zip(releases, models, strict=True)
+    }
+    return dict(sorted(reports.items())), union(model.schema for model in models)
+
+
+def _continued(
+    model: Model, answers: Sequence[RoundRelease], reports: Mapping[str, Report]
+) -> Model:
     """A lost site counts as withholding everything, so its first release answers for it."""
     given = {answer.site: (answer.counts, answer.statistics) for answer in answers}
     zeros = 0 * answers[0].counts
     nothing = (zeros, answers[0].statistics.scaled(zeros))
-    return [(report, *given.get(name, nothing)) for name, report in reports.items()]
+    exact = not any(answer.privacy.gated or answer.privacy.epsilon for answer in answers)
+    return continue_em(
+        model, [(report, *given.get(name, nothing)) for name, report in reports.items()], exact
+    )

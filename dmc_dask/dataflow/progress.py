@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from dmc_dask.dataflow.board import Board
 from dmc_dask.dataflow.runner import Future, Runner, current_client
+from dmc_dask.dataflow.site_tasks import Answer
+from dmc_dask.io.formats import release_json
+from dmc_dask.privacy.release import Release, RoundRelease
 
 Listener = Callable[[str, int, int | None], None]  # stage, steps done, steps in all if known
+MAX_SHOWN = 100  # sites, clusters or iterations in one event
+
+# A site's state while it runs each kind of task, and after it.
+_STATES = {
+    "fit-site": ("fitting", "released"),
+    "round": ("in a round", "answered"),
+    "label-site": ("labelling", "labelled"),
+    "cluster-view": ("clustering", "sent labels"),
+}
+_OTHER = ("asked", "answered")
 
 
 class Progress:
@@ -63,3 +79,96 @@ class Progress:
     def _tell(self, stage: str, done: int, total: int | None) -> None:
         self.listener(stage, done, total)
         self.board.show(stage=stage, done=done, total=total)
+
+
+class Board:
+    """What the dashboard shows of a run. The run writes to it, and a thread takes snapshots.
+
+    Anyone who reaches the dashboard can read it, so only states and what has passed the gate are
+    put here: never a record, a path or the text of an error.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Event()
+        self._facts: dict[str, Any] = {"run": uuid.uuid4().hex[:6]}
+        self._sites: dict[str, _Site] = {}
+
+    def show(self, **facts: Any) -> None:
+        self._facts = self._facts | facts
+        self.changed.set()
+
+    def asked(self, names: Iterable[str], stage: str) -> None:
+        for name in names:
+            self._move(name, _STATES.get(stage, _OTHER)[0], finished=False)
+
+    def answered(self, name: str, stage: str, answer: Any) -> None:
+        site = self._sites[name]
+        if isinstance(answer, RoundRelease):
+            site.unmeasured.append(answer)
+        elif isinstance(answer, Answer):
+            if answer.release is None:
+                self._move(name, "left out", finished=False)
+                return
+            site.unmeasured.append(answer.release)
+            site.release = answer.release
+        self._move(name, _STATES.get(stage, _OTHER)[1], finished=True)
+
+    def lost(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._move(name, "lost", finished=False)
+
+    def refitted(self, history: Sequence[float], weights: Iterable[float]) -> None:
+        self.show(
+            convergence=[float(value) for value in history[:MAX_SHOWN]],
+            weights=sorted(map(float, weights), reverse=True)[:MAX_SHOWN],
+        )
+
+    def combined(self, summary: dict[str, Any]) -> None:
+        self.show(
+            candidates={name: float(anmi) for name, anmi in summary["candidates"].items()},
+            chosen=summary["chosen"],
+            stage="Labelling the objects",
+            total=None,
+            weights=[size / summary["objects"] for size in summary["sizes"][:MAX_SHOWN]],
+        )
+
+    def snapshot(self) -> dict[str, Any]:
+        """Of too many sites, it lists those that are at work or have dropped out."""
+        self.changed.clear()
+        sites = list(self._sites.copy().items())
+        listed = sites
+        if len(sites) > MAX_SHOWN:
+            listed = sorted(sites, key=lambda pair: pair[1].finished)[:MAX_SHOWN]
+        return self._facts | {
+            "sites": [site.row(name) for name, site in listed],
+            "states": dict(Counter(site.state for _, site in sites)),
+            "records": sum(site.release.n_records for _, site in sites if site.release),
+        }
+
+    def _move(self, name: str, state: str, finished: bool) -> None:
+        site = self._sites.setdefault(name, _Site(state))
+        site.state, site.finished = state, finished
+        self.changed.set()
+
+
+@dataclass
+class _Site:
+    state: str = ""
+    finished: bool = False
+    release: Release | None = None
+    unmeasured: list[Release | RoundRelease] = field(default_factory=list)
+    bytes_sent: int = 0
+
+    def row(self, name: str) -> dict[str, Any]:
+        """Releases are measured only here, so sites that are never listed cost nothing."""
+        row: dict[str, Any] = {"name": name, "state": self.state, "finished": self.finished}
+        while self.unmeasured:
+            self.bytes_sent += len(release_json(self.unmeasured.pop()).encode())
+        if release := self.release:
+            privacy = {
+                "min_records": release.privacy.min_records,
+                "epsilon": release.privacy.epsilon,
+                "log_privacy_bits": release.log_privacy,
+            }
+            row |= {"records": release.n_records, "bytes_sent": self.bytes_sent, "privacy": privacy}
+        return row

@@ -15,18 +15,20 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dmc_dask import __version__
+from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.owner import stamp
+from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.site_tasks import Answer
-from dmc_dask.dataflow.sites import Holding
-from dmc_dask.errors import DmcError
+from dmc_dask.dataflow.sites import Holding, Site
+from dmc_dask.errors import DmcError, SiteError
 from dmc_dask.io.atomic import is_url, write_text
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.formats import VERSION, model_json, read_release, read_round, release_json
@@ -64,11 +66,33 @@ class Journal:
         write_text(folder / "run.json", json.dumps(head | {"run": run}), replace=True)
         return cls(run, folder, resumed=False)
 
-    def discard(self) -> None:
+    @property
+    def withheld(self) -> Path:
+        """Where sites given as files note what the gate kept back."""
+        return self.folder / "withheld"
+
+    @contextmanager
+    def until_done(
+        self, attendance: Attendance, sites: Sequence[Site], spends_budget: bool
+    ) -> Iterator[None]:
+        """Drop all that was kept once the run succeeds. A remote site that misses it does later."""
+        remote = [site for site in sites if site.data is None]
+        try:
+            yield
+        except DmcError as error:
+            # A mistake in one's own files leaves nothing behind. Other releases may be dear.
+            dear = remote or spends_budget or isinstance(error, SiteError)
+            if not (self.resumed or (dear and attendance.has_asked)):
+                shutil.rmtree(self.folder, ignore_errors=True)
+            raise
         shutil.rmtree(self.folder, ignore_errors=True)
+        if present := [site for site in remote if site.name not in attendance.missing]:
+            lenient = Attendance(attendance.runner, Progress(), attendance.reading, min_sites=1)
+            with suppress(DmcError):
+                lenient.ask("", "forget-run", present, _forget, lambda _: (self,))
 
 
-def remembered(holding: Holding, journal: Journal, task: Callable[..., Any], *args: Any) -> Any:
+def remembered(journal: Journal, task: Callable[..., Any], holding: Holding, *args: Any) -> Any:
     """task(holding, *args), a release or a further round, unless this run has had it before."""
     folder = _answers(holding.home, journal) if holding.home else journal.folder
     state = [_state(file) for file in find_files(holding.data)]
@@ -86,7 +110,7 @@ def remembered(holding: Holding, journal: Journal, task: Callable[..., Any], *ar
     return answer
 
 
-def forget(holding: Holding, journal: Journal) -> None:
+def _forget(holding: Holding, journal: Journal) -> None:
     """Drop a remote site's answers to a finished run, and those to runs long abandoned."""
     assert holding.home
     ours = _answers(holding.home, journal)

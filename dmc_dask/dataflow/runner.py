@@ -14,9 +14,8 @@ from typing import Any
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.access import check_timeout, refuse_plain_text
-from dmc_dask.dataflow.roster import on_version, site_resource
 from dmc_dask.dataflow.sites import Site, is_path, run_at_site
-from dmc_dask.dataflow.watch import Watch, explained
+from dmc_dask.dataflow.watch import Watch, explained, on_version, site_resource
 from dmc_dask.io.atomic import absolute, refuse_credentials
 from dmc_dask.io.reading import Reading
 from dmc_dask.mixture.source import allowed_threads, serial_blas

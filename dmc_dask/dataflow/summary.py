@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from dmc_dask import __version__
-from dmc_dask.dataflow.progress import Progress
+from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.refit import GlobalFit
-from dmc_dask.dataflow.runner import Runner
 from dmc_dask.dataflow.settings import Settings
 from dmc_dask.io.formats import VERSION, release_json
 from dmc_dask.io.runs import Run
@@ -29,16 +28,16 @@ _SITES_PER_TASK = 16
 
 
 def summarise(
-    runner: Runner,
     run: Run,
     reports: Mapping[str, Report],
     result: GlobalFit,
     order: np.ndarray,
     settings: Settings,
-    left_out: Mapping[str, str],
-    progress: Progress,
+    attendance: Attendance,
 ) -> dict[str, Any]:
     """order: which of the refit's components each of the run's clusters is."""
+    runner, progress, left_out = attendance.runner, attendance.progress, attendance.left_out
+    lost = {name: cause for name, cause in attendance.missing.items() if name not in left_out}
     model, pairs = run.model, [(release, reports[release.site].model) for release in run.releases]
     pending = [
         runner.submit(
@@ -86,8 +85,9 @@ def summarise(
         "criterion": [{"k": k, "bic": float(value)} for k, value in result.criterion.items()],
         "clusters": clusters,
         "sites": sites,
-        "left_out": dict(left_out),
-        "notes": _notes(model, settings, sites, left_out),
+        "left_out": left_out,
+        "lost": lost,
+        "notes": _absences(left_out, lost) + _notes(model, settings, sites),
     }
 
 
@@ -118,10 +118,15 @@ def _describe(
     return described
 
 
-def _notes(
-    model: Model, settings: Settings, sites: Mapping[str, Any], left_out: Mapping[str, str]
-) -> list[str]:
-    notes = [f"Site {name!r} is left out. {reason}" for name, reason in left_out.items()]
+def _absences(left_out: Mapping[str, str], lost: Mapping[str, str]) -> list[str]:
+    return [f"Site {name!r} is left out. {cause}" for name, cause in left_out.items()] + [
+        f"Site {name!r} was lost. Its release counts, but it has no labels. {cause}"
+        for name, cause in lost.items()
+    ]
+
+
+def _notes(model: Model, settings: Settings, sites: Mapping[str, Any]) -> list[str]:
+    notes = []
     lacking: dict[str, list[str]] = {}
     for name, site in sites.items():
         for column in site["absent_columns"]:

@@ -16,8 +16,8 @@ from distributed.utils import get_ip
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.access import Access, host_and_port, refuse_plain_text, secured
-from dmc_dask.dataflow.roster import VERSION_FIELD, site_resource
 from dmc_dask.dataflow.sites import PLUGIN, Holding
+from dmc_dask.dataflow.watch import VERSION_FIELD, site_resource
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import sweep
 from dmc_dask.mixture.source import serial_blas

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from dmc_dask import DistributedMixture, Site
-from dmc_dask.dataflow.roster import on_version
+from dmc_dask.dataflow.watch import on_version
 from dmc_dask.errors import DmcError, SiteError
 from dmc_dask.io.formats import model_json
 from dmc_dask.io.labels import open_labels
