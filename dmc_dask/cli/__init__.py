@@ -1,5 +1,6 @@
 """The `dmc` command. Commands import the library when they run, so that help is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 import typer
 
 from dmc_dask.cli import audit, cluster, consensus, demo, fit, simulate, site
+from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
 app = typer.Typer(
@@ -34,11 +36,12 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds like Ctrl-C
     try:
         app()
     except (DmcError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}", stderr=True)
         _exit(1)
     except SystemExit as stop:
         _exit(stop.code)
@@ -46,8 +49,9 @@ def main() -> None:
 
 def _exit(code: Any) -> None:
     """A running task cannot be stopped, and Python would wait for its thread to end."""
-    running = any(thread.name.startswith("Dask-Default") for thread in threading.enumerate())
+    running = any("Dask-Default" in thread.name for thread in threading.enumerate())
     if running or code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
         sys.stdout.flush()
         os._exit(code or 0)
+    gc.freeze()  # else Python searches every module for garbage on its way out
     sys.exit(code)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.display import say
 
 _TLS = {
     "tls_ca_file": (str, "FILE", "The certificate of the cluster's authority."),
@@ -61,7 +62,6 @@ def certs(
     days: Annotated[int, typer.Option(min=1, max=36_500, help="How long they are valid.")] = 365,
 ) -> None:
     """Make the certificates for a cluster with mutual TLS, or add sites to them."""
-    from dmc_dask.cli.display import say
     from dmc_dask.io.certificates import AUTHORITY, write_certificates
 
     made = write_certificates(folder, opt.split_names(site), days)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.display import say, show_table
 
 CLINICS = {"north": 0.15, "east": 0.35, "south": 0.65}  # each one's share of malignant cases
 COLUMNS = ["mean radius", "mean texture", "mean smoothness", "mean concave points", "worst area"]
@@ -25,7 +26,6 @@ def demo(
     from sklearn.metrics import adjusted_rand_score
 
     from dmc_dask import Gaussian, Mixture
-    from dmc_dask.cli.display import say, show_table
     from dmc_dask.cli.fit import fit_and_label
     from dmc_dask.dataflow.settings import Settings
     from dmc_dask.dataflow.sites import as_sites

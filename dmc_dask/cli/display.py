@@ -7,24 +7,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-
 MAX_ROWS = 40
 
 
-def console(stderr: bool = False) -> Console:
-    # Without markup, a column named "[red]" stays text.
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = max(made.width, 120)
-    return made
-
-
 def say(text: str, stderr: bool = False) -> None:
-    console(stderr).print("\n".join(map(printable, text.split("\n"))), soft_wrap=True)
+    lines = map(printable, text.split("\n"))
+    print(*lines, sep="\n", file=sys.stderr if stderr else sys.stdout, flush=True)
+
+
+def _console(stderr: bool = False) -> Any:
+    from rich.console import Console
+
+    # Without markup, a column named "[red]" stays text.
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    return console
 
 
 def printable(value: Any) -> str:
@@ -33,6 +31,9 @@ def printable(value: Any) -> str:
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Columns whose cells all start with a digit or a sign are aligned to the right."""
+    from rich import box
+    from rich.table import Table
+
     cells = [[printable(cell) for cell in row] for row in rows]
     more = f"and {len(cells) - MAX_ROWS} more" if len(cells) > MAX_ROWS else None
     table = Table(
@@ -43,13 +44,15 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]])
         table.add_column(printable(name), justify="right" if numeric else "left", overflow="fold")
     for row in cells[:MAX_ROWS]:
         table.add_row(*row)
-    console().print(table)
+    _console().print(table)
 
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
     """A listener that draws a bar per stage; in a log, a line per stage."""
-    stderr, tasks = console(stderr=True), {}
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    stderr, tasks = _console(stderr=True), {}
     columns = (
         TextColumn("{task.description}"),
         BarColumn(),
@@ -79,9 +82,7 @@ def announce_compilation() -> Iterator[None]:
         def on_start(self, event: Any) -> None:
             if not self.announced:
                 self.announced = True
-                print(
-                    "Compiling kernels for this processor; later runs skip this.", file=sys.stderr
-                )
+                say("Compiling kernels for this processor; later runs skip this.", stderr=True)
 
         def on_end(self, event: Any) -> None:
             pass

@@ -9,6 +9,7 @@ import typer
 
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.cluster import MinSites, with_cluster
+from dmc_dask.cli.display import announce_compilation, progress_bars, say, show_run
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
@@ -63,7 +64,6 @@ def merge(
     force: opt.Force = False,
 ) -> None:
     """Combine the sites' releases into one model: the coordinator's half."""
-    from dmc_dask.cli.display import progress_bars, say, show_run
     from dmc_dask.dataflow.flow import Flow
     from dmc_dask.dataflow.progress import Progress
     from dmc_dask.dataflow.runner import open_runner
@@ -101,7 +101,6 @@ def chosen_sites(files: list[str] | None, names: list[str] | None, scheduler: st
 def fit_and_label(
     sites: Any, settings: Any, output: str, force: bool, access: Any, kept: bool = True
 ) -> Any:
-    from dmc_dask.cli.display import progress_bars, say, show_run
     from dmc_dask.dataflow.cluster import connect, dashboard_link
     from dmc_dask.dataflow.flow import Flow
     from dmc_dask.dataflow.progress import Progress
@@ -134,7 +133,6 @@ def fit_and_label(
 
 @contextmanager
 def run_folder(output: str, force: bool) -> Iterator[Path]:
-    from dmc_dask.cli.display import announce_compilation
     from dmc_dask.io.atomic import holds, staged
 
     if force and holds(output) and not holds(output, "summary.json"):

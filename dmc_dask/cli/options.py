@@ -2,6 +2,7 @@
 
 import csv
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -50,9 +51,9 @@ Sites = Annotated[
 def count(text: str, flag: str = "-k") -> int | str:
     if text.strip().lower() == "auto":
         return "auto"
-    if not (text.strip().isdecimal() and int(text[:12]) > 0):
+    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,11}\s*", text):
         raise DmcError(f"{flag} takes a positive whole number or 'auto', not {text!r}.")
-    return int(text[:12])
+    return int(text)
 
 
 def local_counts(text: str) -> Any:

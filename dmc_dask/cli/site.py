@@ -1,5 +1,6 @@
 """The commands that a site's owner runs."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ import typer
 
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.cluster import with_tls
+from dmc_dask.cli.display import announce_compilation, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
@@ -37,7 +39,6 @@ def release(
     reading: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
-    from dmc_dask.cli.display import announce_compilation, say
     from dmc_dask.dataflow.owner import release_first
     from dmc_dask.dataflow.settings import Settings
     from dmc_dask.dataflow.sites import Holding, Site, site_name
@@ -91,7 +92,6 @@ def label(
     reading: Any,
 ) -> None:
     """Label a file's records with a model."""
-    from dmc_dask.cli.display import announce_compilation, say, show_table
     from dmc_dask.dataflow.site_tasks import labelled
     from dmc_dask.io.atomic import holds
     from dmc_dask.io.formats import read_model
@@ -174,13 +174,13 @@ def worker(
     from dataclasses import replace
     from glob import glob
 
-    from dmc_dask.cli.display import say
     from dmc_dask.dataflow.sites import Holding, Site
     from dmc_dask.dataflow.worker import serve
     from dmc_dask.io.atomic import absolute, is_url
     from dmc_dask.io.ledger import Ledger
     from dmc_dask.mixture.source import allowed_threads
 
+    gc.set_threshold(700)  # Python's own: a worker lives long, and must not keep records as garbage
     name = Site(site).name
     if not (is_url(data) or Path(data).exists() or glob(data)):
         raise DmcError(f"{data} does not exist.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-import socket
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,7 +13,7 @@ import dask
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from dmc_dask.dataflow.access import Access, secured
-from dmc_dask.dataflow.dashboard import PAGE, install
+from dmc_dask.dataflow.dashboard import PAGE, DashboardOnDemand, install
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.dataflow.worker import LOOPBACK, PromptWorker, worker_options
 from dmc_dask.errors import DmcError
@@ -22,6 +22,11 @@ from dmc_dask.mixture.source import allowed_threads, serial_blas
 MAX_EMBEDDED_WORKERS = 16
 MANY_SITES = 100  # from here, worker processes repay their start
 _CONNECT_SECONDS = 10
+# At Dask's 10 and 20 ms, the timers of a worker per site cost as much as the scheduling itself.
+_SLOW_TIMERS = {
+    "distributed.worker.profile.interval": "200ms",
+    "distributed.admin.tick.interval": "500ms",
+}
 
 
 @contextmanager
@@ -56,10 +61,16 @@ def _embedded(sites: Sequence[Site]) -> Iterator[Client]:
         workers: dict[Any, Any] = {i: {"cls": Nanny, "options": options} for i in range(count)}
     else:
         link, workers = {"protocol": "inproc"}, _threads_by_site(sites, cores)
+    warnings.filterwarnings("ignore", "Port 8787 is already in use")  # it then takes a free one
     # Dask's dashboard listens on every interface unless it is given an address.
-    dashboard = {"dashboard": True, "dashboard_address": f"{LOOPBACK}:{_dashboard_port()}"}
+    dashboard = {
+        "dashboard_address": f"{LOOPBACK}:8787",
+        "dashboard": False,
+        "plugins": [DashboardOnDemand()],
+    }
     scheduler = {"cls": Scheduler, "options": link | dashboard | {"port": 0}}
     with (
+        dask.config.set(_SLOW_TIMERS),
         serial_blas(),
         SpecCluster(
             workers, scheduler, security=security, silence_logs=logging.CRITICAL
@@ -100,13 +111,3 @@ def _remote(access: Access) -> Iterator[Client]:
     finally:
         with suppress(TimeoutError):  # a silent scheduler
             client.close(timeout=2)
-
-
-def _dashboard_port() -> int:
-    """Dask's usual port if it is free, else any."""
-    with socket.socket() as probe:
-        try:
-            probe.bind((LOOPBACK, 8787))
-        except OSError:
-            return 0
-    return 8787

@@ -6,14 +6,18 @@ here, and a failure in any of it costs only the page.
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from distributed import Client, SchedulerPlugin
+from tornado import web
+from tornado.ioloop import IOLoop
 
 if TYPE_CHECKING:
     from dmc_dask.dataflow.progress import Board
@@ -76,17 +80,24 @@ def latest_runs(events: Any, now: float) -> list[dict[str, Any]]:
 
 
 class DmcPage(SchedulerPlugin):
+    """Adds the tab to a scheduler that has a dashboard."""
+
     name = "dmc-page"
     idempotent = True
     _app: Any = None
 
     async def start(self, scheduler: Any) -> None:
-        if not _has_dashboard(scheduler):
-            return
+        if _has_dashboard(scheduler):
+            self._add_page(scheduler)
+
+    async def close(self) -> None:
+        if self._app:
+            self._app.stop()
+
+    def _add_page(self, scheduler: Any) -> None:
         from bokeh.application.handlers import FunctionHandler
         from distributed.dashboard.core import BokehApplication
         from distributed.dashboard.scheduler import template_variables
-        from tornado.ioloop import IOLoop
 
         dasks = scheduler.http_application.applications[0]
         variables = template_variables(scheduler)
@@ -97,9 +108,26 @@ class DmcPage(SchedulerPlugin):
         for context in (*dasks.applications.values(), *self._app.applications.values()):
             context.application.add(FunctionHandler(_add_tab))
 
-    async def close(self) -> None:
-        if self._app:
-            self._app.stop()
+
+class DashboardOnDemand(DmcPage):
+    """Gives a scheduler without a dashboard one, with the tab, when a page is first asked for.
+
+    Loading Bokeh takes longer than many a run, and most runs are never looked at.
+    """
+
+    async def start(self, scheduler: Any) -> None:
+        server, add_page = scheduler.http_application, self._add_page
+
+        class FirstVisit(web.RequestHandler):
+            async def get(self) -> None:
+                pages = await asyncio.to_thread(import_module, "distributed.dashboard.scheduler")
+                if stand_in in server.applications:  # else another visit was quicker
+                    server.applications.remove(stand_in)
+                    pages.connect(server, scheduler.http_server, scheduler)
+                    add_page(scheduler)
+                self.redirect("/" + (self.request.uri or "").lstrip("/\\"))
+
+        server.add_application(stand_in := web.Application([(".*", FirstVisit)]))
 
 
 def _has_dashboard(dask_scheduler: Any) -> bool:

@@ -89,12 +89,6 @@ class Flow:
         self.attendance.left_out = self.attendance.missing | refused
         return releases
 
-    def release(self, sites: Sequence[Site], _: None) -> tuple[list[Release], dict[str, str]]:
-        return self.collect_releases(sites), self.attendance.left_out
-
-    def merge(self, releases: Sequence[Release], _: Any, sites: Sequence[Site] = ()) -> Run:
-        return self.fit(sites, releases)
-
     def _mean_model(self, reports: Mapping[str, Report]) -> Model:
         with self.progress.stage("Merging the releases"):
             weighted = [(report.model, report.weight) for report in reports.values()]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import uuid
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
@@ -24,16 +23,20 @@ FAN_IN = 8
 Future = Any  # of Dask or of concurrent.futures; both have result()
 
 
-class Runner(ABC):
-    """Submits tasks. A future among a task's arguments reaches the task as its result."""
+class Runner:
+    """Submits tasks. A future among a task's arguments reaches the task as its result.
 
-    slots: int  # how many tasks can run at once
+    This one runs each at once on the calling thread, which suits a whole flow inside one task.
+    """
 
-    @abstractmethod
+    slots = 1  # how many tasks can run at once
+
     def submit(self, stage: str, task: Callable[..., Any], *args: Any) -> Future:
         """Run a task anywhere. `stage` names it on the dashboard."""
+        done: futures.Future = futures.Future()
+        done.set_result(task(*map(_resolved, args)))
+        return done
 
-    @abstractmethod
     def at_sites(
         self,
         stage: str,
@@ -46,9 +49,14 @@ class Runner(ABC):
 
         The sites must be free of `faults`; `Attendance.ask` sees to that.
         """
+        threads = max(1, self.slots // len(sites))
+        return [
+            self.submit(stage, run_at_site, s.name, s.data, reading, threads, task, *arguments(s))
+            for s in sites
+        ]
 
-    @abstractmethod
-    def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]: ...
+    def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]:
+        return futures.as_completed(pending)
 
     def spread(self, stage: str, task: Callable[..., Any], calls: Iterable[tuple]) -> list[Future]:
         """Run task(*call) for each call, side by side."""
@@ -88,35 +96,6 @@ class ThreadRunner(Runner):
     def submit(self, stage: str, task: Callable[..., Any], *args: Any) -> Future:
         # Tasks start in order, so a future that one waits for is already running.
         return self._pool.submit(lambda: task(*map(_resolved, args)))
-
-    def at_sites(
-        self,
-        stage: str,
-        sites: Sequence[Site],
-        reading: Reading,
-        task: Callable[..., Any],
-        arguments: Callable[[Site], tuple],
-    ) -> list[Future]:
-        threads = max(1, self.slots // len(sites))
-        return [
-            self.submit(stage, run_at_site, s.name, s.data, reading, threads, task, *arguments(s))
-            for s in sites
-        ]
-
-    def as_completed(self, pending: Sequence[Future]) -> Iterator[Future]:
-        return futures.as_completed(pending)
-
-
-class SerialRunner(ThreadRunner):
-    """Runs each task at once on the calling thread, for a whole flow inside one task."""
-
-    def __init__(self) -> None:
-        self.slots = 1
-
-    def submit(self, stage: str, task: Callable[..., Any], *args: Any) -> Future:
-        done: futures.Future = futures.Future()
-        done.set_result(task(*map(_resolved, args)))
-        return done
 
 
 class ClientRunner(Runner):

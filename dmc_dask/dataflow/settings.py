@@ -35,9 +35,9 @@ class Settings:
     min_sites: int | None = None
 
     def __post_init__(self) -> None:
-        check_count("n_components", self.n_components, 1, MAX_CLUSTERS, auto=True)
-        for k in self.local_components if self.per_site else [self.local_components]:  # type: ignore[union-attr]
-            check_count("local_components", k, 1, MAX_CLUSTERS, auto=True)
+        check_count("n_components (-k)", self.n_components, 1, MAX_CLUSTERS, auto=True)
+        for k in self._local_counts(1):
+            check_count("local_components (--local-k)", k, 1, MAX_CLUSTERS, auto=True)
         check_count("n_virtual", self.n_virtual, 0, 10**10, auto=True)
         check_count("rounds", self.rounds, 0, 10_000)
         check_count("n_init", self.n_init, 1, 1000)
@@ -47,6 +47,8 @@ class Settings:
             raise DmcError("local_family may differ from family in its settings, not in its kind.")
         if not isinstance(self.privacy, Privacy):
             raise DmcError("privacy must be a Privacy, such as Privacy() or Privacy.off().")
+        if not isinstance(self.reading, Reading):
+            raise DmcError('reading must be a Reading, such as Reading(ignore=["label"]).')
         if self.init not in ("merge", "sample"):
             raise DmcError('init is "merge" or "sample".')
         if self.n_virtual == 0 and not self.local_family.closed_form:
@@ -54,22 +56,21 @@ class Settings:
                 f"n_virtual=0 needs a closed-form merge, which {self.family.name} lacks."
             )
         if self.rounds > self.privacy.max_rounds:
-            raise DmcError(f"The privacy policy allows {self.privacy.max_rounds} rounds at most.")
+            raise DmcError(
+                f"The privacy policy allows {self.privacy.max_rounds} rounds at most. "
+                "Ask for fewer, or raise its max_rounds (--max-rounds)."
+            )
         if epsilon := self.privacy.epsilon:
             self.local_family.bounded_sums()  # refuses a family that has none
             if epsilon * (1 + self.rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
                 raise DmcError("The budget does not cover the first release and all the rounds.")
 
-    @property
-    def per_site(self) -> bool:
-        return not isinstance(self.local_components, str) and hasattr(
-            self.local_components, "__len__"
-        )
-
     def requests(self, n_sites: int) -> list[Request]:
-        given: Any = self.local_components if self.per_site else [self.local_components] * n_sites
+        given = self._local_counts(n_sites)
         if len(given) != n_sites:
-            raise DmcError(f"local_components has {len(given)} entries for {n_sites} sites.")
+            raise DmcError(
+                f"local_components (--local-k) has {len(given)} entries for {n_sites} sites."
+            )
         k = or_none(self.n_components)
         return [
             Request(self.local_family, k, or_none(own), self.privacy, self.seed) for own in given
@@ -84,6 +85,11 @@ class Settings:
             return value.tolist() if hasattr(value, "tolist") else value
 
         return {f.name: plain(getattr(self, f.name)) for f in fields(self)}
+
+    def _local_counts(self, n_sites: int) -> Any:
+        given = self.local_components
+        one_each = hasattr(given, "__len__") and not isinstance(given, str)
+        return given if one_each else [given] * n_sites
 
 
 def or_none(count: Any) -> int | None:

@@ -11,12 +11,14 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dmc_dask.dataflow.floor import agreed_reading
 from dmc_dask.errors import DataError, DmcError, SiteError
 from dmc_dask.io.files import find_files
 from dmc_dask.io.ledger import Ledger
@@ -45,8 +47,9 @@ class Site:
 
     def __post_init__(self) -> None:
         check_site_name(self.name)
-        if self.weight is not None and not 0 < self.weight < math.inf:
-            raise DmcError(f"Site {self.name!r} needs a positive weight, not {self.weight}.")
+        weight = 1 if self.weight is None else self.weight
+        if not (isinstance(weight, Real) and 0 < weight < math.inf):
+            raise DmcError(f"Site {self.name!r} needs a positive weight, not {weight!r}.")
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,8 @@ def as_sites(sites: Any) -> list[Site]:
             sites = sites.rechunk({axis: -1 for axis in range(1, sites.ndim)}).to_delayed().ravel()
         else:
             sites = sites.to_delayed()
+    elif isinstance(sites, Mapping):
+        raise DmcError("To name the sites, pass a list of Site(name, data).")
     elif is_path(sites) or hasattr(sites, "shape") or not isinstance(sites, Iterable):
         raise DmcError("Pass a list with one entry per site, or a Dask array or frame.")
     found = [
@@ -113,7 +118,7 @@ def run_at_site(
     name: str, data: Any, reading: Reading, threads: int, task: Callable[..., T], *args: Any
 ) -> T:
     """Call task(holding, *args), and let only a safe message out if it fails."""
-    holding = _held(name, reading, threads) if data is None else _given(name, data, reading)
+    holding = _held(name, reading) if data is None else _given(name, data, reading)
     try:
         return task(replace(holding, threads=threads), *args)
     except DmcError as error:
@@ -147,29 +152,15 @@ def _given(name: str, data: Any, reading: Reading) -> Holding:
     return Holding(name, data, reading, own.floor, ledger=own.ledger)
 
 
-def _held(name: str, reading: Reading, threads: int) -> Holding:
+def _held(name: str, reading: Reading) -> Holding:
     from distributed import secede
 
     holding = _own_holding()
     if holding is None or holding.name != name:
         raise SiteError(f"The worker that claims site {name!r} was not started by `dmc worker`.")
     secede()  # a task stuck on a dead disk cannot be stopped, and must not block later ones
-    merged = holding.reading.over(reading)
-    if holding.floor and holding.floor.epsilon:
-        _check_fixed(name, holding.reading, merged)
+    merged = agreed_reading(name, holding.reading, reading, holding.floor)
     return replace(holding, reading=merged, own_reading=holding.reading)
-
-
-def _check_fixed(name: str, own: Reading, merged: Reading) -> None:
-    """Whether a file can be read under some other option is an answer without noise."""
-    for option, value in vars(merged).items():
-        before = getattr(own, option)
-        same = set(value) == set(before) if isinstance(value, tuple) else value == before
-        if not same and option not in ("ignore", "id"):
-            raise SiteError(
-                f"Site {name!r} is differentially private, so only its owner can set "
-                f"--{option.replace('_', '-')}, on `dmc worker`."
-            )
 
 
 def _describe(error: Exception, holding: Holding) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from dmc_dask.consensus.measures import nmi
 from dmc_dask.dataflow.flow import Flow
 from dmc_dask.dataflow.progress import Progress
-from dmc_dask.dataflow.runner import SerialRunner
+from dmc_dask.dataflow.runner import Runner
 from dmc_dask.dataflow.settings import Settings, or_none
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.errors import DataError, TooFewRecords
@@ -116,10 +116,10 @@ class _Trial:
     ) -> tuple[Run, float, float]:
         """The run, and the processor's seconds up to the releases and up to its end."""
         sites = [Site(name, self.data.records[own]) for name, own in rows.items()]
-        flow, start = Flow(SerialRunner(), settings, Progress()), time.thread_time()
-        releases, left_out = flow.release(sites, None)
+        flow, start = Flow(Runner(), settings, Progress()), time.thread_time()
+        releases = flow.collect_releases(sites)
         released = time.thread_time()
-        run = flow.merge(releases, {}, sites=[s for s in sites if s.name not in left_out])
+        run = flow.fit(sites, releases)
         return run, released - start, time.thread_time() - start
 
     def _fit(self, k: int, rows: np.ndarray) -> _Fitted:

@@ -1,5 +1,6 @@
 import json
 import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,18 @@ def test_the_embedded_cluster_links_to_the_tab():
         link = dashboard_link(client)
         assert link.endswith("/dmc") and "Dask Diagnostic UI" in fetch(link)
         assert fetch(link.replace("/dmc", "/workers")).count('href="dmc"') == 1
+
+
+def test_the_embedded_cluster_loads_bokeh_only_for_a_visitor():
+    code = """
+import sys, urllib.request
+from dmc_dask.dataflow.cluster import connect, dashboard_link
+with connect() as client:
+    link = dashboard_link(client)
+    assert "bokeh" not in sys.modules
+    assert urllib.request.urlopen(link.removesuffix("dmc")).url.endswith("/status")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_tab_follows_a_dashboard_prefix():

@@ -100,6 +100,20 @@ def test_a_signal_ends_a_run_in_the_middle_of_a_task(processes, tmp_path, number
 
 
 @pytest.mark.slow
+def test_a_mistake_at_one_site_does_not_wait_for_another(processes):
+    statement = """
+    if arguments[0].name == "south":
+        begun.set()
+        threading.Event().wait()
+    begun.wait()
+    raise owner.DmcError("A mistake.")
+begun = threading.Event()"""
+    assert (
+        "A mistake" in patched(processes, "site_tasks.release_first", statement, *FIT, "r").fails()
+    )
+
+
+@pytest.mark.slow
 def test_a_run_killed_while_writing_is_resumed_and_harms_nothing(processes, tmp_path):
     processes.dmc(*FIT, "run", "--ignore", "x0").succeeds()
     earlier, again = contents(tmp_path / "run"), (*FIT, "run", "--force", "--rounds", 1)
