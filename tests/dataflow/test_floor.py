@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster
 from dmc_dask import DmcError, Gaussian, Mixed, Privacy, Reading
 from dmc_dask.consensus.views import Recipe
 from dmc_dask.dataflow.ensemble import view_task
+from dmc_dask.dataflow.floor import agreed_reading
 from dmc_dask.dataflow.owner import release_further
 from dmc_dask.dataflow.site_tasks import release_task
 from dmc_dask.dataflow.sites import Holding, run_at_site
@@ -24,6 +25,7 @@ from tests.privacy.commands import write_site
 OFF = Privacy.off()
 ASKED = Request(Gaussian(), 2, privacy=OFF)
 PRIVATE = Privacy(epsilon=1, bounds=(-5, 15), budget=2)
+NAMING_COLUMNS = ("ignore", "id", "sequence", "step", "keep")
 
 
 @pytest.fixture(scope="module")
@@ -99,22 +101,44 @@ def test_an_ignored_column_stays_out_under_any_reading(worker, tmp_path):
         tmp_path / "north.csv", index=False
     )
     ask, columns = worker(), ["who", "x", "b", "who,b"]
-    for options in {}, {"names": ["x", "who"]}, {"header": 5}, {"keep": "who"}:
+    for options in {}, {"keep": "who"}:
         made = ask(
             release_task, replace(ASKED, family=Mixed(["who", "x"])), None, **options
         ).release
         assert made.model.schema.columns == ("b",)
-    with pytest.raises(DmcError):
-        ask(release_task, replace(ASKED, family=Mixed(columns)), None, separator=";")
     with pytest.raises(DmcError, match="owner ignores"):
         worker(reading=Reading(ignore="whoo"))(
             release_task, replace(ASKED, family=Mixed(columns)), None
         )
 
 
-def test_the_owners_sequences_and_sheet_are_not_the_coordinators_to_choose():
-    merged = Reading(sequence="person").over(Reading(sequence="visit", sheet="secret", step="day"))
-    assert merged == Reading(sequence="person", step="day")
+@pytest.mark.parametrize("option", sorted({*vars(Reading())} - {*NAMING_COLUMNS}))
+def test_an_option_that_is_compared_with_cells_is_the_owners_alone(worker, option):
+    value = {"header": 5, "decimal": ",", "empty_rows": "keep"}.get(option, "3")
+    with pytest.raises(DmcError, match=f"only its owner can set --{option.replace('_', '-')}"):
+        worker()(release_task, ASKED, None, **{option: value})
+
+
+def test_a_value_that_occurs_gets_the_answer_of_one_that_does_not(worker, tmp_path):
+    with (tmp_path / "north.csv").open("a") as file:
+        file.write("612.5,-9,x\n1,oops,y\n")
+    ask, answers = worker(reading=Reading(ignore="who", missing=["-9"])), set()
+    for code in "a=612.5", "a=612.6", "oops":
+        with pytest.raises(DmcError) as caught:
+            ask(release_task, ASKED, None, missing=["-9", code])
+        answers.add(str(caught.value))
+    assert len(answers) == 1
+    with pytest.raises(DmcError, match=r"Column 'b', row 302.* is not a number"):
+        ask(release_task, ASKED, None, missing="-9")
+
+
+def test_the_owners_options_win_and_without_a_gate_any_may_be_added():
+    own = Reading(sequence="person", ignore="name", decimal=",")
+    asked = Reading(sequence="visit", step="day", ignore=["x", "name"], decimal=".")
+    agreed = replace(own, step="day", ignore=("name", "x"))
+    assert agreed_reading("north", own, asked, Privacy()) == agreed
+    asked = replace(asked, missing="-9")
+    assert agreed_reading("north", own, asked, OFF) == replace(agreed, missing="-9")
 
 
 def test_an_ensemble_takes_no_column_that_the_owner_did_not_call_an_id(worker):
@@ -139,8 +163,8 @@ def test_a_private_site_answers_privately_until_its_budget_ends(worker):
 
 def test_a_private_sites_errors_say_nothing_of_its_rows(worker, tmp_path):
     pytest.importorskip("opendp")
-    with pytest.raises(DmcError, match="only its owner can set --missing"):
-        worker(PRIVATE)(release_task, ASKED, None, missing="a=3")
+    with pytest.raises(DmcError, match="only its owner can set --keep"):
+        worker(PRIVATE)(release_task, ASKED, None, keep="a")
     with (tmp_path / "north.csv").open("a") as file:
         file.write("1,oops,x\n")
     with pytest.raises(DmcError, match=r"errors\.log") as caught:
