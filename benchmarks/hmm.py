@@ -45,11 +45,11 @@ def random_truth(family, k, rng, n_symbols=4, channels=4):
 
 
 def draw(truth, lengths, rng):
-    """Sequences of exactly these lengths."""
-    long_enough = np.eye(N_BINS)[[bins(max(lengths)) + 1] * truth.n_components]
+    """Sequences of exactly these lengths. One longer than a model ever draws repeats itself."""
+    long_enough = np.eye(N_BINS)[[min(bins(max(lengths)) + 1, N_BINS - 1)] * truth.n_components]
     truth = replace(truth, components=replace(truth.components, lengths=long_enough))
     sequences = truth.draw(len(lengths), rng)[0].to_data()
-    return [sequence[:n] for sequence, n in zip(sequences, lengths, strict=True)]
+    return [own[np.arange(n) % len(own)] for own, n in zip(sequences, lengths, strict=True)]
 
 
 def stacked(sequences):

@@ -81,6 +81,10 @@ class Family(ABC, Generic[B, C, S]):
         """Raise DataError if the settings name a column that all the records lack."""
         return
 
+    def has_terms(self, components: C) -> bool:
+        """Whether columns are terms: sites may list different ones, and a rare one is secret."""
+        return False
+
     def prepare(self, components: C, block: B) -> B:
         """Real records in the form that the methods below take, which `sample` also gives.
 

@@ -263,8 +263,15 @@ class Sequences(Block):
         listed = codes.min() >= 0 and codes.max() < len(levels)
         return np.array([*map(int, levels), *[None] * (not listed)])[codes]
 
+    def cropped(self, caps: np.ndarray | int) -> Self:
+        """The beginning of each sequence, up to its cap."""
+        lengths = np.minimum(self.lengths, caps)
+        return self if lengths.sum() == len(self.steps) else self._runs(self.offsets[:-1], lengths)
+
     def _take(self, index: Index) -> Self:
-        starts, lengths = self.offsets[:-1][index], self.lengths[index]
+        return self._runs(self.offsets[:-1][index], self.lengths[index])
+
+    def _runs(self, starts: np.ndarray, lengths: np.ndarray) -> Self:
         offsets = _offsets(lengths)
         rows = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return replace(self, steps=self.steps[rows], offsets=offsets)

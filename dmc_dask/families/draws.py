@@ -26,6 +26,35 @@ def categories(probabilities: np.ndarray, n: int, rng: np.random.Generator) -> n
     return _search(cumulative / cumulative[-1], rng.random(n))
 
 
+def outcomes(distributions: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """An outcome for each entry of `rows`, which number the distributions along the last axis."""
+    return _outcomes(cumulated(distributions), rows.astype(np.int64), rng.random(len(rows)))
+
+
+def cumulated(distributions: np.ndarray) -> np.ndarray:
+    below = np.cumsum(distributions.reshape(-1, distributions.shape[-1]), axis=1)
+    return np.ascontiguousarray(below / below[:, -1:])
+
+
+@kernel
+def outcome(below: np.ndarray, row: int, uniform: float) -> int:
+    """A binary search without branches, which random draws would defeat."""
+    low, size = 0, below.shape[1]
+    while size > 1:
+        half = size // 2
+        low += half * (below[row, low + half - 1] <= uniform)
+        size -= half
+    return low
+
+
+@kernel
+def _outcomes(below: np.ndarray, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    drawn = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        drawn[i] = outcome(below, rows[i], uniforms[i])
+    return drawn
+
+
 @kernel
 def _box_muller(values: np.ndarray) -> None:
     for i in range(0, len(values), 2 * LANES):

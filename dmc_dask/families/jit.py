@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,3 +21,8 @@ def kernel(function: F) -> F:
         return cast(F, jit(cache=True)(function))
     except RuntimeError:  # no writable cache folder (numba/numba#5566)
         return cast(F, jit()(function))
+
+
+def plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """The array in the one form for which kernels are compiled: C-ordered and writable."""
+    return np.require(array, dtype, ["C", "W"])

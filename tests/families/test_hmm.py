@@ -233,7 +233,7 @@ def test_starts_see_a_bounded_number_of_steps():
     excerpt = family.excerpt(block, 2, np.random.default_rng(0))
     assert excerpt.lengths.tolist() == [10, 20, 124_985, 124_985]
     np.testing.assert_array_equal(excerpt[3:].steps.codes, block[3:].steps.codes[:124_985])
-    assert lengths.cropped(block, 10**6) is block
+    assert block.cropped(10**6) is block
 
 
 def test_profiles_give_the_shares_and_moments_of_real_steps():

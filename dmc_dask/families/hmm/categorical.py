@@ -9,6 +9,7 @@ import numpy as np
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Trait, top_traits
 from dmc_dask.families.blocks import Sequences, Table
+from dmc_dask.families.draws import outcomes
 from dmc_dask.families.hmm import exchange, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov
 from dmc_dask.families.hmm.overlaps import log_overlaps
@@ -21,8 +22,8 @@ from dmc_dask.families.hmm.parameters import (
 )
 from dmc_dask.families.hmm.protection import blur_counts
 from dmc_dask.families.hmm.recursions import LEAST
-from dmc_dask.families.hmm.sampling import draw
-from dmc_dask.families.hmm.sweep import Emitter, Sums
+from dmc_dask.families.hmm.sweep import Packed, Sums
+from dmc_dask.families.jit import plain
 from dmc_dask.families.schema import Schema
 
 MAX_SYMBOLS = 100_000
@@ -60,12 +61,12 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
             *self._flat_chain(sample), frequencies[:, None].repeat(self.n_states, 1)
         )
 
-    def _emitter(self, components: SymbolChains, steps: Table) -> Emitter:
+    def _packed(self, components: SymbolChains, steps: Table) -> Packed:
         k, n_states, n_slots = components.emissions.shape
         tables = np.ones((k, 1 + n_slots, n_states))
         np.maximum(components.emissions.swapaxes(1, 2), LEAST, out=tables[:, 1:])
-        codes = np.require(steps.codes[:, 0], np.int32, ["C", "W"])
-        return Emitter(tables[0].size, symbols=(codes, tables))
+        codes = plain(steps.codes[:, 0], np.int32)
+        return Packed.of(components, tables[0].size, symbols=(codes, tables))
 
     def _named(self, sums: Sums, histograms: np.ndarray) -> SymbolCounts:
         n_rows, size = sums.emitted.shape
@@ -77,7 +78,7 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
     def _emit(
         self, components: SymbolChains, schema: Schema, states: np.ndarray, rng: np.random.Generator
     ) -> Table:
-        codes = draw(components.emissions, states, rng).astype(np.int32)
+        codes = outcomes(components.emissions, states, rng).astype(np.int32)
         return Table(schema, np.empty((len(states), 0)), codes[:, None])
 
     def maximise(

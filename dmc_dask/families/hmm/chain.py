@@ -12,12 +12,20 @@ import numpy as np
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, fences
 from dmc_dask.families.blocks import BLOCK_CELLS, Sequences, Table
+from dmc_dask.families.draws import outcomes
 from dmc_dask.families.hashing import count_votes
 from dmc_dask.families.hmm import lengths
-from dmc_dask.families.hmm.parameters import ChainCounts, Chains, check_distributions, distributions
-from dmc_dask.families.hmm.protection import Ratios, blur_counts, divide, jitter
-from dmc_dask.families.hmm.sampling import draw, walk
-from dmc_dask.families.hmm.sweep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Emitter, Sums, sweep
+from dmc_dask.families.hmm.parameters import (
+    ChainCounts,
+    Chains,
+    check_distributions,
+    distributions,
+    divide,
+)
+from dmc_dask.families.hmm.protection import Ratios, blur_counts, jitter
+from dmc_dask.families.hmm.sampling import walk
+from dmc_dask.families.hmm.sweep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Packed, Sums, sweep
+from dmc_dask.families.jit import plain
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
@@ -42,7 +50,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
     # What each kind of emission supplies
 
     @abstractmethod
-    def _emitter(self, components: C, steps: Table) -> Emitter: ...
+    def _packed(self, components: C, steps: Table) -> Packed: ...
 
     @abstractmethod
     def _named(self, sums: Sums, histograms: np.ndarray) -> S:
@@ -86,7 +94,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         most = max(1500, 150 * k)
         if len(sample) > most:
             sample = sample[np.sort(rng.choice(len(sample), most, replace=False))]
-        return lengths.cropped(sample, lengths.even_cap(sample.lengths, _enough_steps(k)))
+        return sample.cropped(lengths.even_cap(sample.lengths, _enough_steps(k)))
 
     def start(
         self, base: C, sample: Sequences, k: int, rng: np.random.Generator
@@ -103,25 +111,19 @@ class HiddenMarkov(Family[Sequences, C, S]):
             components = self.maximise(components, shares.sum(axis=1), statistics)
         return components
 
-    def _sweep(
-        self, mode: int, components: C, block: Sequences, order: np.ndarray, *shares: np.ndarray
-    ) -> tuple[float, Sums]:
-        chain = components.starts, components.transitions
-        return sweep(mode, *chain, self._emitter(components, block.steps), block, order, *shares)
-
     def log_density(self, components: C, block: Sequences) -> np.ndarray:
         scores = np.empty((len(components), len(block)))
-        self._sweep(SCORE, components, block, _longest_first(block), scores)
+        sweep(SCORE, self._packed(components, block.steps), block, _longest_first(block), scores)
         return scores
 
     def statistics(self, components: C, block: Sequences, shares: np.ndarray) -> S:
-        order, shares = _longest_first(block), np.ascontiguousarray(shares)
-        active = (shares > NEGLIGIBLE * block.record_weights())[:, order]
-        emitter, parts = self._emitter(components, block.steps), []
-        for j, own in enumerate(active):
-            one = slice(j, j + 1)
-            chain = components.starts[one], components.transitions[one]
-            parts.append(sweep(TALLY, *chain, emitter.of(one), block, order[own], shares[one])[1])
+        """Each component goes through only the sequences in which it has a share."""
+        packed, order = self._packed(components, block.steps), _longest_first(block)
+        active, shares = (shares > NEGLIGIBLE * block.record_weights())[:, order], plain(shares)
+        parts = [
+            sweep(TALLY, packed.single(j), block, order[own], shares[j : j + 1])[1]
+            for j, own in enumerate(active)
+        ]
         sums = Sums(*map(np.concatenate, zip(*parts, strict=True)))
         return self._named(sums, lengths.histograms(block, shares))
 
@@ -131,8 +133,9 @@ class HiddenMarkov(Family[Sequences, C, S]):
         # The fused pass holds every component's sums eight times over.
         if self.n_parameters(components) > BLOCK_CELLS or self._distinct(components, block):
             return super().expect(components, log_weights, block)
-        shares, order = np.empty((len(components), len(block))), _longest_first(block)
-        log_likelihood, sums = self._sweep(BOTH, components, block, order, shares, log_weights)
+        packed, order = self._packed(components, block.steps), _longest_first(block)
+        shares = np.empty((len(components), len(block)))
+        log_likelihood, sums = sweep(BOTH, packed, block, order, shares, log_weights)
         statistics = self._named(sums, lengths.histograms(block, shares))
         return shares.sum(axis=1), log_likelihood, statistics
 
@@ -140,7 +143,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         """Whether most shares will be zero, so that a second pass for the rest saves time."""
         if len(components) < 3 or len(block) < 64:
             return False
-        probe = lengths.cropped(block[:: -(-len(block) // 8)], 1000)
+        probe = block[:: -(-len(block) // 8)].cropped(1000)
         scores = self.log_density(components, probe)
         return bool((scores - scores.max(axis=0) > np.log(NEGLIGIBLE)).mean() < 0.4)
 
@@ -164,7 +167,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         rng: np.random.Generator,
         longest: int = lengths.EDGES[-1],
     ) -> Sequences:
-        sizes = lengths.within(draw(components.lengths, labels, rng), rng).clip(None, longest)
+        sizes = lengths.within(outcomes(components.lengths, labels, rng), rng).clip(None, longest)
         states = walk(components.starts, components.transitions, labels, sizes, rng)
         return Sequences.of_lengths(self._emit(components, schema, states, rng), sizes)
 
@@ -206,9 +209,11 @@ class HiddenMarkov(Family[Sequences, C, S]):
         members = [groups == j for j in range(len(components))]
         lowest = np.array([fences(own[member], support, 0.5)[0] for member in members])
         caps = np.array([2 * _common_length(sample.lengths[m], support) for m in members])
-        return lambda block, groups, own: lengths.cropped(
-            block.reweighted(own >= lowest[groups] * block.lengths), caps[groups]
-        )
+
+        def screen(block: Sequences, groups: np.ndarray, own: np.ndarray) -> Sequences:
+            return block.reweighted(own >= lowest[groups] * block.lengths).cropped(caps[groups])
+
+        return screen
 
     def reset(self, components: C, sample: Sequences, groups: np.ndarray) -> C:
         return self._of_groups(components, sample, groups, 2)
@@ -217,14 +222,13 @@ class HiddenMarkov(Family[Sequences, C, S]):
         """Each statistic gets a last axis, with the five sums of `Ratios`."""
         order, own_bins = _longest_first(block), lengths.bins(block.lengths)
         shares = (block.record_weights() * count_votes(block.fingerprints()))[None]
-        emitter, per_group = self._emitter(components, block.steps), []
-        size = max(8, BLOCK_CELLS // (emitter.size + self.n_states**2 + lengths.N_BINS))
+        packed, per_group = self._packed(components, block.steps), []
+        size = max(8, BLOCK_CELLS // (packed.n_sums + self.n_states**2 + lengths.N_BINS))
         for j in range(len(components)):
-            members, one = order[((groups == j) & (shares[0] > 0))[order]], slice(j, j + 1)
-            chain = components.starts[one], components.transitions[one]
+            members = order[((groups == j) & (shares[0] > 0))[order]]
             sums: dict[str, Any] = {}
             for some in np.array_split(members, len(members) // size + 1):
-                apart = sweep(APART, *chain, emitter.of(one), block, some, shares)[1]
+                apart = sweep(APART, packed.single(j), block, some, shares)[1]
                 each = self._named(apart, np.eye(lengths.N_BINS)[own_bins[some]])
                 bottoms = self._bottoms(each)
                 for name, top in each.items():
@@ -266,18 +270,18 @@ class HiddenMarkov(Family[Sequences, C, S]):
 
     def from_external(self, fitted: Any, base: C, schema: Schema) -> tuple[np.ndarray, C]:
         """From one fitted hmmlearn model, or a list of them. The gate counts their shares."""
-        models = list(fitted) if isinstance(fitted, list | tuple) else [fitted]
         parts = []
-        for model in models or [fitted]:
+        for model in fitted if isinstance(fitted, list | tuple) and fitted else [fitted]:
             if not (hasattr(model, "startprob_") and hasattr(model, "transmat_")):
                 return super().from_external(model, base, schema)
             if len(model.startprob_) != self.n_states:
                 n_states = len(model.startprob_)
                 raise DmcError(f"The fitted model has {n_states} states: set n_states={n_states}.")
-            chain = (
-                distributions(np.array([p], float)) for p in (model.startprob_, model.transmat_)
+            part = replace(
+                base,
+                starts=distributions(np.array([model.startprob_], float)),
+                transitions=distributions(np.array([model.transmat_], float)),
             )
-            part = replace(base, **dict(zip(("starts", "transitions"), chain, strict=True)))
             parts.append(self._from_hmmlearn(model, part, schema))
             self.validate(parts[-1], schema)
         return np.ones(len(parts)), type(base).pool(parts, [1.0] * len(parts))

@@ -9,6 +9,7 @@ import numpy as np
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import Sequences, Table
+from dmc_dask.families.draws import outcomes
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.hmm import exchange, lengths, starts
@@ -19,13 +20,15 @@ from dmc_dask.families.hmm.parameters import (
     NormalMoments,
     check_distributions,
     distributions,
+    divide,
+    mixed_moments,
     occupancy,
     shares_of_normals,
 )
-from dmc_dask.families.hmm.protection import blur_counts, blur_moments, divide
+from dmc_dask.families.hmm.protection import blur_counts, blur_moments
 from dmc_dask.families.hmm.recursions import LEAST
-from dmc_dask.families.hmm.sampling import draw
-from dmc_dask.families.hmm.sweep import Emitter, Sums
+from dmc_dask.families.hmm.sweep import Packed, Sums
+from dmc_dask.families.jit import plain
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 
@@ -82,7 +85,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         chain = self._flat_chain(sample)
         return NormalChains(*chain, mixing, means, variances, steps.floor, steps.constant)
 
-    def _emitter(self, components: NormalChains, steps: Table) -> Emitter:
+    def _packed(self, components: NormalChains, steps: Table) -> Packed:
         (means, variances), k = components.normals.filled, len(components)
         normalisers = -np.log(2 * np.pi * variances) / 2
         peaks = np.log(np.maximum(components.mixing, LEAST)).ravel()
@@ -90,9 +93,8 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
             peaks += normalisers.sum(axis=1)
         d = means.shape[1]
         normals = np.stack([means, 0.5 / variances, normalisers], axis=-1).reshape(k, -1, d, 3)
-        values = np.require(steps.values, np.float64, ["C", "W"])
-        packed = (values, steps.complete, np.ascontiguousarray(normals), peaks.reshape(k, -1))
-        return Emitter(normals.shape[1] * (1 + 3 * d), normals=packed)
+        arrays = (plain(steps.values), steps.complete, plain(normals), peaks.reshape(k, -1))
+        return Packed.of(components, normals.shape[1] * (1 + 3 * d), normals=arrays)
 
     def _named(self, sums: Sums, histograms: np.ndarray) -> NormalMoments:
         (n_rows, size), shape = sums.emitted.shape, (self.n_states, self.n_mix)
@@ -108,7 +110,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         self, components: NormalChains, schema: Schema, states: np.ndarray, rng: np.random.Generator
     ) -> Table:
         if self.n_mix > 1:
-            states = states * self.n_mix + draw(components.mixing, states, rng)
+            states = states * self.n_mix + outcomes(components.mixing, states, rng)
         return _STEPS.sample(components.normals, schema, states, rng)
 
     def maximise(
@@ -155,13 +157,13 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
     ) -> list[list[Trait]]:
         """Each column's mean over the steps, its deviation, and its typical change in a step."""
         (means, variances), visits = components.filled, occupancy(components)
-        mixing, transitions = components.mixing[..., None], components.transitions
-        levels = (mixing * means).sum(axis=2)
-        within = (mixing * (variances + (means - levels[:, :, None]) ** 2)).sum(axis=2)
-        mean = np.einsum("ki,kid->kd", visits, levels)
-        variance = np.einsum("ki,kid->kd", visits, within + (levels - mean[:, None]) ** 2)
+        levels, within = mixed_moments(components.mixing[..., None], means, variances, 2)
+        mean, variance = (
+            a[:, 0, 0] for a in mixed_moments(visits[..., None, None], levels, within, 1)
+        )
+        levels, within = levels[:, :, 0], within[:, :, 0]
         jumps = (levels[:, :, None] - levels[:, None]) ** 2 + within[:, :, None] + within[:, None]
-        change = np.einsum("ki,kij,kijd->kd", visits, transitions, jumps)
+        change = np.einsum("ki,kij,kijd->kd", visits, components.transitions, jumps)
         values = np.hstack([mean, np.sqrt(variance), np.sqrt(change)])
         units = np.outer([1, 1, 2], weights @ (variance + (mean - weights @ mean) ** 2)).ravel()
         known = np.tile(~np.isnan(components.means[:, 0, 0]), 3)

@@ -5,13 +5,11 @@ Lengths play no part in a sequence's density. They only make virtual sequences l
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from dmc_dask.families.blocks import Sequences
 
-# Exact up to 8, then four bins to an octave. The last also takes all that is longer.
+# Exact up to 7, then four bins to an octave. The last also takes all that is longer.
 EDGES = np.unique([1, 2, 3, *(np.arange(4, 8) << np.arange(18)[:, None]).ravel(), 1 << 20])
 N_BINS = len(EDGES) - 1
 _MIDDLES = (EDGES[:-1] + EDGES[1:] - 1) / 2
@@ -46,16 +44,6 @@ def coarsened(histogram: np.ndarray) -> np.ndarray:
             joined[np.searchsorted(below, (done + upto) / 2)] += upto - done
             done = upto
     return joined
-
-
-def cropped(block: Sequences, caps: np.ndarray | int) -> Sequences:
-    """The beginning of each sequence, up to its cap."""
-    lengths = np.minimum(block.lengths, caps)
-    if lengths.sum() == len(block.steps):
-        return block
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    rows = np.repeat(block.offsets[:-1] - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return replace(block, steps=block.steps[rows], offsets=offsets)
 
 
 def even_cap(lengths: np.ndarray, n_steps: int) -> int:

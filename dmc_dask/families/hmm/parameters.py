@@ -12,7 +12,6 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.hmm import lengths
-from dmc_dask.families.hmm.protection import divide
 
 _LEAST_MASS = 1e-6  # what a distribution keeps, in all, for outcomes that were never seen
 
@@ -70,8 +69,7 @@ class NormalChains(Chains):
         """A normal that has seen nothing in a column takes its whole component's moments there."""
         (means, variances), normals = self.filled, (1, 2)
         shares = shares_of_normals(observed)
-        centre = (shares * means).sum(axis=normals, keepdims=True)
-        spread = (shares * (variances + (means - centre) ** 2)).sum(axis=normals, keepdims=True)
+        centre, spread = mixed_moments(shares, means, variances, normals)
         unknown = ~shares.any(axis=normals, keepdims=True)
         centre[unknown] = spread[unknown] = np.nan
         means, variances = np.where(shares, means, centre), np.where(shares, variances, spread)
@@ -86,6 +84,19 @@ class NormalMoments(ChainCounts):
     first: np.ndarray = axes("component", "state", "mix", "column")
     second: np.ndarray = axes("component", "state", "mix", "column")
     observed: np.ndarray = axes("component", "state", "mix", "column")
+
+
+def divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    """0 where the bottom is."""
+    return top / np.where(bottom > 0, bottom, np.inf)
+
+
+def mixed_moments(
+    shares: np.ndarray, means: np.ndarray, variances: np.ndarray, axis: int | tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance of a mixture along some axes, which are kept."""
+    mean = (shares * means).sum(axis=axis, keepdims=True)
+    return mean, (shares * (variances + (means - mean) ** 2)).sum(axis=axis, keepdims=True)
 
 
 def shares_of_normals(observed: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmc_dask.families.hmm.parameters import divide, mixed_moments
+
 COUNT_HOLDERS = 3  # effective sequences behind a released start, transition or emission
 MOMENT_HOLDERS = 5  # and behind a released mean or variance
 
@@ -44,11 +46,6 @@ class Ratios(NamedTuple):
         ratio = self.value
         spread = self.top_squares - 2 * ratio * self.products + ratio**2 * self.bottom_squares
         return np.maximum(spread, 0)
-
-
-def divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """0 where the bottom is."""
-    return top / np.where(bottom > 0, bottom, np.inf)
 
 
 def held(total: np.ndarray, squares: np.ndarray, holders: int) -> np.ndarray:
@@ -97,8 +94,7 @@ def blur_moments(
     # Where the states have shared out a small group, they all speak for the whole of it.
     whole = ~kept.any(axis=normals, keepdims=True)
     shares = divide(observed, observed.sum(axis=normals, keepdims=True))
-    centre = (shares * (centres + shifts)).sum(axis=normals, keepdims=True)
-    spread = (shares * (variances + (centres + shifts - centre) ** 2)).sum(normals, keepdims=True)
+    centre, spread = mixed_moments(shares, centres + shifts, variances, normals)
     sizes = np.minimum(counts, 10)[:, None, None, None]
     common = centre + np.sqrt(spread / sizes) * rng.normal(size=centre.shape)
     spread = jitter(spread, 2 * spread**2 / sizes, rng)

@@ -8,8 +8,7 @@ import numpy as np
 
 from dmc_dask.families.blocks import Sequences
 from dmc_dask.families.gaussian import Gaussian
-from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains, distributions
-from dmc_dask.families.hmm.protection import divide
+from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains, distributions, divide
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
 

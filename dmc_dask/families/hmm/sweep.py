@@ -13,9 +13,10 @@ import numpy as np
 
 from dmc_dask.families.blocks import Sequences
 from dmc_dask.families.hmm import emissions
+from dmc_dask.families.hmm.parameters import Chains
 from dmc_dask.families.hmm.recursions import BAND, LEAST, backward, forward, tally_moves
 from dmc_dask.families.hmm.relay import relay_backward, relay_forward
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.posterior import normalise
 from dmc_dask.families.simd import LANES, load, splat, store, total
 
@@ -25,25 +26,43 @@ _BUFFER_CELLS = 1 << 20
 _STRETCH = 1024  # steps in a lane of a relay: enough to forget in, and few enough for the cache
 
 
-class Emitter(NamedTuple):
-    """The emissions of k components as the kernels read them: symbols, or else normals.
+class Packed(NamedTuple):
+    """k components as the kernels read them, with steps that are symbols or else numbers.
 
-    size: how many sums each component keeps.
+    chains: the starts, the transitions padded to whole bands of states, and their transposes.
+    n_sums: how many sums each component keeps for its emissions.
     symbols: (codes, tables)
     normals: (values, whether they are complete, normals, peaks)
     """
 
-    size: int
-    symbols: tuple | None = None
-    normals: tuple | None = None
+    chains: tuple[np.ndarray, ...]
+    n_sums: int
+    symbols: tuple | None
+    normals: tuple | None
 
-    def of(self, some: slice) -> Emitter:
-        """For some of the components."""
-        if self.normals is not None:
-            values, complete, normals, peaks = self.normals
-            return self._replace(normals=(values, complete, normals[some], peaks[some]))
-        assert self.symbols is not None
-        return self._replace(symbols=(self.symbols[0], self.symbols[1][some]))
+    @classmethod
+    def of(
+        cls,
+        components: Chains,
+        n_sums: int,
+        symbols: tuple | None = None,
+        normals: tuple | None = None,
+    ) -> Packed:
+        k, n_states = components.starts.shape
+        width = n_states + -n_states % BAND
+        matrices = np.zeros((k, width, width))
+        matrices[:, :n_states, :n_states] = np.maximum(components.transitions, LEAST)
+        starts = np.maximum(components.starts, LEAST, order="C")
+        return cls((starts, matrices, matrices.mT.copy()), n_sums, symbols, normals)
+
+    def single(self, j: int) -> Packed:
+        one, symbols, normals = slice(j, j + 1), self.symbols, self.normals
+        return Packed(
+            tuple(array[one] for array in self.chains),
+            self.n_sums,
+            symbols and (symbols[0], symbols[1][one]),
+            normals and (*normals[:2], normals[2][one], normals[3][one]),
+        )
 
 
 class Sums(NamedTuple):
@@ -56,9 +75,7 @@ class Sums(NamedTuple):
 
 def sweep(
     mode: int,
-    starts: np.ndarray,
-    transitions: np.ndarray,
-    emitter: Emitter,
+    packed: Packed,
     block: Sequences,
     order: np.ndarray,
     shares: np.ndarray,
@@ -70,16 +87,13 @@ def sweep(
     so does APART, which keeps each sequence's sums under one component apart. BOTH leaves the
     weighted posteriors there, and returns the weighted log-likelihood.
     """
-    k, n_states = starts.shape
-    width = n_states + -n_states % BAND
-    matrices = np.zeros((2, k, width, width))
-    matrices[0, :, :n_states, :n_states] = transitions = np.maximum(transitions, LEAST)
-    matrices[1] = matrices[0].swapaxes(1, 2)
+    starts, matrices, _ = packed.chains
+    (k, n_states), width = starts.shape, matrices.shape[1]
     n_rows = -(-len(order) // LANES) if mode == APART else 0 if mode == SCORE else k
     first, moves, emitted = sums = tuple(
-        np.zeros((n_rows, size * LANES)) for size in (n_states, n_states * width, emitter.size)
+        np.zeros((n_rows, size * LANES)) for size in (n_states, n_states * width, packed.n_sums)
     )
-    per_step = 2 * width + (emitter.normals[2].shape[1] if emitter.normals else 0)
+    per_step = 2 * width + (packed.normals[2].shape[1] if packed.normals else 0)
     room, sizes = max(64, _BUFFER_CELLS // (k * per_step * LANES)), block.lengths[order]
     n_relays, log_likelihood = 0 if mode == APART else _n_relays(sizes), 0.0
     for relay, some in (True, slice(n_relays)), (False, slice(n_relays, None)):
@@ -91,12 +105,12 @@ def sweep(
             mode,
             relay,
             min(segment, room, int(sizes[some][0])),
-            (np.maximum(starts, LEAST, order="C"), matrices[0], matrices[1]),
-            emitter.symbols,
-            emitter.normals,
-            np.require(block.offsets, np.int64, ["C", "W"]),
+            packed.chains,
+            packed.symbols,
+            packed.normals,
+            plain(block.offsets, np.int64),
             np.ascontiguousarray(order[some]),
-            np.require(block.record_weights(), np.float64, ["C", "W"]),
+            plain(block.record_weights()),
             np.zeros(k) if log_weights is None else log_weights,
             shares,
             sums,
@@ -108,8 +122,9 @@ def sweep(
             return lanes.swapaxes(1, 2).reshape(-1, lanes.shape[1])[: len(order)]
         return lanes.sum(axis=2)
 
-    moves = gather(moves).reshape(-1, n_states, width)[:, :, :n_states]
-    return log_likelihood, Sums(gather(first), moves * transitions[: len(moves)], gather(emitted))
+    moves = gather(moves).reshape(-1, n_states, width)
+    moves *= matrices[: len(moves), :n_states]
+    return log_likelihood, Sums(gather(first), moves[:, :, :n_states], gather(emitted))
 
 
 def _n_relays(sizes: np.ndarray) -> int:
