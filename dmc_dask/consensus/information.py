@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,9 @@ _NO_ENTROPY = 1e-12  # rounding; one object apart from a billion already gives 2
 
 def xlogx(counts: np.ndarray) -> np.ndarray:
     return counts * np.log(counts, out=np.zeros(counts.shape), where=counts > 1)
+
+
+_SMALL_TERMS = xlogx(np.arange(256.0))  # most cells of a table
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +56,7 @@ class Information:
         alike = self.theirs + self.ours == 0
         return np.where(alike, 1.0, ratio(self.mutual, np.sqrt(self.theirs * self.ours)))
 
-    @property
+    @cached_property
     def anmi(self) -> float:
         return min(float(self.shares @ self.nmi), 1.0)
 
@@ -69,15 +73,16 @@ def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 @kernel
 def _margins(table: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's sum and sum of n log n, and each labeling's sum of rows. Most cells may be 0."""
+    """Each row's sum and sum of n log n, and each labeling's sum of rows. Counts are whole."""
     sizes, terms = np.zeros(len(table)), np.zeros(len(table))
     totals = np.zeros((owners[-1] + 1, table.shape[1]))
     for h in range(len(table)):
-        for c in range(table.shape[1]):
-            count = table[h, c]
-            if count > 0:
-                sizes[h] += count
-                totals[owners[h], c] += count
-                if count > 1:
-                    terms[h] += count * np.log(count)
+        row, total, size, term = table[h], totals[owners[h]], 0.0, 0.0
+        for c in range(len(row)):
+            count = row[c]
+            size += count
+            total[c] += count
+            small = count < len(_SMALL_TERMS)
+            term += _SMALL_TERMS[np.uint32(count)] if small else count * np.log(count)
+        sizes[h], terms[h] = size, term
     return sizes, terms, totals

@@ -13,8 +13,9 @@ from dmc_dask.consensus.problem import Problem, compact
 from dmc_dask.consensus.votes import completed
 from dmc_dask.families.jit import kernel
 
-MAX_LEAVES = 4000  # the patterns x patterns matrix takes 64 MB
+MAX_NODES = 3000  # of a graph held as a matrix, which then takes 36 MB
 _THETA = 0.4  # as published
+_ROWS = 64  # of the matrix at a time, so that they stay in the cache
 _JUDGES = 32  # labelings enough to measure a cluster's reliability
 
 
@@ -31,10 +32,10 @@ class Tree:
     heights: np.ndarray
 
     @classmethod
-    def grow(cls, problem: Problem) -> Tree:
-        leaves = problem.core(MAX_LEAVES)
+    def grow(cls, problem: Problem, n_leaves: int = MAX_NODES) -> Tree:
+        leaves = problem.core(min(n_leaves, MAX_NODES))
         core = problem[leaves]
-        pairs, heights = _link(co_association(core, reliability(problem)), core.counts.copy())
+        pairs, heights = _link(co_association(core, reliability(core)), core.counts.copy())
         order = np.argsort(-heights, kind="stable")
         return cls(problem, leaves, pairs[order], heights[order])
 
@@ -73,65 +74,82 @@ def co_association(problem: Problem, worth: np.ndarray) -> np.ndarray:
 
     The mean is over the labelings that label both.
     """
-    weights = problem.inputs.weights
-    columns = np.ascontiguousarray(problem.patterns.T)
-    shared = _agreements(columns, (worth * weights[problem.inputs.owners]).astype(np.float32))
-    if columns.min() >= 0:
-        shared /= len(weights)
-    else:
-        present = ((columns >= 0) * np.sqrt(weights)[:, None]).astype(np.float32)
-        both = present.T @ present
-        shared /= np.maximum(both, np.finfo(np.float32).tiny, out=both)
+    inputs, members = problem.inputs, problem.incidence().tocsc()
+    gains = (worth * inputs.weights[inputs.owners] / len(inputs.weights)).astype(np.float32)
+    shared = np.zeros((len(problem),) * 2, np.float32)
+    starts, members = members.indptr.astype(np.int64), members.indices.astype(np.uint32)
+    _add_agreements(shared, problem.patterns, starts, members, gains)
+    if problem.patterns.min() < 0:
+        present = (problem.patterns >= 0).astype(np.float32)
+        weighted = present.T * (inputs.weights / len(inputs.weights)).astype(np.float32)[:, None]
+        for start in range(0, len(shared), _ROWS):
+            rows = slice(start, start + _ROWS)
+            shared[rows] /= np.maximum(present[rows] @ weighted, np.finfo(np.float32).tiny)
     return shared
 
 
 @kernel
-def _agreements(columns: np.ndarray, worth: np.ndarray) -> np.ndarray:
-    n = columns.shape[1]
-    shared = np.zeros((n, n), np.float32)
-    for i in range(n):
+def _add_agreements(
+    shared: np.ndarray, rows: np.ndarray, starts: np.ndarray, members: np.ndarray, gains: np.ndarray
+) -> None:
+    for i in range(len(rows)):
         row = shared[i]
-        for q in range(len(columns)):
-            column = columns[q]
-            cluster = column[i]
+        for cluster in rows[i]:
             if cluster >= 0:
-                gain = worth[cluster]
-                for j in range(n):
-                    row[j] += gain if column[j] == cluster else np.float32(0)
-    return shared
+                gain = gains[cluster]
+                for j in members[starts[cluster] : starts[cluster + 1]]:
+                    row[j] += gain
 
 
 @kernel
 def _link(similarity: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Average linkage by a nearest-neighbour chain. SciPy's takes no sizes. Overwrites both."""
+    """Average linkage by a nearest-neighbour chain. SciPy's takes no sizes. Overwrites both.
+
+    Writing down a column is slow, so a row catches up with the merges only when it is read.
+    """
     n = len(sizes)
-    pairs, heights = np.empty((n - 1, 2), np.int64), np.empty(n - 1)
-    alive, chain, length = np.arange(n), np.empty(n, np.int64), 0
+    pairs, heights = np.empty((n - 1, 2), np.uint32), np.empty(n - 1)
+    shares, seen = np.empty(n - 1, np.float32), np.zeros(n, np.int64)
+    chain, chained, length = np.zeros(n, np.int64), np.zeros(n, np.bool_), 1
     for step in range(n - 1):
-        left = n - step
-        if length == 0:
-            chain[0], length = alive[0], 1
         while True:
-            a = chain[length - 1]
-            b = chain[length - 2] if length > 1 else -1
-            nearest, best = b, similarity[a, b] if length > 1 else np.float32(-1)
-            for j in alive[:left]:
-                if similarity[a, j] > best and j != a:
-                    nearest, best = j, similarity[a, j]
-            if nearest == b:
+            a, b = chain[length - 1], chain[max(length - 2, 0)]
+            for node in a, b:
+                _catch_up(similarity[node], pairs[seen[node] : step], shares[seen[node] : step])
+                similarity[node, node], seen[node], chained[node] = -1, step, True
+            nearest = _largest(similarity[a])
+            # Only rounding can lead back into the chain further down than b.
+            if chained[nearest] or similarity[a, nearest] <= similarity[a, b]:
                 break
             chain[length] = nearest
             length += 1
-        length -= 2
-        pairs[step, 0], pairs[step, 1], heights[step] = a, b, best
-        share, kept = sizes[b] / (sizes[a] + sizes[b]), 0
-        sizes[a] += sizes[b]
-        for position in range(left):
-            j = alive[position]
-            if j != b:
-                # In this form the mean of equal values is exact, so ties cannot loop the chain.
-                mean = similarity[a, j] + share * (similarity[b, j] - similarity[a, j])
-                similarity[a, j] = similarity[j, a] = mean
-                alive[kept] = j
-                kept += 1
+        kept, gone, share = (
+            similarity[b],
+            similarity[a],
+            np.float32(sizes[a] / (sizes[a] + sizes[b])),
+        )
+        pairs[step, 0], pairs[step, 1], heights[step], shares[step] = b, a, gone[b], share
+        for j in range(n):
+            kept[j] += share * (gone[j] - kept[j])
+        sizes[b] += sizes[a]
+        chained[b], length = False, max(length - 2, 1)
     return pairs, heights
+
+
+@kernel
+def _catch_up(row: np.ndarray, pairs: np.ndarray, shares: np.ndarray) -> None:
+    for step in range(len(shares)):
+        kept, gone = pairs[step, 0], pairs[step, 1]
+        row[kept] += shares[step] * (row[gone] - row[kept])
+        row[gone] = -1
+
+
+@kernel
+def _largest(row: np.ndarray) -> int:
+    """argmax, in a form that vectorises: floats from 0 up are in the order of their bits."""
+    bits, top, first = row.view(np.int32), np.int32(0), np.int32(len(row) - 1)
+    for j in range(len(bits)):
+        top = max(top, bits[j])
+    for j in range(len(bits)):
+        first = min(first, np.int32(j) if bits[j] == top else np.int32(len(row) - 1))
+    return int(first)

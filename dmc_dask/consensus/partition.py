@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.consensus.information import ratio
-from dmc_dask.consensus.linkage import co_association, components
+from dmc_dask.consensus.linkage import MAX_NODES, co_association, components
 from dmc_dask.consensus.problem import Inputs, Problem
-from dmc_dask.consensus.votes import completed, through_core
+from dmc_dask.consensus.votes import completed
 from dmc_dask.errors import DmcError
 
-MAX_NODES = 3000
 _MAX_EDGES = 100_000
 _IMBALANCE = 0.05
 _MAX_TRIED = 4096
@@ -68,8 +67,7 @@ def mcla(problem: Problem, k: int) -> np.ndarray:
 
 def _voters(problem: Problem) -> Problem:
     """The problem with as many labelings as have MAX_NODES clusters between them."""
-    inputs = problem.inputs
-    widths = np.diff(inputs.starts)
+    inputs, widths = problem.inputs, problem.inputs.widths
     kept = widths <= MAX_NODES // 2
     kept &= np.cumsum(widths * kept) <= MAX_NODES
     if not kept.any():
@@ -89,7 +87,9 @@ def _unless_clear(problem: Problem, k: int, solve: Callable[[Problem], np.ndarra
     groups = components(links, problem.inputs.n_clusters)[anchors]
     if len(np.unique(groups)) == k:
         return groups
-    return through_core(problem, MAX_NODES, solve)
+    core, labels = problem.core(MAX_NODES), np.full(len(problem), -1, np.int32)
+    labels[core] = solve(problem[core])
+    return completed(problem, labels)
 
 
 def _strongest(similarity: np.ndarray, k: int) -> np.ndarray:

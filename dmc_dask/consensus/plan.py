@@ -128,7 +128,7 @@ def judge(
         {"name": name, "weight": weight, "objects": 0, "clusters": 0, "agreement": None}
         for name, weight in zip(names, weights.tolist(), strict=True)
     ]
-    facts = score.objects.astype(int), np.diff(inputs.starts), score.nmi
+    facts = score.objects.astype(int), inputs.widths, score.nmi
     for column, objects, clusters, nmi in zip(catalogue.columns, *facts, strict=True):
         described[column].update(objects=int(objects), clusters=int(clusters), agreement=float(nmi))
     summary = {

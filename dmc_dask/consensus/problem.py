@@ -27,10 +27,15 @@ class Inputs:
     def n_clusters(self) -> int:
         return int(self.starts[-1])
 
+    @property
+    def widths(self) -> np.ndarray:
+        """How many clusters each labeling has."""
+        return np.diff(self.starts)
+
     @cached_property
     def owners(self) -> np.ndarray:
         """The labeling of each input cluster."""
-        return np.repeat(np.arange(len(self.weights)), np.diff(self.starts))
+        return np.repeat(np.arange(len(self.weights)), self.widths)
 
     def by_labeling(self, values: np.ndarray) -> np.ndarray:
         """Sums over each labeling's clusters, along the first axis."""

@@ -9,10 +9,11 @@ from dmc_dask.consensus.problem import Problem, compact
 from dmc_dask.families.jit import kernel
 
 _SWEEPS = 30
-_ENOUGH = 2e-5  # a sweep that gains less ANMI is the last
+_ENOUGH = 1e-4  # a sweep that gains less ANMI is the last
+_ROUGHLY = 1e-3  # the same, for clusters that are about to be merged
 
 
-def refine(problem: Problem, labels: np.ndarray) -> np.ndarray:
+def refine(problem: Problem, labels: np.ndarray, enough: float = _ENOUGH) -> np.ndarray:
     """Move one pattern at a time to where it raises ANMI. No cluster is emptied."""
     inputs, labels = problem.inputs, compact(labels)
     table, counts = problem.table(labels), problem.counts.astype(np.int64)
@@ -24,7 +25,7 @@ def refine(problem: Problem, labels: np.ndarray) -> np.ndarray:
         before, now = now, Information.of(inputs, table)
         if now.anmi > before.anmi:
             labels = moved
-        if now.anmi < before.anmi + _ENOUGH:
+        if now.anmi < before.anmi + enough:
             break
     return labels
 
@@ -34,7 +35,7 @@ def coarsen(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
 
     Moves alone cannot part two groups that share a cluster; this way they start apart.
     """
-    return refine(problem, merge_down(problem, refine(problem, labels), k))
+    return refine(problem, merge_down(problem, refine(problem, labels, _ROUGHLY), k))
 
 
 def merge_down(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
@@ -43,8 +44,8 @@ def merge_down(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
     table = problem.table(labels)
     per_cell, per_total = _slopes(Information.of(inputs, table))
     slopes = np.concatenate([per_cell[inputs.owners], -per_total])
-    counts = np.vstack([table, inputs.by_labeling(table)]).astype(np.int64)
-    terms = xlogx(np.arange(problem.counts.sum() + 1))
+    counts = np.vstack([table, inputs.by_labeling(table)]).astype(np.uint32)
+    terms = xlogx(np.arange(2 * problem.counts.sum() + 1))
     n = counts.shape[1]
     gains = np.array([_merge_gains(counts, a, slopes, terms) for a in range(n)])
     into = np.arange(n)
@@ -69,12 +70,11 @@ def _slopes(now: Information) -> tuple[np.ndarray, np.ndarray]:
 def _merge_gains(counts: np.ndarray, a: int, slopes: np.ndarray, terms: np.ndarray) -> np.ndarray:
     gains = np.zeros(counts.shape[1])
     for j in range(len(counts)):
-        x = counts[j, a]
+        row, x, slope = counts[j], counts[j, a], slopes[j]
         if x:
+            alone = terms[x]
             for b in range(len(gains)):
-                y = counts[j, b]
-                if y and b != a:
-                    gains[b] += slopes[j] * (terms[x + y] - terms[x] - terms[y])
+                gains[b] += slope * (terms[x + row[b]] - alone - terms[row[b]])
     gains[a] = -np.inf
     return gains
 

@@ -12,10 +12,10 @@ from dmc_dask.families.jit import kernel
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.simd import LANES, load, splat, store
 
-_DENSE_CLUSTERS = 1000  # up to here, the clusters x clusters matrix is decomposed exactly
+_DENSE_CLUSTERS = 400  # up to here, the clusters x clusters matrix is decomposed exactly
 _STRIP = 2 * LANES  # vectors that the kernel multiplies at a time
 _STARTS = 4
-_MANY = 50  # clusters, beyond which random starts cost much and miss some
+_MANY = 16  # clusters, beyond which random starts cost much and miss some
 
 
 def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,17 +49,16 @@ class Votes:
 
 
 def completed(problem: Problem, labels: np.ndarray) -> np.ndarray:
+    """The patterns labelled -1 join the clusters of the others."""
     if labels.min() >= 0:
         return labels
     return Votes.learn(problem, labels).complete(problem.patterns, labels)
 
 
-def through_core(problem: Problem, size: int, solve: Callable[[Problem], np.ndarray]) -> np.ndarray:
-    """Solve for at most `size` patterns, and let the others join their clusters."""
-    core = problem.core(size)
-    labels = np.full(len(problem), -1, np.int32)
-    labels[core] = solve(problem[core])
-    return completed(problem, labels)
+def revote(problem: Problem, labels: np.ndarray) -> np.ndarray:
+    """Put each pattern where its labels are likeliest, unless that empties a cluster."""
+    voted = Votes.learn(problem, labels).complete(problem.patterns, np.full(len(labels), -1))
+    return voted if len(np.unique(voted)) == len(np.unique(labels)) else labels
 
 
 @kernel
