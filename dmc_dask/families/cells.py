@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,28 @@ def level_name(value: Any, decimal: str | None = None) -> str:
     return _TRUTH.get(text.lower(), text)
 
 
+@dataclass(frozen=True, repr=False)
+class Factored:
+    """The column cells[codes], from a reader that has already found the repeats."""
+
+    cells: np.ndarray
+    codes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Factored:
+        return Factored(self.cells, self.codes[rows])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.cells[self.codes]
+
+
 def factorize(column: Any) -> tuple[Any, np.ndarray]:
     """The distinct cells, and which of them each cell is."""
+    if isinstance(column, Factored):
+        present, codes = factorize(column.codes)
+        return column.cells[present], codes
     if hasattr(column, "factorize"):
         codes, distinct = column.factorize(use_na_sentinel=False)
         return list(distinct.array), codes

@@ -12,7 +12,7 @@ from dmc_dask.errors import DataError
 from dmc_dask.families.convert import as_matrix, has_names
 from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.files import File
-from dmc_dask.io.grid import Batch, Grid, batch_rows, check_width
+from dmc_dask.io.grid import Batch, Grid, block_rows, check_width
 from dmc_dask.io.reading import Reading
 
 MAX_SPARSE_SHAPE = (100_000_000, 5_000_000)
@@ -32,7 +32,7 @@ def open_in_memory(data: Any, reading: Reading) -> Grid:
 
 
 def open_npy(file: File, reading: Reading, threads: int) -> Grid:
-    """Not a memory map, whose pages would count against a worker's memory."""
+    """Not a memory map, which would crash the process if the file were saved again meanwhile."""
     with file.open() as stream:
         old = np.lib.format.read_magic(stream) == (1, 0)
         parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -43,7 +43,7 @@ def open_npy(file: File, reading: Reading, threads: int) -> Grid:
 
     def slabs() -> Iterator[np.ndarray]:
         n, width = shape
-        step = batch_rows(width) * (8 if by_column else 1)
+        step = block_rows(width) * (8 if by_column else 1)
         with file.open() as stream:
 
             def fill(array: np.ndarray, first_cell: int) -> None:
@@ -71,7 +71,7 @@ def open_zarr(file: File, reading: Reading, threads: int) -> Grid:
         raise DataError("The zarr store is a group. Give the path of one array within it.")
 
     def slabs() -> Iterator[np.ndarray]:
-        step = array.chunks[0] * max(batch_rows(array.shape[1]) // array.chunks[0], 1)
+        step = array.chunks[0] * max(4 * block_rows(array.shape[1]) // array.chunks[0], 1)
         return (array[start : start + step] for start in range(0, array.shape[0], step))
 
     return _matrix_grid(array.shape, slabs, reading)
@@ -79,32 +79,37 @@ def open_zarr(file: File, reading: Reading, threads: int) -> Grid:
 
 def load_matrix(file: File) -> Any:
     """The whole sparse or dense matrix in an npy, npz or Matrix Market file."""
-    from scipy.io import mminfo, mmread
-    from scipy.sparse import load_npz
-
     if file.suffix == ".npy":
         with file.open() as stream:
             return np.load(stream)
     if file.suffix == ".mtx":
-        with file.open() as stream:
-            content = stream.read()
-        # Not the file itself: after an error, SciPy aborts the process if its stream is closed.
-        rows, columns, entries, *_ = mminfo(io.BytesIO(content))
-        _check_sparse_shape((rows, columns))
-        if entries > len(content):
-            raise EOFError
-        return mmread(io.BytesIO(content))
+        return _load_market(file)
     with file.open() as stream, np.load(stream) as arrays:
         if len(arrays) == 1:
             return arrays[arrays.files[0]]
         if "format" not in arrays:
             raise DataError("The npz file holds several arrays. Save one, or a sparse matrix.")
         _check_sparse_shape(arrays["shape"])
+        from scipy.sparse import load_npz
+
         stream.seek(0)
         matrix = load_npz(stream)
     if hasattr(matrix, "check_format"):
         matrix.check_format()  # kernels trust the indices
     return matrix
+
+
+def _load_market(file: File) -> Any:
+    from scipy.io import mminfo, mmread
+
+    # Not the file itself: after an error, SciPy aborts the process if its stream is closed.
+    with file.open() as stream:
+        content = stream.read()
+    rows, columns, entries, *_ = mminfo(io.BytesIO(content))
+    _check_sparse_shape((rows, columns))
+    if entries > len(content):
+        raise EOFError
+    return mmread(io.BytesIO(content))
 
 
 def _check_sparse_shape(shape: Any) -> None:

@@ -16,10 +16,9 @@ from typing import Any
 from locket import LockError, lock_file
 
 from dmc_dask.errors import DmcError
+from dmc_dask.io.uploads import finish_copies, upload
 
 Location = str | os.PathLike
-# These files say that a folder is a finished result, so they are uploaded last.
-_MARKERS = ("zarr.json", "summary.json", "model.json")
 _PASSWORD = re.compile(r"://[^/@]*:[^@]*@")
 _SIGNED = re.compile(r"://.*[?&][\w-]*(sig|signature|token|secret|key|password)=", re.IGNORECASE)
 _SECRET_OPTIONS = re.compile(r"'\w*(secret|token|password|account_key)\w*': '")
@@ -92,13 +91,14 @@ def holds(folder: Location, name: str = "") -> bool:
 def check_target(path: Location, replace: bool = False) -> None:
     """Refuse a path that holds anything, so that a run can fail before it does its work.
 
-    What a killed writer left there is cleared first, and what it was replacing is put back.
+    What a killed writer left is dealt with first, so that the path holds a whole result or none.
     """
     path = _plain(path)
     if is_url(path):
-        fs, inner = filesystem(path)
+        fs, drafts, inner = _remote(path)
         fs.invalidate_cache()
         with reaching(path):
+            finish_copies(fs, drafts, inner)
             taken = bool(fs.find(inner)) or fs.isfile(inner)
     else:
         target = Path(path).resolve()
@@ -125,8 +125,9 @@ def staged(path: Location, *, replace: bool = False) -> Iterator[Path]:
             draft = Path(folder, "draft" + Path(path).suffix)
             yield draft
             check_target(path, replace)
+            files = {file.as_posix().removeprefix(draft.as_posix()): file for file in _files(draft)}
             with reaching(path):
-                _upload(draft, *filesystem(path))
+                upload(files, *_remote(path))
         return
     target = Path(path).resolve()
     with _workshop(target) as folder:
@@ -176,6 +177,15 @@ def _workshop(target: Path) -> Iterator[Path]:
         _dismantle(folder)
 
 
+def _remote(url: str) -> tuple[Any, str, str]:
+    """A URL's file system, and there the folder of its drafts and its own path."""
+    fs, inner = filesystem(url)
+    folder, slash, name = inner.rstrip("/").rpartition("/")
+    if not slash:
+        raise DmcError(f"{url} is a whole bucket. Name a file or folder within it.")
+    return fs, f"{folder}/{_drafts(Path(name))}", f"{folder}/{name}"
+
+
 def _drafts(target: Path) -> Path:
     name = target.name
     return target.with_name(f".{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}.partial")
@@ -222,27 +232,3 @@ def _move(draft: Path, target: Path, replace: bool) -> None:
         target.rename(aside / target.name)
         draft.rename(target)
         aside.rename(draft.with_name("replaced"))  # never to be put back half deleted
-
-
-def _upload(draft: Path, fs: Any, target: str) -> None:
-    """Object stores cannot rename, so upload beside the target and then copy within the store."""
-    target = target.rstrip("/")
-    files = sorted(_files(draft), key=lambda path: path.parent == draft and path.name in _MARKERS)
-    tails = [path.as_posix().removeprefix(draft.as_posix()) for path in files]
-    spare = f"{target}.partial-{secrets.token_hex(4)}"
-    try:
-        for path, tail in zip(files, tails, strict=True):
-            fs.makedirs((spare + tail).rpartition("/")[0], exist_ok=True)
-            fs.put_file(str(path), spare + tail)
-    except BaseException:
-        with suppress(OSError):
-            fs.rm(spare, recursive=True)
-        raise
-    # From here a failure leaves the spare, which is then the only whole result.
-    if draft.is_dir():
-        for old in sorted(fs.find(target), key=lambda name: not name.endswith(_MARKERS)):
-            fs.rm_file(old)
-    for tail in tails:
-        fs.makedirs((target + tail).rpartition("/")[0], exist_ok=True)
-        fs.cp_file(spare + tail, target + tail)
-    fs.rm(spare, recursive=True)

@@ -1,6 +1,6 @@
 """Delimited text, in chunks of whole lines.
 
-DuckDB parses a chunk in which every line is a plain record. The head, and any chunk with a blank
+Arrow parses a chunk in which every line is a plain record. The head, and any chunk with a blank
 line, a broken row or an odd cell, is gone through row by row, which finds the line to blame.
 """
 
@@ -19,10 +19,9 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.cells import MISSING_NUMBER
-from dmc_dask.io.engine import parse_csv
+from dmc_dask.families.cells import MISSING_NUMBER, Factored, factorize, to_number
 from dmc_dask.io.files import File
-from dmc_dask.io.grid import Batch, Grid, batch_rows
+from dmc_dask.io.grid import Batch, Grid, block_rows
 from dmc_dask.io.layout import (
     HEAD_ROWS,
     Body,
@@ -36,8 +35,8 @@ from dmc_dask.io.reading import Reading
 
 MAX_LINE = 1 << 24
 HEAD = 1 << 20
-CHUNK = 8_000_000  # per thread: nearly one of DuckDB's buffers
-SMALL = 1 << 16  # not worth starting DuckDB for
+CHUNK = 1 << 22  # per thread
+SMALL = 1 << 16  # not worth importing Arrow for
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -185,7 +184,7 @@ class _Text:
                 else:
                     lines = list(_lines(io.StringIO(text)))
                     pending = _rows(lines, self.separator, line, _lines(stream))
-                    while rows := list(islice(pending, batch_rows(8 * len(self.layout.names)))):
+                    while rows := list(islice(pending, block_rows(4 * len(self.layout.names)))):
                         yield from body.batch(rows, decimal)
                         last = [row for row in rows if not row.empty][-1:] or last
                     count = len(lines)
@@ -193,28 +192,41 @@ class _Text:
         for row in last:
             check_last_row(row, self.head)
 
-    def _parse(self, text: str, chosen: dict[int, bool], decimal: str | None) -> list | None:
+    def _parse(self, text: str, chosen: dict[int, bool], decimal: str | None) -> Any:
         """The chosen columns, or None unless each line is one plain record."""
-        if len(text) < SMALL or ('"' in text and '  "' in text):  # DuckDB would keep those quotes
+        if len(text) < SMALL:
             return None
+        from dmc_dask.io.arrow import parse_csv
+
         if self.separator == " ":
             text = "".join(map(_squeezed, io.StringIO(text)))
         data, width = text.encode(), len(self.layout.names)
+        if b'"' in data and not _plainly_quoted(data, self.separator):
+            return None
         codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
         columns = parse_csv(data, self.separator, width, chosen, codes, decimal, self.threads)
-        n_lines = np.count_nonzero(np.frombuffer(data, np.uint8) == 10) + (data[-1] != 10)
-        if columns is None or len(columns[0]) != n_lines or self._doubtful(columns, chosen):
-            return None
-        return columns
+        return None if columns is None or self._doubtful(columns, chosen) else columns
 
-    def _doubtful(self, columns: list[np.ndarray], chosen: Iterable[int]) -> bool:
+    def _doubtful(self, columns: Any, chosen: Iterable[int]) -> bool:
         """Whether some row may be empty or a repeat of the header."""
-        rows, header = np.arange(len(columns[0])), self.layout.header
-        by_cost = sorted(zip(columns, chosen, strict=True), key=lambda c: c[0].dtype == object)
-        for column, i in by_cost:
-            if column.dtype == object:
-                blank = ("", *header[i : i + 1])
-                rows = rows[np.array([cell.strip() in blank for cell in column[rows]], bool)]
+        rows = np.arange(len(columns[0]))
+        for column, i in zip(columns, chosen, strict=True):
+            heading = "".join(self.layout.header[i : i + 1])
+            if isinstance(column, Factored):
+                cells, codes = factorize(column[rows])
+                rows = rows[np.array([cell.strip() in ("", heading) for cell in cells])[codes]]
             else:
-                rows = rows[np.isnan(column[rows])]
-        return bool(len(rows))
+                values = column[rows]
+                rows = rows[np.isnan(values) | (values == np.float64(to_number(heading)))]
+            if not len(rows):
+                return False
+        return True
+
+
+def _plainly_quoted(data: bytes, separator: str) -> bool:
+    """Whether quotes enclose whole cells, within one line. Arrow would read "1"2 as 12."""
+    text = np.frombuffer(b"\n" + data + b"\n", np.uint8)
+    quotes = np.flatnonzero(text == ord('"'))
+    outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
+    open_at_end = np.searchsorted(quotes, np.flatnonzero(text == ord("\n"))) % 2
+    return not open_at_end.any() and bool(np.isin(outside, [*f'{separator}"\n'.encode()]).all())

@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -34,7 +36,7 @@ class File:
     stamp: tuple[int, int] | None = None
     zarr: bool = False  # whatever its name
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """In lower case, and without that of any compression."""
         if self.zarr:
@@ -53,7 +55,7 @@ class File:
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-        with self.open() as raw, io.TextIOWrapper(raw, encoding or "utf-8-sig") as text:
+        with self.open() as raw, io.TextIOWrapper(raw, encoding or "utf-8") as text:
             yield text
 
     def check_unchanged(self) -> None:
@@ -79,6 +81,11 @@ class File:
         while (item := self.safely(next, items, None)) is not None:
             yield item
         self.safely(self.check_unchanged)
+
+
+def read_up_to(stream: Any, limit: int) -> bytes:
+    """All of a stream, or else a little over `limit` bytes. read(limit) would reserve that many."""
+    return b"".join(islice(iter(partial(stream.read, 1 << 20), b""), (limit >> 20) + 1))
 
 
 def find_files(location: Location) -> list[File]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, fields
 from typing import Annotated, Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -15,6 +16,7 @@ from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family, family_named
 from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.atomic import Location, absolute, filesystem, is_url, reaching
+from dmc_dask.io.files import read_up_to
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease, check_site_name
@@ -27,10 +29,11 @@ MAX_COLUMNS = 2_000_000
 
 Name = Annotated[str, Field(max_length=1000)]
 F = TypeVar("F", bound=BaseModel)
+_TEXTS: WeakKeyDictionary[Release | RoundRelease, str] = WeakKeyDictionary()
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class _SparseArray(_Strict):
@@ -75,13 +78,20 @@ def model_json(model: Model) -> str:
 
 
 def release_json(release: Release | RoundRelease) -> str:
+    """Made once, since a release is measured, logged and saved."""
+    if release not in _TEXTS:
+        _TEXTS[release] = _layout(_release_fields(release))
+    return _TEXTS[release]
+
+
+def _release_fields(release: Release | RoundRelease) -> dict[str, Any]:
     head = {"version": VERSION, "site": release.site, "privacy": asdict(release.privacy)}
     if isinstance(release, RoundRelease):
         body = {"counts": release.counts.tolist(), "statistics": _array_fields(release.statistics)}
-        return _layout({"format": "dmc-round", **head, "round": release.round, **body})
+        return {"format": "dmc-round", **head, "round": release.round, **body}
     head |= {"records": release.n_records, "log_privacy_bits": release.log_privacy}
     head["asked"] = dict(zip(_Asked.model_fields, release.asked, strict=True))
-    return _layout({"format": "dmc-release", **head, **_mixture_fields(release.model)})
+    return {"format": "dmc-release", **head, **_mixture_fields(release.model)}
 
 
 def read_model(path: Location) -> Model:
@@ -164,7 +174,7 @@ def _read(path: Location, form: type[F], kind: str, build: Any) -> Any:
 def _document(path: Location, kind: str) -> dict[str, Any]:
     fs, inner = filesystem(path) if is_url(path) else (None, path)
     with reaching(path), (fs.open if fs else open)(inner, "rb") as file:
-        text = file.read(MAX_BYTES + 1)
+        text = read_up_to(file, MAX_BYTES)
     if len(text) > MAX_BYTES:
         raise DmcError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:

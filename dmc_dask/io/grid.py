@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dmc_dask.errors import DataError
+from dmc_dask.families.blocks import BLOCK_CELLS, BLOCK_RECORDS
 from dmc_dask.families.cells import as_text
 from dmc_dask.families.convert import check_names
 
 MAX_COLUMNS = 200_000
-BATCH_CELLS = 1 << 20
 _ESCAPED = re.compile(r"'+[-=+@]")
 
 
 class Batch(NamedTuple):
-    """columns: the chosen ones, as arrays of numbers or of unparsed cells.
+    """columns: the chosen ones, each of numbers or unparsed cells, or the transpose of a matrix.
 
     lines: the line of the file on which each row starts, if the file has lines.
     decimal: the decimal mark of the unparsed cells, if it is known.
@@ -60,5 +60,6 @@ def check_width(n_columns: int) -> None:
         )
 
 
-def batch_rows(n_columns: int) -> int:
-    return max(BATCH_CELLS // max(n_columns, 1), 256)
+def block_rows(n_columns: int) -> int:
+    """The length that `Block.split` gives. A batch of this length becomes a block uncopied."""
+    return min(max(BLOCK_CELLS // n_columns, 256), BLOCK_RECORDS)

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dmc_dask.consensus.labelings import encode
+from dmc_dask.consensus.labelings import check_width
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.cells import texts
-from dmc_dask.io.atomic import Location, absolute
+from dmc_dask.families.cells import MISSING, as_text, factorize, level_name, texts
+from dmc_dask.io.arrays import open_in_memory
+from dmc_dask.io.atomic import Location, absolute, is_url
 from dmc_dask.io.columns import Columns
+from dmc_dask.io.files import File, find_files
+from dmc_dask.io.grid import Grid
 from dmc_dask.io.labels import Labelled, read_labels
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
-from dmc_dask.io.suspects import refuse_key
-from dmc_dask.io.tables import read_text_table
+from dmc_dask.io.suspects import check_unnamed, refuse_key
+from dmc_dask.io.tables import open_grid, same_columns
+
+_OURS = ["label", "confidence"]  # the columns that `write_labels` leaves: one labeling
+_Part = tuple[np.ndarray, np.ndarray]  # some objects' codes, and their ids if they have any
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,14 +48,11 @@ class Labelings:
             raise DataError(f"{self.owner} holds no labels.")
         if self.ids is None:
             return
-        import pandas as pd
-
-        ids = pd.Index(self.ids, dtype=object)
-        blank = np.flatnonzero(ids.isna() | (ids == ""))
-        if len(blank):
-            raise DataError(f"Row {blank[0] + 1} of {self.owner} has no id. Give every row one.")
-        if ids.has_duplicates:
-            repeated = ids[ids.duplicated()][0]
+        ids = self.ids.tolist()
+        if "" in ids:
+            raise DataError(f"Row {ids.index('') + 1} of {self.owner} has no id. Give it one.")
+        if len(set(ids)) < len(ids):
+            repeated = next(text for text, count in Counter(ids).items() if count > 1)
             raise DataError(
                 f"The id {repeated!r} is repeated in {self.owner}. Keep one row for it."
             )
@@ -76,8 +80,6 @@ class Joined:
 
 def join_labelings(parts: Sequence[Labelings], id_name: str | None = None) -> Joined:
     """Every object that anyone names. Without ids, rows are matched by position."""
-    import pandas as pd
-
     uses = Counter(name for part in parts for name in part.names)
     names = [n if uses[n] == 1 else f"{part.owner}:{n}" for part in parts for n in part.names]
     given = [part.ids for part in parts if part.ids is not None]
@@ -85,8 +87,9 @@ def join_labelings(parts: Sequence[Labelings], id_name: str | None = None) -> Jo
         return Joined(np.hstack([part.codes for part in parts]), names)
     if len(given) < len(parts):
         raise DataError("The rows of these inputs cannot be matched. Name their id column (--id).")
-    objects, ids = pd.factorize(np.concatenate(given))
-    places = np.argsort(pd.array(ids, "string[pyarrow]").argsort())
+    ids, objects = factorize(np.concatenate(given))
+    places = np.empty(len(ids), int)
+    places[sorted(range(len(ids)), key=ids.__getitem__)] = np.arange(len(ids))
     codes = np.full((len(ids), len(names)), -1, np.int32)
     row = column = 0
     for part in parts:
@@ -94,7 +97,7 @@ def join_labelings(parts: Sequence[Labelings], id_name: str | None = None) -> Jo
         codes[places[objects[row : row + n]], column : column + width] = part.codes
         row, column = row + n, column + width
     _check_linked(parts, codes)
-    return Joined(codes, names, ids, places, id_name)
+    return Joined(codes, names, np.array(ids, object), places, id_name)
 
 
 def _check_linked(parts: Sequence[Labelings], codes: np.ndarray) -> None:
@@ -132,7 +135,7 @@ def read_labelings(sources: Sequence[Any], reading: Reading) -> list[Labelings]:
         elif hasattr(source, "columns"):
             parts.append(_of_frame(source, f"segmentation{i}", reading))
         else:
-            parts.append(_of_array(source, f"segmentation{i}"))
+            parts.append(_of_array(source, f"segmentation{i}", reading))
     return parts
 
 
@@ -144,52 +147,97 @@ def store_summary(path: Location, summary: dict[str, Any]) -> None:
 
 def _read(path: Location, owner: str, reading: Reading) -> Labelings:
     if (array := _open_array(path)) is not None:
-        return replace(_of_array(array, owner), absent=reading.ignore)
+        return _of_array(array, owner, reading)
     if Path(path).suffix.lower() == ".zarr":
         labels, _, ids = read_labels(path)
         return Labelings(owner, [owner], labels[:, None], ids, reading.ignore)
-    # Ignored columns are dropped afterwards, to learn which of them the file has.
-    whole = replace(reading, ignore=(), keep=reading.keep + reading.ignore)
+    if not (reading.id or reading.empty_rows):  # only its position then names an object
+        reading = replace(reading, empty_rows="keep")
+    coder = _Coder(owner, reading)
+
+    def parts(file: File) -> Iterator[_Part]:
+        yield from coder.parts(open_grid(file, reading))
+
     try:
-        table = read_text_table(path, whole, one_of_many=True)
+        found = [part for file in find_files(path) for part in file.stream(parts(file))]
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
-    return _of_frame(table.to_pandas(), owner, reading)
+    return coder.labelings(found)
 
 
-def _of_array(array: Any, owner: str) -> Labelings:
-    matrix = np.asarray(array, None if hasattr(array, "dtype") else object)
+def _of_array(array: Any, owner: str, reading: Reading) -> Labelings:
+    matrix = np.asanyarray(array, None if hasattr(array, "dtype") else object)
     if matrix.ndim not in (1, 2) or not matrix.size:
         raise DataError(f"{owner} needs a row for each object and a column for each labeling.")
     names = [owner] if matrix.ndim == 1 else [f"{owner}:{q}" for q in range(matrix.shape[1])]
-    return Labelings(owner, names, encode(matrix.reshape(len(matrix), -1), names).codes)
+    reading = replace(reading, id=None, names=tuple(names))
+    coder = _Coder(owner, replace(reading, keep=reading.names))
+    grid = open_in_memory(matrix.reshape(len(matrix), -1), reading)
+    return coder.labelings(list(coder.parts(grid)))
 
 
 def _of_frame(frame: Any, owner: str, reading: Reading) -> Labelings:
-    if reading.id is not None and frame.index.name == reading.id:
-        frame = frame.reset_index()
-    frame = frame.rename(columns=str)
-    columns = Columns(list(frame.columns), reading)
-    ids = texts(frame[columns.id]) if columns.id else None
-    names = features = columns.features
-    if features == ["label", "confidence"]:  # as `write_labels` leaves them
-        names, features = [owner], ["label"]
-    if not names:
-        raise DataError(f"{owner} has no column of labels.")
-    codes = encode(frame[features], names).codes
-    if ids is None and len(codes) > 2:
-        for name, width in zip(features, codes.max(axis=0) + 1, strict=True):
-            if width == len(codes) and name not in columns.kept:
-                raise refuse_key(name, f"of {owner} differs in every row, like a key")
-    return Labelings(owner, names, codes, ids, tuple(columns.absent))
+    coder = _Coder(owner, reading)
+    return coder.labelings(list(coder.parts(open_in_memory(frame.rename(columns=str), reading))))
+
+
+class _Coder:
+    """Numbers each labeling's labels, as typed, alike in all of one owner's grids."""
+
+    def __init__(self, owner: str, reading: Reading) -> None:
+        self.owner, self.reading = owner, reading
+        self.columns = Columns((), Reading())  # of the latest grid
+        self.numbers: dict[str, dict[str, int]] = {}  # by labeling, then label
+
+    def parts(self, grid: Grid) -> Iterator[_Part]:
+        columns = self.columns = Columns(grid.names, self.reading)
+        check_unnamed(columns.features, grid.unnamed, columns.kept)
+        if not columns.features:
+            raise DataError(f"{self.owner} has no column of labels.")
+        features = ["label"] if columns.features == _OURS else columns.features
+        self.numbers = self.numbers or {name: {} for name in features}
+        features = same_columns(list(self.numbers), features)
+        missing = [
+            MISSING | {"-1", *map(level_name, columns.missing.get(name, ()))} for name in features
+        ]
+        wanted = [*features, columns.id] if columns.id else features
+        for batch in grid.read({columns.position[name]: False for name in wanted}):
+            codes = list(map(self._codes, self.numbers, batch.columns, missing))
+            ids = texts(batch.columns[-1], batch.id_text) if columns.id else np.empty(0, object)
+            yield np.stack(codes, axis=1), ids
+
+    def _codes(self, name: str, column: Any, missing: frozenset[str]) -> np.ndarray:
+        def number(cell: Any) -> int:
+            text = as_text(cell)
+            if level_name(text) in missing:
+                return -1
+            if text.isdecimal():
+                text = unicodedata.normalize("NFKC", text)  # wide digits
+            return known.setdefault(text, len(known))
+
+        known, (distinct, codes) = self.numbers[name], factorize(column)
+        numbers = np.array(list(map(number, distinct)), np.int32)
+        check_width(len(known), name)
+        return numbers[codes]
+
+    def labelings(self, parts: list[_Part]) -> Labelings:
+        if not parts:
+            raise DataError(f"{self.owner} has a header but no labels.")
+        codes, ids = map(np.concatenate, zip(*parts, strict=True))
+        columns = self.columns
+        for name, known in self.numbers.items():
+            if not columns.id and len(known) == len(codes) > 2 and name not in columns.kept:
+                raise refuse_key(name, f"of {self.owner} differs in every row, like a key")
+        names = [self.owner] if columns.features == _OURS else list(self.numbers)
+        return Labelings(self.owner, names, codes, ids if columns.id else None, (*columns.absent,))
 
 
 def _open_array(path: Location) -> Any:
     """None unless the path holds a bare array."""
     suffix = Path(path).suffix.lower()
-    if suffix == ".npy":
+    if suffix == ".npy" and not is_url(path):
         try:
-            return np.load(path, mmap_mode="r")
+            return np.load(absolute(path), mmap_mode="r")
         except (ValueError, EOFError):
             raise DataError(f"{path} is no array of numbers or text.") from None
     if suffix == ".zarr":

@@ -182,15 +182,16 @@ def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
 
 
 def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        for i, chunk in enumerate(chunks):
-            columns = {} if chunk.ids is None else {id_name: map(_inert, chunk.ids.tolist())}
-            columns["label"] = chunk.labels.tolist()
-            columns["confidence"] = chunk.confidence.astype(float).round(6).tolist()
-            if not i:
-                writer.writerow(map(_inert, columns))
-            writer.writerows(zip(*columns.values(), strict=True))
+    from dmc_dask.io.arrow import append_csv
+
+    for chunk in chunks:
+        columns = _columns(chunk._replace(confidence=chunk.confidence.round(6)), id_name)
+        if id_name in columns:
+            columns[id_name] = list(map(_inert, columns[id_name]))
+        if not path.exists():
+            with path.open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file, lineterminator="\n").writerow(map(_inert, columns))
+        append_csv(path, columns)
 
 
 def _inert(text: str) -> str:
@@ -199,19 +200,21 @@ def _inert(text: str) -> str:
 
 
 def _write_parquet(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    from pyarrow.parquet import ParquetWriter
 
-    def table(chunk: Labelled) -> pa.Table:
-        ids = {} if chunk.ids is None else {id_name: pa.array(chunk.ids.tolist(), pa.string())}
-        columns = ids | {"label": chunk.labels, "confidence": chunk.confidence}
-        return pa.table(columns, metadata={"format": FORMAT, "version": str(VERSION)})
+    from dmc_dask.io.arrow import table_of
 
-    tables = map(table, chunks)
+    tables = (table_of(_columns(chunk, id_name)) for chunk in chunks)
     first = next(tables)
-    with pq.ParquetWriter(path, first.schema) as writer:
+    schema = first.schema.with_metadata({"format": FORMAT, "version": str(VERSION)})
+    with ParquetWriter(path, schema) as writer:
         for part in chain([first], tables):
             writer.write_table(part)
+
+
+def _columns(chunk: Labelled, id_name: str) -> dict[str, Any]:
+    ids = {} if chunk.ids is None else {id_name: chunk.ids.tolist()}
+    return ids | {"label": chunk.labels, "confidence": chunk.confidence}
 
 
 _WRITERS = {".zarr": _write_zarr, ".csv": _write_csv, ".parquet": _write_parquet}

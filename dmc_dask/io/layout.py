@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,16 +33,16 @@ _HEADER_CURE = (
 
 class Row(NamedTuple):
     line: int
-    cells: list[str]
+    cells: list[Any]  # text, apart from the numbers and dates below the header of a sheet
 
     @property
     def empty(self) -> bool:
-        return not any(map(str.strip, self.cells))
+        return not any(map(str.strip, map(str, self.cells)))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """names: "" for a column of padding. start: the first line after the header."""
+    """names: "" for a column of padding. header: its cells. start: the first line after it."""
 
     names: list[str]
     header: list[str]
@@ -192,16 +192,16 @@ class Body:
     def batch(self, rows: Iterable[Row], decimal: str | None) -> Iterator[Batch]:
         kept = list(self._records(rows))
         if kept:
-            columns = [np.array([row.cells[i] for row in kept], object) for i in self.chosen]
+            columns = [np.array([cells[i] for _, cells in kept], object) for i in self.chosen]
             yield Batch(columns, [row.line for row in kept], decimal)
 
     def _records(self, rows: Iterable[Row]) -> Iterator[Row]:
         width, least = len(self.layout.names), self.layout.least_width
         for row in rows:
-            cells = row.cells
-            if row.empty and (self.rule == "skip" or len(cells) <= 1 < least):
+            cells, empty = row.cells, row.empty
+            if empty and (self.rule == "skip" or len(cells) <= 1 < least):
                 continue
-            if row.empty and not (cells and self.rule == "keep"):
+            if empty and not (cells and self.rule == "keep"):
                 self.gap = range(self.gap.start or row.line, row.line + 1)
                 continue
             if self.gap and not self.rule:
@@ -212,7 +212,7 @@ class Body:
             if self.gap:
                 yield from (Row(line, [""] * width) for line in self.gap)
                 self.gap = range(0)
-            if row.empty:
+            if empty:
                 yield Row(row.line, [""] * width)
             elif len(cells) < least or (len(cells) > width and "".join(cells[width:]).strip()):
                 raise DataError(
@@ -220,7 +220,8 @@ class Body:
                     "Complete or remove the line, quote any cell that holds the separator, "
                     "or check the --separator."
                 )
-            elif cells != self.layout.header:  # joined files repeat it
+            # Joined files repeat the header, but under a header of 0,1,2 that row is a record.
+            elif cells != self.layout.header or not any(_is_word(as_text(c)) for c in cells):
                 yield row
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from dmc_dask.errors import DmcError
 
@@ -56,16 +55,3 @@ class Reading:
                 raise DmcError(f"--{name.replace('_', '-')} is {choices[0]!r} or {choices[1]!r}.")
         if self.header is not None and self.header < 1:
             raise DmcError("--header counts lines from 1. For a file without one, give --names.")
-
-    def over(self, asked: Reading) -> Reading:
-        """An owner's options, with a coordinator's wherever the owner set none.
-
-        Only the owner can name the header line: a wrong one would release a record as names.
-        The sheet is the owner's too, and so are the names once the owner has referred to one.
-        """
-        ours = {name: value for name, value in vars(self).items() if value}
-        both = {name: getattr(self, name) + getattr(asked, name) for name in ("ignore", "missing")}
-        merged: dict[str, Any] = ours | both | {"header": self.header, "sheet": self.sheet}
-        if self.ignore or self.id or self.sequence:
-            merged["names"] = self.names
-        return replace(asked, **merged)

@@ -12,14 +12,14 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import BLOCK_CELLS, BLOCK_RECORDS, Block, Table, concatenate
+from dmc_dask.families.blocks import Block, Table, concatenate
 from dmc_dask.families.cells import check_levels, row_number, texts
 from dmc_dask.families.convert import Conversion, as_block, has_names, model_columns
 from dmc_dask.families.schema import Schema
 from dmc_dask.io.arrays import load_matrix, open_in_memory
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
-from dmc_dask.io.grid import Batch, Grid
+from dmc_dask.io.grid import Batch, Grid, block_rows
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.sequences import check_counters, gather, spelled_out, split_cells
 from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed
@@ -183,9 +183,8 @@ class _Reader:
             check_spellings(block.schema, columns.kept)
 
     def _blocks(self, first: _Plan, each: _Each) -> Iterator[Table]:
-        """Blocks of the length that `Block.split` gives, however the files were batched."""
-        step = int(np.clip(BLOCK_CELLS // len(first.features), 256, BLOCK_RECORDS))
-        done = 0
+        """Blocks of one length, however the files were batched."""
+        step, done = block_rows(len(first.features)), 0
 
         def pieces(plan: _Plan) -> Iterator[Table]:
             nonlocal done

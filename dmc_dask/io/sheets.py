@@ -6,18 +6,23 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dmc_dask.errors import DataError
 from dmc_dask.families.cells import as_text
-from dmc_dask.io.files import File
+from dmc_dask.io.files import File, read_up_to
 from dmc_dask.io.grid import Batch, Grid
 from dmc_dask.io.layout import HEAD_ROWS, Body, Row, check_last_row, find_layout
 from dmc_dask.io.reading import Reading
 
 MAX_BYTES = 1 << 29
 MAX_CELLS = 20_000_000
+# A cell's place, such as B7. Cells that are only formatted close themselves, and take no room.
+_CELL = rb"""r=(?<=\sr=)["']%b%b["'][^<>/]*>"""
 _TOO_LARGE = (
     f"The workbook unpacks to over {MAX_BYTES >> 20} MB, or a sheet spans over {MAX_CELLS:,} "
     "cells. Save the table as CSV or Parquet."
@@ -28,7 +33,7 @@ def open_sheet(file: File, reading: Reading, threads: int) -> Grid:
     from python_calamine import CalamineWorkbook
 
     with file.open() as stream:
-        content = io.BytesIO(stream.read(MAX_BYTES))
+        content = io.BytesIO(read_up_to(stream, MAX_BYTES))
     _check_size(content)
     content.seek(0)
     sheet = _choose(CalamineWorkbook.from_filelike(content), reading.sheet)
@@ -37,14 +42,25 @@ def open_sheet(file: File, reading: Reading, threads: int) -> Grid:
         mark = reading.decimal if isinstance(cell, float) else None
         return as_text(cell).replace(".", mark or ".")
 
-    cells = sheet.to_python(skip_empty_area=False)
-    rows = [Row(i + 1, list(map(text, row))) for i, row in enumerate(cells)]
-    head = rows[: HEAD_ROWS + (reading.header or 0)]
+    def as_texts(row: Row) -> Row:
+        return Row(row.line, list(map(text, row.cells)))
+
+    def column(cells: np.ndarray, numeric: bool) -> np.ndarray:
+        values = np.where(cells == "", np.nan, cells)
+        if numeric and set(map(type, values)) <= {float, int}:
+            return values.astype(float)
+        return np.array(list(map(text, cells)), object)
+
+    rows = [Row(i, cells) for i, cells in enumerate(sheet.to_python(skip_empty_area=False), 1)]
+    head = list(map(as_texts, rows[: HEAD_ROWS + (reading.header or 0)]))
     layout = find_layout(head, reading)
-    check_last_row(next(row for row in reversed(rows) if not row.empty), head)
+    check_last_row(as_texts(next(row for row in reversed(rows) if not row.empty)), head)
+    # As the sheet holds it, so that a repeat is recognised.
+    layout = replace(layout, header=layout.header and rows[layout.start - 2].cells)
 
     def read(chosen: dict[int, bool]) -> Iterator[Batch]:
-        return Body(layout, chosen, reading).batch(rows[layout.start - 1 :], reading.decimal)
+        for batch in Body(layout, chosen, reading).batch(rows[layout.start - 1 :], reading.decimal):
+            yield batch._replace(columns=list(map(column, batch.columns, chosen.values())))
 
     return Grid(layout.names, read, unnamed=layout.unnamed)
 
@@ -78,17 +94,14 @@ def _check_size(content: io.BytesIO) -> None:
     with zipfile.ZipFile(content) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
             raise DataError(_TOO_LARGE)
-        for part in archive.infolist():
-            height = width = 0
-            with archive.open(part) as stream:
-                tail = b""
-                while piece := stream.read(1 << 20):
-                    # Cells that are only formatted close themselves, and take no room.
-                    found = re.findall(rb"""\sr=["']([A-Z]+)(\d+)["'][^<>/]*>""", tail + piece)
-                    for letters in {letters for letters, _ in found}:
-                        number = sum((c - 64) * 26**i for i, c in enumerate(letters[:5][::-1]))
-                        width = max(width, number)
-                    height = max([height, *(int(digits) for _, digits in found)])
-                    tail = piece[-200:]
-            if height * width > MAX_CELLS:
+        for xml in map(archive.read, archive.infolist()):
+            columns = set(re.findall(_CELL % (b"([A-Z]{1,5})", rb"\d+"), xml))
+            width = max(map(_column_number, columns), default=1)
+            height = MAX_CELLS // width
+            far = re.findall(_CELL % (b"[A-Z]+", rb"(\d{%d,})" % len(str(height))), xml)
+            if any(int(row) > height for row in far):
                 raise DataError(_TOO_LARGE)
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - 64) * 26**i for i, letter in enumerate(reversed(letters)))

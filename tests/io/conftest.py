@@ -51,7 +51,7 @@ def refusal(read, tmp_path):
 
 @pytest.fixture
 def frame():
-    """Enough rows that DuckDB reads most of them."""
+    """Enough rows that Arrow reads most of them."""
     rng = np.random.default_rng(0)
     n = 4000
     table = pd.DataFrame({"age": rng.integers(20, 90, n), "bmi": rng.normal(25, 4, n)})

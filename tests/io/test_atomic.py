@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import fsspec
 import pytest
 
 from dmc_dask.errors import DmcError
@@ -48,19 +47,6 @@ def test_the_old_result_survives_a_failed_rename(tmp_path, monkeypatch):
     with pytest.raises(OSError):
         make(tmp_path / "run", "new", replace=True)
     assert listing(tmp_path) == ["run", "run/old"]
-
-
-def test_the_old_result_survives_a_failed_upload(tmp_path, monkeypatch):
-    fs, url = fsspec.filesystem("memory"), f"memory:/{tmp_path}/run"
-    make(url, "old")
-
-    def failing(*args):
-        raise OSError
-
-    monkeypatch.setattr(type(fs), "put_file", failing)
-    with pytest.raises(OSError):
-        make(url, "new", replace=True)
-    assert fs.find(str(tmp_path)) == [f"{tmp_path}/run/old"]
 
 
 def test_the_working_folder_is_never_a_target(tmp_path, monkeypatch):

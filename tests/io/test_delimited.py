@@ -36,6 +36,7 @@ FORMS = {
     "quoted decimal commas": lambda t: (
         '"' + german(t).replace(";", '","').replace("\n", '"\n"')[:-1]
     ),
+    "padded quotes": lambda t: '"' + t.replace(",", '", "').replace("\n", '"\n"')[:-1],
     "byte-order mark": lambda t: "\ufeff" + t,
     "CRLF": lambda t: t.replace("\n", "\r\n"),
     "CR": lambda t: t.replace("\n", "\r"),
@@ -88,6 +89,7 @@ def test_compressed_and_other_encodings(frame, write, read, refusal):
         ("4242,2", "Line {line} has 2 cells"),
         ("1,2,3,secret", "Line {line} has 4 cells"),
         ('1,2,"secret', "Line {line} has a double quote"),
+        ('1,"4242"5,3', "Line {line} has a double quote"),
         (",,", "Line {line} has only empty cells"),
     ],
 )
@@ -176,6 +178,11 @@ def test_chunks_and_threads_change_nothing(seed, write, read, monkeypatch):
     assert list(block.ids) == list(table["id"])
     np.testing.assert_array_equal(block.values[:, 0], table["v"])
     assert list(block.to_data()["c"].fillna("")) == list(table["c"])
+
+
+def test_a_repeated_header_of_years_is_no_record(frame, write, read):
+    text = frame[["age", "bmi"]].to_csv(header=["2019", "2020"], index_label="id")
+    assert len(read(write(at(text, 3000, "id,2019,2020")), id="id", header=1)) == len(frame)
 
 
 def test_limits(write, refusal, monkeypatch):

@@ -1,8 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from dmc_dask.errors import DmcError
-from dmc_dask.io.labelings import open_labelings
+from dmc_dask.io.labelings import open_labelings, read_labelings
 from dmc_dask.io.labels import Labelled, write_labels
 from dmc_dask.io.reading import Reading
 
@@ -33,6 +34,47 @@ def test_our_own_label_files_are_one_labeling(files, tmp_path, suffix):
     joined = open_labelings(paths, Reading(id="id"))
     assert joined.names == ["ours", "s"]
     assert joined.codes[joined.places].tolist() == [[0, 1], [1, 0], [-1, -1]]
+
+
+def test_frames_and_files_agree_on_labels_and_gaps(write, tmp_path):
+    table = pd.DataFrame(
+        {"a": ["01", None, "-9", "1"], "ID ": ["007", "NA", "1.0", "1"], "b": [1, -1, None, 1]}
+    ).assign(note="x")
+    table.to_parquet(tmp_path / "a.parquet")
+    text = write("a,ID ,b,note\n01,007,1,x\n,NA,-1.0,x\n-9,1.0,NA,x\n1,1,\uff11,x")
+    for source in (table, tmp_path / "a.parquet", text):
+        (found,) = read_labelings([source], Reading(id="id", ignore="note", missing="-9"))
+        assert found.names == ["a", "b"] and found.ids.tolist() == ["007", "NA", "1.0", "1"]
+        assert (found.codes < 0).T.tolist() == [[False, True, True, False]] * 2
+        assert (found.codes[0] == found.codes[3]).tolist() == [False, True]
+
+
+def test_a_missing_code_counts_in_an_array_file(tmp_path):
+    np.save(tmp_path / "a.npy", [[0, 5], [5, 5], [5, 0]])
+    joined = open_labelings([tmp_path / "a.npy"], Reading(missing=0))
+    assert joined.codes.tolist() == [[-1, 0], [0, 0], [0, -1]]
+
+
+def test_labels_keep_their_numbers_through_a_folder_of_large_files(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).integers(-1, 30, (40_000, 2)), columns=["s", "t"])
+    table[:30_000].to_csv(tmp_path / "1.csv", index=False)
+    table.iloc[30_000:, ::-1].to_parquet(tmp_path / "2.parquet")
+    codes = open_labelings([tmp_path], Reading()).codes
+    np.testing.assert_array_equal(codes < 0, table < 0)
+    for found, given in zip(codes.T, table.to_numpy().T, strict=True):
+        assert len(set(zip(found, given, strict=True))) == len(set(found)) == 31
+
+
+def test_a_header_of_labels_must_be_declared_and_costs_no_row(files):
+    for text in ("a,x a,y b,y", "0,1 1,1"):
+        with pytest.raises(DmcError, match="--names"):
+            open_labelings(files(a=text), Reading())
+    assert len(open_labelings(files(a="0,1 0,1 1,1 0,1"), Reading(header=1)).codes) == 3
+
+
+def test_an_object_that_nobody_labelled_keeps_its_place(files):
+    joined = open_labelings(files(a="p,q 0,0 , 1,1 , "), Reading())
+    assert joined.codes[:, 0].tolist() == [0, -1, 1, -1]
 
 
 def test_a_column_to_ignore_need_be_in_only_one_file(files):

@@ -7,6 +7,7 @@ import zarr
 
 from dmc_dask.errors import DmcError
 from dmc_dask.io import labels
+from dmc_dask.io.labelings import read_labelings
 from dmc_dask.io.labels import (
     Labelled,
     create_store,
@@ -16,7 +17,6 @@ from dmc_dask.io.labels import (
     write_labels,
 )
 from dmc_dask.io.reading import Reading
-from dmc_dask.io.tables import read_text_table
 
 IDS = np.array(["007", "=1+1", "-5", "@a", "'=b", 'x,"y"', "é"], object)
 WHOLE = Labelled(np.array([0, 2, -1, 2, 0, 0, 0]), np.linspace(0, 1, 7), IDS)
@@ -41,10 +41,17 @@ def test_streamed_labels_read_back(suffix, remote, tmp_path, monkeypatch):
         assert (found.labels.dtype, found.confidence.dtype) == (np.int32, np.float32)
     else:
         table = pd.read_csv(path) if suffix == "csv" else pd.read_parquet(path)
-        ids = read_text_table(path, Reading(id="id"))["id"].to_pylist()
+        ids = read_labelings([path], Reading(id="id"))[0].ids
         found = Labelled(table["label"], table["confidence"], ids)
     assert list(found.labels) == list(WHOLE.labels) and list(found.ids) == list(IDS)
     np.testing.assert_allclose(found.confidence, WHOLE.confidence, atol=1e-6)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_no_records_leave_only_the_headings(suffix, tmp_path):
+    write_labels(path := tmp_path / f"a.{suffix}", [part(0, 0)], id_name="key")
+    table = getattr(pd, f"read_{suffix}")(path)
+    assert table.empty and list(table) == ["key", "label", "confidence"]
 
 
 def test_ids_are_no_formulas(tmp_path):

@@ -24,11 +24,6 @@ def test_every_field_is_an_option():
     assert options >= {"--" + f.name.replace("_", "-") for f in dataclasses.fields(Reading)}
 
 
-def test_an_owner_overrules_a_coordinator():
-    owner, asked = Reading(id="a", ignore="name"), Reading(id="b", ignore="x", step="t", header=5)
-    assert owner.over(asked) == Reading(id="a", ignore=("name", "x"), step="t")
-
-
 def test_bad_choices():
     with pytest.raises(DmcError, match="--decimal"):
         Reading(decimal=";")

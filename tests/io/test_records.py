@@ -215,6 +215,8 @@ def test_workbooks(tmp_path, read, refusal):
     rows = [["Secret ward"], [], ["id", "a", "b"], ["007", 1.5, "NA"], [], [8, "2", 3]]
     for row in rows:
         book.active.append([None, *row])
+    book.active.append([None, *rows[2]])
+    book.active["B3"].font = openpyxl.styles.Font(color="FFFF0000")
     book.create_sheet("Read me")["A1"] = "Exported on Monday"
     book.save(path)
     block = read(path, id="id")
@@ -236,10 +238,11 @@ def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, refusal, monkeypat
     assert "unpacks" in refusal(tmp_path / "a.xlsx")
 
 
-def test_a_small_file_needs_no_heavy_import(write):
+@pytest.mark.parametrize(("n", "unused"), [(2, "pyarrow"), (30_000, "pyarrow.compute")])
+def test_text_is_read_without_heavy_imports(n, unused, write):
     code = (
         "import sys; from dmc_dask import Gaussian; from dmc_dask.io.records import *;"
-        "list(read_records(sys.argv[1], Gaussian(), Reading()).read());"
-        "assert not {'pandas', 'duckdb', 'pyarrow', 'fsspec', 'zarr'} & set(sys.modules)"
+        "list(read_records(sys.argv[1], Gaussian(), Reading(id='c')).read());"
+        f"assert not {{'pandas', 'fsspec', 'zarr', {unused!r}}} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, write("a,b\n1,2\n")], check=True)
+    subprocess.run([sys.executable, "-c", code, write("a,b,c\n" + "1,NA,x\n" * n)], check=True)
