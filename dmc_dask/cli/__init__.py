@@ -5,20 +5,39 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from dmc_dask import __version__
 from dmc_dask.cli import audit, cluster, consensus, demo, fit, simulate, site
 from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
 app = typer.Typer(
     help="One clustering from data that may not be pooled.",
+    epilog="Try `dmc demo` first, and `dmc COMMAND --help` for a command's options.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so records
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"dmc-dask {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     demo.demo,
     fit.fit,

@@ -1,5 +1,7 @@
 """The cluster options, and `dmc certs`."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -54,12 +56,24 @@ with_tls = opt.option_group(
 )
 
 
+@contextmanager
+def connected(access: Any, sites: Sequence[Any] = ()) -> Iterator[None]:
+    """Run on the cluster that the options name, or on an embedded one, and link to it."""
+    from dmc_dask.dataflow.cluster import connect, dashboard_link
+
+    with connect(access, sites) as client:
+        say(f"Dashboard: {dashboard_link(client)}", stderr=True)
+        yield
+
+
 def certs(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="New, or made by this command.")],
     site: Annotated[
         list[str] | None, typer.Option("--site", metavar="NAME,...", help="The sites.")
     ] = None,
-    days: Annotated[int, typer.Option(min=1, max=36_500, help="How long they are valid.")] = 365,
+    days: Annotated[
+        int, typer.Option(min=1, max=36_500, metavar="N", help="How long they are valid.")
+    ] = 365,
 ) -> None:
     """Make the certificates for a cluster with mutual TLS, or add sites to them."""
     from dmc_dask.io.certificates import AUTHORITY, write_certificates

@@ -45,9 +45,7 @@ def demo(
         for i, file in enumerate(files):
             np.savetxt(file, records[home == i], "%g", ",", header=",".join(COLUMNS), comments="")
         settings = Settings(2, Gaussian(), Gaussian())
-        run = fit_and_label(
-            as_sites(files), settings, output or f"{folder}/run", force, None, kept=bool(output)
-        )
+        run = fit_and_label(as_sites(files), settings, output or f"{folder}/run", force)
 
     models = {
         "One round, nothing pooled": run.model,
@@ -71,4 +69,6 @@ def demo(
         ["Model", "Log-likelihood", "Agreement with the diagnosis (ARI)"],
         rows,
     )
+    if output:
+        say(f"The run is in {output}; open its report.html")
     say("Next, on your own files: dmc fit a.csv b.csv c.csv -k auto -o run")

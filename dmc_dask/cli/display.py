@@ -35,16 +35,16 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]])
     from rich.table import Table
 
     cells = [[printable(cell) for cell in row] for row in rows]
-    more = f"and {len(cells) - MAX_ROWS} more" if len(cells) > MAX_ROWS else None
-    table = Table(
-        title=title, title_justify="left", title_style="bold", caption=more, box=box.SIMPLE_HEAD
-    )
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for i, name in enumerate(header):
         numeric = all(row[i][:1] in "0123456789-<" for row in cells)
         table.add_column(printable(name), justify="right" if numeric else "left", overflow="fold")
     for row in cells[:MAX_ROWS]:
         table.add_row(*row)
-    _console().print(table)
+    console = _console()
+    console.print(printable(title), style="bold")
+    console.print(table)
+    say(f" and {len(cells) - MAX_ROWS:,} more\n" if len(cells) > MAX_ROWS else "")
 
 
 @contextmanager
@@ -93,41 +93,21 @@ def announce_compilation() -> Iterator[None]:
 
 def show_run(summary: Mapping[str, Any]) -> None:
     sites = summary["sites"]
-    k, n_records = summary["n_components"], summary["records"]
-    say(f"\n{k} clusters from {n_records:,} records at {len(sites)} sites.\n")
+    clusters, n_sites = counted(summary["n_components"], "cluster"), counted(len(sites), "site")
+    say(f"\n{clusters} from {summary['records']:,} records at {n_sites}.\n")
     if curve := summary["criterion"]:
         least = min(point["bic"] for point in curve)
         rows = [(p["k"], f"{p['bic'] - least:,.0f}", "chosen" * (p["bic"] == least)) for p in curve]
         show_table("Choice of k (lower is better)", ["k", "BIC above the best", ""], rows)
     show_table(
-        "Clusters",
-        ["Label", "Share", "Records", "Stability", "What sets it apart (overall)"],
-        [
-            (
-                c["label"],
-                f"{c['weight']:.1%}",
-                f"{c['records']:,}",
-                f"{c['stability']:.2f}",
-                _traits(c),
-            )
-            for c in summary["clusters"]
-        ],
+        "Clusters (stability: 1 if every restart found it)",
+        ["Label", "Share", "Records", "Stability", "What sets it apart (overall value)"],
+        map(_cluster_row, summary["clusters"]),
     )
     show_table(
-        "Sites",
-        ["Site", "Records", "Components", "Sent", "KL", "Privacy, bits", "Main clusters"],
-        [
-            (
-                name,
-                f"{site['records']:,}",
-                site["components"],
-                f"{site['bytes_sent'] / 1000:,.1f} kB",
-                f"{site['kl']:.2f}",
-                "-" if (bits := site["privacy"]["log_privacy_bits"]) is None else f"{bits:.1f}",
-                _main_clusters(site["cluster_shares"]),
-            )
-            for name, site in sites.items()
-        ],
+        "Sites (KL: how far the result lies from the site's own model)",
+        ["Site", "Records", "Weight", "Components", "Sent", "KL", "Privacy, bits", "Main clusters"],
+        map(_site_row, sites, sites.values()),
     )
     if extra := sum(site["round_bytes"] for site in sites.values()):
         say(f"Further rounds account for {extra / 1000:,.1f} kB of what was sent.")
@@ -135,15 +115,33 @@ def show_run(summary: Mapping[str, Any]) -> None:
         say(f"Note: {note}")
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
 
 
-def _traits(cluster: Mapping[str, Any]) -> str:
-    traits = cluster["traits"][:3]
-    return ", ".join(f"{t['name']} {number(t['value'])} ({number(t['overall'])})" for t in traits)
+def _cluster_row(cluster: Mapping[str, Any]) -> tuple:
+    traits = ", ".join(
+        f"{trait['name']} {_number(trait['value'])} ({_number(trait['overall'])})"
+        for trait in cluster["traits"][:3]
+    )
+    share, stability = f"{cluster['weight']:.1%}", f"{cluster['stability']:.2f}"
+    return cluster["label"], share, f"{cluster['records']:,}", stability, traits
 
 
-def _main_clusters(shares: Sequence[float]) -> str:
-    ranked = sorted(range(len(shares)), key=lambda j: -shares[j])[:3]
-    return ", ".join(f"#{j} {shares[j]:.0%}" for j in ranked if shares[j] >= 0.005)
+def _site_row(name: str, site: Mapping[str, Any]) -> tuple:
+    bits, shares = site["privacy"]["log_privacy_bits"], site["cluster_shares"]
+    main = sorted(range(len(shares)), key=lambda j: -shares[j])[:3]
+    return (
+        name,
+        f"{site['records']:,}",
+        f"{site['weight']:.1%}",
+        site["components"],
+        f"{site['bytes_sent'] / 1000:,.1f} kB",
+        f"{site['kl']:.2f}",
+        "-" if bits is None else f"{bits:.1f}",
+        ", ".join(f"#{j} {shares[j]:.0%}" for j in main if shares[j] >= 0.005),
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"

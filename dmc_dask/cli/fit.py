@@ -1,18 +1,25 @@
 """`dmc fit` and `dmc merge`: the commands that make a run."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dmc_dask.cli import options as opt
-from dmc_dask.cli.cluster import MinSites, with_cluster
-from dmc_dask.cli.display import announce_compilation, progress_bars, say, show_run
+from dmc_dask.cli.cluster import MinSites, connected, with_cluster
+from dmc_dask.cli.display import announce_compilation, counted, progress_bars, say, show_run
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
+
+if TYPE_CHECKING:
+    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.dataflow.sites import Site
+    from dmc_dask.io.runs import Run
 
 
 @with_cluster
@@ -21,7 +28,8 @@ from dmc_dask.errors import DmcError
 @opt.with_family
 def fit(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE...", help="One file or folder per site.")
+        list[str] | None,
+        typer.Argument(metavar="FILE", help="One file or folder per site, named by its stem."),
     ] = None,
     *,
     k: opt.K,
@@ -38,9 +46,10 @@ def fit(
     privacy: Any,
     reading: Any,
 ) -> None:
-    """Fit one clustering to several sites' records, and label them in place."""
-    from dataclasses import replace
+    """Fit one clustering to several sites' records, and label them in place.
 
+    For example: dmc fit north.csv south.csv -k 5 --id patient --ignore diagnosis -o run
+    """
     from dmc_dask.dataflow.settings import Settings
 
     sites = chosen_sites(files, site, access.scheduler)
@@ -52,10 +61,13 @@ def fit(
         rounds=rounds, privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
     )  # fmt: skip
     fit_and_label(sites, settings, output, force, access)
+    say(f"The run is in {output}; open its report.html")
+    if files:
+        say(f"It has the labels as zarr. For a table: dmc label {output} FILE -o OUT.csv")
 
 
 def merge(
-    files: Annotated[list[str], typer.Argument(metavar="SITE.json...", help="From `dmc release`.")],
+    files: Annotated[list[str], typer.Argument(metavar="SITE.json", help="From `dmc release`.")],
     *,
     k: opt.K,
     output: opt.RunFolder,
@@ -88,7 +100,9 @@ def merge(
     say(f"Each site labels its records with: dmc label {output}/model.json FILE -o labels.zarr")
 
 
-def chosen_sites(files: list[str] | None, names: list[str] | None, scheduler: str | None) -> Any:
+def chosen_sites(
+    files: list[str] | None, names: list[str] | None, scheduler: str | None
+) -> "list[Site]":
     from dmc_dask.dataflow.sites import Site, as_sites
 
     if names and not scheduler:
@@ -99,9 +113,8 @@ def chosen_sites(files: list[str] | None, names: list[str] | None, scheduler: st
 
 
 def fit_and_label(
-    sites: Any, settings: Any, output: str, force: bool, access: Any, kept: bool = True
-) -> Any:
-    from dmc_dask.dataflow.cluster import connect, dashboard_link
+    sites: "list[Site]", settings: "Settings", output: str, force: bool, access: Any = None
+) -> "Run":
     from dmc_dask.dataflow.flow import Flow
     from dmc_dask.dataflow.progress import Progress
     from dmc_dask.dataflow.resume import Journal
@@ -109,8 +122,7 @@ def fit_and_label(
 
     with ExitStack() as drafting:
         folder = drafting.enter_context(run_folder(output, force))
-        with connect(access, sites) as client, open_runner() as runner:
-            say(f"Dashboard: {dashboard_link(client)}", stderr=True)
+        with connected(access, sites), open_runner() as runner:
             journal = Journal.open(output)
             if journal.resumed:
                 say("Resuming: each site repeats its release if nothing has changed.", stderr=True)
@@ -123,11 +135,9 @@ def fit_and_label(
                     drafting.close()  # only a run that is in place can do without its journal
     show_run(run.summary)
     if withheld:
-        say(f"The gate kept {withheld:,} far or empty records out of the releases.")
+        say(f"{counted(withheld, 'far or empty record')} got a label but entered no release.")
     for name, store in run.summary["remote_labels"].items():
         say(f"Site {name} keeps its labels in its own folder, as {store}")
-    if kept:
-        say(f"The run is in {output}; open its report.html")
     return run
 
 
@@ -142,7 +152,7 @@ def run_folder(output: str, force: bool) -> Iterator[Path]:
         yield folder
 
 
-def _finish(run: Any, folder: Path) -> None:
+def _finish(run: "Run", folder: Path) -> None:
     from dmc_dask.io.runs import write_run
     from dmc_dask.report.run import run_report
 
@@ -150,10 +160,8 @@ def _finish(run: Any, folder: Path) -> None:
     (folder / "report.html").write_text(run_report(run), encoding="utf-8")
 
 
-def _copy_withheld(notes: Path, run: Any, folder: Path) -> int:
+def _copy_withheld(notes: Path, run: "Run", folder: Path) -> int:
     """Whoever names the files here is their owner, and may see how many records were kept back."""
-    import json
-
     records = 0
     for name in run.summary["sites"]:
         if (note := notes / f"{name}.json").exists():

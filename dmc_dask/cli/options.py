@@ -19,7 +19,7 @@ Command = Callable[..., None]
 K = Annotated[str, typer.Option("-k", metavar="K", help="The number of clusters, or 'auto'.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an earlier result of that name.")]
 Seed = Annotated[
-    int, typer.Option("--seed", help="The same seed and records give the same result.")
+    int, typer.Option("--seed", metavar="N", help="The same seed and records give the same result.")
 ]
 RunFolder = Annotated[str, typer.Option("-o", metavar="RUN", help="The folder to create.")]
 LocalK = Annotated[
@@ -27,14 +27,23 @@ LocalK = Annotated[
     typer.Option(
         "--local-k",
         metavar="K,...",
-        help="Components per site: one number, one for each site, or 'auto'.",
+        help="Components in a site's own model: one number, or one for each site.",
     ),
 ]
-Rounds = Annotated[int, typer.Option("--rounds", help="Further exchanges of statistics.")]
+Rounds = Annotated[
+    int,
+    typer.Option(
+        "--rounds",
+        metavar="N",
+        help="Further exchanges of statistics, which bring the model closer to a pooled fit.",
+    ),
+]
 Weights = Annotated[
     list[str] | None,
     typer.Option(
-        "--weight", metavar="SITE=W,...", help="A site's importance; by default its record count."
+        "--weight",
+        metavar="SITE=W,...",
+        help="A site's importance. One without counts its records.",
     ),
 ]
 Sites = Annotated[

@@ -1,6 +1,8 @@
 """The commands that a site's owner runs."""
 
 import gc
+from dataclasses import replace
+from glob import glob
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,9 +64,9 @@ def release(
         made, withheld, balance = release_first(holding, records, *settings.requests(1))
     text = release_json(made)
     write_text(output, text, replace=force)
-    about = "about" if privacy.epsilon else "the"
+    the = "about" if privacy.epsilon else "the"
     say(
-        f"{output} describes {about} {made.n_records:,} records of site {name} by "
+        f"{output} describes {the} {made.n_records:,} records of site {name} by "
         f"{made.model.n_components} components, in {len(text.encode()) / 1000:,.1f} kB."
     )
     say(protection(privacy))
@@ -140,7 +142,9 @@ def worker(
         Path | None,
         typer.Option(metavar="DIR", help="Where labels and logs stay; by default ./NAME.dmc."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="By default, one per core.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default, one per core.")
+    ] = None,
     max_releases: Annotated[
         int,
         typer.Option(
@@ -170,10 +174,10 @@ def worker(
     privacy: Any,
     reading: Any,
 ) -> None:
-    """Start a site's Dask worker. Its privacy options are a floor that no coordinator can lower."""
-    from dataclasses import replace
-    from glob import glob
+    """Start a site's Dask worker.
 
+    Its privacy options are a floor that no coordinator can lower.
+    """
     from dmc_dask.dataflow.sites import Holding, Site
     from dmc_dask.dataflow.worker import serve
     from dmc_dask.io.atomic import absolute, is_url

@@ -52,7 +52,7 @@ class Attendance:
             self.missing |= faults
             self.progress.board.lost(faults)
             if faults and sum(site.name not in self.missing for site in sites) < needed:
-                raise SiteError(self._shortfall())
+                raise SiteError(self._shortfall(len(sites)))
 
         miss(self.runner.faults([site for site in sites if site.name not in self.missing]))
         asked = [site for site in sites if site.name not in self.missing]
@@ -71,10 +71,12 @@ class Attendance:
                 step()
         return {site.name: answers[site.name] for site in asked if site.name in answers}
 
-    def _shortfall(self) -> str:
+    def _shortfall(self, n_sites: int) -> str:
         lines = [f"Site {name!r}: {cause}" for name, cause in self.missing.items()]
         if len(lines) > _NAMED:
             lines[_NAMED:] = [f"{len(lines) - _NAMED} more sites have failed."]
         if self.min_sites:
-            return "\n".join([*lines, f"That leaves fewer than --min-sites {self.min_sites}."])
-        return "\n".join([*lines, "To go on without some sites, give --min-sites."])
+            lines.append(f"That leaves fewer than --min-sites {self.min_sites}.")
+        elif len(self.missing) < n_sites:
+            lines.append("To go on without some sites, give --min-sites (min_sites in Python).")
+        return "\n".join(lines)

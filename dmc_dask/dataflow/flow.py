@@ -74,7 +74,7 @@ class Flow:
             site.name: replace(request, fitted=site.model)
             for site, request in zip(sites, self.settings.requests(len(sites)), strict=True)
         }
-        notes = self.journal and self.journal.withheld
+        notes = self.journal.withheld if self.journal else None
         answers = self.attendance.ask(
             "Fitting at the sites", "fit-site", sites, self._resumable(release_task),
             lambda site: (requests[site.name], notes),
@@ -103,7 +103,8 @@ class Flow:
 
     def _label(self, sites: Sequence[Site], model: Model, folder: Path) -> dict[str, str]:
         """Returns where the remote sites keep their labels; the others' are in `folder`."""
-        stores = label(self.attendance, model, sites, folder, self.journal and self.journal.run)
+        run = self.journal.run if self.journal else None
+        stores = label(self.attendance, model, sites, folder, run)
         for site in sites:
             if site.data is None or site.name not in stores:
                 continue
@@ -156,6 +157,5 @@ def _continued(
     zeros = 0 * answers[0].counts
     nothing = (zeros, answers[0].statistics.scaled(zeros))
     exact = not any(answer.privacy.gated or answer.privacy.epsilon for answer in answers)
-    return continue_em(
-        model, [(report, *given.get(name, nothing)) for name, report in reports.items()], exact
-    )
+    each: list[Any] = [(report, *given.get(name, nothing)) for name, report in reports.items()]
+    return continue_em(model, each, exact)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -11,14 +12,17 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.dataflow.settings import check_count, check_family
-from dmc_dask.errors import DataError, DmcWarning
+from dmc_dask.dataflow.sites import is_path
+from dmc_dask.errors import DataError, DmcError, DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block
+from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.families.convert import as_block
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.formats import model_json
+from dmc_dask.io.reading import Reading
+from dmc_dask.io.records import read_records
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic
 from dmc_dask.mixture.starts import stream
@@ -103,25 +107,39 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         return self.model_
 
+    def _reading(self) -> Reading:
+        return Reading()
+
     def _records(self, X: Any) -> Block:
-        model = self.model_
-        X = checked(X, model.family)
-        by_position = not (
-            model.family.sequential or (model.schema.named and hasattr(X, "columns"))
-        )
-        if by_position and len(getattr(X, "shape", ())) == 2 and X.shape[1] != self.n_features_in_:
+        model, reading = self.model_, self._reading()
+        is_table = getattr(X, "ndim", 0) == 2
+        if is_path(X) or (is_table and (reading.missing or reading.sequence)):
+            reading = dataclasses.replace(reading, id=None)
+            block = concatenate(list(read_records(X, model.family, reading, model.schema).read()))
+        else:
+            X = checked(X, model.family)
+            self._check_width(X)
+            block = as_block(X, model.family, model.schema)
+        if absent := model.schema.missing_from(block.schema):
+            names = ", ".join(map(repr, absent))
+            warn(f"The records lack {names}, so the result rests on the other columns.", depth=2)
+        return block
+
+    def _check_width(self, X: Any) -> None:
+        """Where columns are matched by position; in the words that scikit-learn expects."""
+        if self.model_.family.sequential or (self.model_.schema.named and hasattr(X, "columns")):
+            return
+        if getattr(X, "ndim", 0) == 2 and X.shape[1] != self.n_features_in_:
             raise DataError(
                 f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        block = as_block(X, model.family, model.schema)
-        if absent := model.schema.missing_from(block.schema):
-            warn(f"The records lack {', '.join(map(repr, absent))}, which is marginalised.")
-        return block
 
 
 def checked(X: Any, family: Family) -> Any:
     """Plain arrays get scikit-learn's checks and messages; anything richer gets our own."""
+    if is_path(X):
+        raise DmcError("Mixture fits records in memory. To fit files, use DistributedMixture.")
     if family.sequential or hasattr(X, "columns") or hasattr(family, "categorical"):
         return X
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
@@ -129,5 +147,6 @@ def checked(X: Any, family: Family) -> Any:
     return check_array(X, accept_sparse=family.allows_sparse and "csr", ensure_all_finite=False)
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, DmcWarning, stacklevel=3)
+def warn(message: str, depth: int = 1) -> None:
+    """depth: how many of our calls lie between the user's and this one."""
+    warnings.warn(message, DmcWarning, stacklevel=2 + depth)

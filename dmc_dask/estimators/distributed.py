@@ -100,7 +100,7 @@ class DistributedMixture(BaseMixture):
             seed=as_seed(self.random_state),
             n_init=self.n_init,
             init=self.init,
-            reading=self.reading or Reading(),
+            reading=self._reading(),
             min_sites=self.min_sites,
         )
         with open_runner(self.timeout) as runner, Progress().on_dashboard("Fit") as progress:
@@ -108,7 +108,7 @@ class DistributedMixture(BaseMixture):
         self._adopt(run.model, settings.seed)
         self.mean_model_, self.summary_ = run.mean_model, run.summary
         self.releases_, self.round_releases_ = run.releases, run.round_releases
-        self.n_iter_ = len(run.summary["convergence"])
+        self.n_iter_, self.converged_ = len(run.summary["convergence"]), run.summary["converged"]
         for note in run.summary["notes"]:
             warn(note)
         return self
@@ -121,6 +121,9 @@ class DistributedMixture(BaseMixture):
             self._fitted(), self.mean_model_, self.releases_, self.round_releases_, self.summary_
         )
         write_text(path, run_report(run), replace=replace)
+
+    def _reading(self) -> Reading:
+        return self.reading or Reading()
 
     def _result_html(self) -> str | None:
         from dmc_dask.report.notebook import show_run
@@ -138,7 +141,7 @@ class DistributedMixture(BaseMixture):
                 check_target(f"{folder}/{site.name}.zarr")
         with open_runner(self.timeout) as runner, Progress().on_dashboard("Labels") as progress:
             needed = self.min_sites and min(self.min_sites, len(sites))
-            attendance = Attendance(runner, progress, self.reading or Reading(), needed)
+            attendance = Attendance(runner, progress, self._reading(), needed)
             stores = label(attendance, model, sites, folder)
         for name, cause in attendance.missing.items():
             warn(f"Site {name!r} has no labels. {cause}")

@@ -108,9 +108,8 @@ def test_a_mistake_at_one_site_does_not_wait_for_another(processes):
     begun.wait()
     raise owner.DmcError("A mistake.")
 begun = threading.Event()"""
-    assert (
-        "A mistake" in patched(processes, "site_tasks.release_first", statement, *FIT, "r").fails()
-    )
+    run = patched(processes, "site_tasks.release_first", statement, *FIT, "run")
+    assert "A mistake" in run.fails()
 
 
 @pytest.mark.slow

@@ -123,6 +123,18 @@ def test_sites_draw_their_own_noise(blobs):
     assert not np.isin(first.model.components.means, second.model.components.means).any()
 
 
+def test_predict_reads_records_as_fit_did(blobs, tmp_path):
+    frame = pd.DataFrame(blobs[0], columns=["a", "b"])
+    frame.iloc[-10:, 0] = frame.iloc[50] = np.nan
+    coded = frame.fillna(-999)
+    coded.to_csv(tmp_path / "coded.csv", index=False)
+    fitted = DistributedMixture(2, reading=Reading(missing=-999)).fit([coded])
+    for records in coded, coded.to_numpy(), tmp_path / "coded.csv":
+        np.testing.assert_allclose(
+            fitted.score_samples(records), fitted.model_.score_samples(frame)
+        )
+
+
 def test_mistakes_are_named(blobs):
     frame = pd.DataFrame(blobs[0], columns=["a", "b"])
     with pytest.raises(DmcError, match="do not match"):
@@ -131,6 +143,10 @@ def test_mistakes_are_named(blobs):
         DistributedMixture(2).fit([Site("a", frame), Site("A", frame)])
     with pytest.raises(DmcError, match="one entry per site"):
         DistributedMixture(2).fit(frame)
+    with pytest.raises(DmcError, match=r"Site\(name, data\)"):
+        DistributedMixture(2).fit({"north": frame})
+    with pytest.raises(DmcError, match="must be a Reading"):
+        DistributedMixture(2, reading={"ignore": "a"}).fit([frame])
     with pytest.raises(DmcError, match="lable"):
         DistributedMixture(2, reading=Reading(ignore="lable")).fit([frame, frame])
     with pytest.raises(DmcError, match="cannot name a site"):
