@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Annotated, Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
@@ -15,7 +17,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family, family_named
 from dmc_dask.families.schema import Schema, column_key
-from dmc_dask.io.atomic import Location, absolute, filesystem, is_url, reaching
+from dmc_dask.io.atomic import Location, absolute, filesystem, holds, is_url, reaching
 from dmc_dask.io.files import read_up_to
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
@@ -95,7 +97,24 @@ def _release_fields(release: Release | RoundRelease) -> dict[str, Any]:
 
 
 def read_model(path: Location) -> Model:
-    return _read(path, _ModelFile, "model", _model)
+    """From its file, or from the folder of its run."""
+    return _read(_model_file(path), _ModelFile, "model", _model)
+
+
+def missing_codes(path: Location) -> tuple[str, ...]:
+    """The --missing of the run to which a model belongs; none if the model stands alone."""
+    file = _model_file(path)
+    if os.path.basename(file) == "model.json":
+        with suppress(DmcError, OSError, LookupError, TypeError):
+            summary = _document(file.removesuffix("model.json") + "summary.json", "run")
+            return tuple(map(str, summary["settings"]["reading"]["missing"]))
+    return ()
+
+
+def _model_file(path: Location) -> str:
+    path = os.fspath(path)
+    is_run = ".json" not in os.path.basename(path) and holds(path, "model.json")
+    return f"{path.rstrip('/')}/model.json" if is_run else path
 
 
 def read_release(path: Location) -> Release:

@@ -59,7 +59,7 @@ def test_unlabelled_objects_are_reported(dmc, tmp_path):
     (tmp_path / "in.csv").write_text("id,a,b\n007,x,1\n7,x,1\n8,y,2\n9,,-1\n")
     assert "1 of 4 objects" in dmc("consensus in.csv --id id -k auto -o out.csv")
     rows = (tmp_path / "out.csv").read_text().split()
-    assert rows == ["id,label,confidence", "007,0,1.0", "7,0,1.0", "8,1,1.0", "9,-1,0.0"]
+    assert rows == ["id,label,confidence", "007,0,1", "7,0,1", "8,1,1", "9,-1,0"]
 
 
 def test_zarr_to_zarr_and_force(dmc):

@@ -8,7 +8,8 @@ import pytest
 
 from dmc_dask.errors import DmcError
 from dmc_dask.io import formats
-from dmc_dask.io.formats import model_json, read_release, release_json
+from dmc_dask.io.atomic import write_text
+from dmc_dask.io.formats import missing_codes, model_json, read_model, read_release, release_json
 from dmc_dask.mixture.merge import Bundles
 from tests.makers import MAKERS, make_case
 from tests.privacy.releasing import release
@@ -63,6 +64,19 @@ def test_a_release_survives_its_file_exactly(name, tmp_path):
 )
 def test_what_is_no_release(tmp_path, text, cause):
     assert cause in refusal(tmp_path, text)
+
+
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_a_run_gives_its_model_and_missing_codes(scheme, tmp_path):
+    case, run = make_case("gaussian-full", 150), f"{scheme}{tmp_path}/run"
+    text = model_json(release(case.data, case.family, local=2).model)
+    for name in ("model", "other"):
+        write_text(f"{run}/{name}.json", text)
+    assert model_json(read_model(run)) == text and missing_codes(run) == ()
+    summary = {"format": "dmc-run", "version": 1, "settings": {"reading": {"missing": ["a=0"]}}}
+    write_text(f"{run}/summary.json", json.dumps(summary))
+    assert missing_codes(run + "/") == missing_codes(f"{run}/model.json") == ("a=0",)
+    assert missing_codes(f"{run}/other.json") == ()
 
 
 def test_a_cut_file_a_model_and_an_oversized_file(tmp_path):
