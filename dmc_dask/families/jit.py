@@ -25,4 +25,5 @@ def kernel(function: F) -> F:
 
 def plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
     """The array in the one form for which kernels are compiled: C-ordered and writable."""
-    return np.require(array, dtype, ["C", "W"])
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.flags.writeable else array.copy()

@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, DmcError, Mixture, VonMisesFisher, load
 from dmc_dask.families.convert import as_block
-from dmc_dask.families.vmf import bessel, products, rows
+from dmc_dask.families.vmf import annealing, bessel, products, rows
 from dmc_dask.families.vmf.sampling import draw
 from tests.makers import make_case, split
 
@@ -84,6 +84,9 @@ def test_the_products_match_numpy(form, n, d, k):
     expected = (X @ vectors.T * scales + offsets).T
     np.testing.assert_allclose(products.project(block, vectors, scales, offsets), expected)
     np.testing.assert_allclose(products.weighted_sums(block, shares), shares @ X, atol=1e-12)
+    groups = rng.integers(k, size=n)
+    sums = rows.group_sums(block.reweighted(shares[0]), groups, k)
+    np.testing.assert_allclose(sums, np.eye(k)[groups].T * shares[0] @ X, atol=1e-12)
     by_term = np.asfortranarray(vectors)
     np.testing.assert_allclose(rows.row_lengths(by_term), np.linalg.norm(vectors, axis=1))
     np.testing.assert_allclose(rows.scale_rows(by_term, scales), vectors * scales[:, None])
@@ -131,6 +134,35 @@ def test_different_concentrations_are_recovered(d, kappas):
         np.testing.assert_allclose(np.sort(fitted.model_.components.concentrations), kappas, 0.15)
     shared = Mixture(3, VonMisesFisher(concentration="shared")).fit(X)
     assert np.ptp(shared.model_.components.concentrations) == 0
+
+
+def test_groups_are_joined_as_by_comparing_all_pairs():
+    X = normalize(np.random.default_rng(0).normal(size=(120, 6)) + 1)
+    nearest = (X @ X[:30].T).argmax(axis=1)
+    groups = [X[nearest == j] for j in range(30)]
+
+    def length(members):
+        return np.sqrt(max((members.sum(axis=0) ** 2).sum() - len(members), 0))
+
+    while len(groups) > 4:
+        pairs = {
+            (a, b): np.vstack([groups[a], groups[b]]) for b in range(len(groups)) for a in range(b)
+        }
+        a, b = min(
+            pairs, key=lambda p: length(groups[p[0]]) + length(groups[p[1]]) - length(pairs[p])
+        )
+        groups[a] = pairs[a, b]
+        del groups[b]
+    found = annealing._join(as_block(X, FAMILY), X[:30], 4)
+    expected = [members.sum(axis=0) for members in groups]
+    np.testing.assert_allclose(np.sort(found, axis=0), np.sort(expected, axis=0))
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+def test_a_few_documents_with_rare_terms_are_sorted(shared):
+    topics = np.arange(9) % 3
+    X = np.hstack([np.eye(3)[topics].repeat(10, axis=1), np.eye(9), np.full((9, 1), shared)])
+    assert adjusted_rand_score(topics, Mixture(3, FAMILY).fit_predict(csr_array(X))) == 1
 
 
 def test_small_clusters_are_found_in_many_dimensions():

@@ -95,6 +95,20 @@ def test_subtracting_two_releases_does_not_give_the_record(form, kind):
     assert np.mean(list(cosines(Privacy.off()))) > 0.9
 
 
+def test_subtraction_gives_little_where_many_columns_vary_together():
+    rng = np.random.default_rng(0)
+    n, d = 60, 400
+    axes, exact, found = normalize(rng.normal(size=(3, d))), [], []
+    for _ in range(40):
+        traits = 0.25 * rng.normal(size=(n, 2))
+        X = normalize(axes[0] + traits @ axes[1:] + 0.02 * rng.normal(size=(n, d)))
+        whole, rest = (released(own, 1).components.means[0] for own in (X, X[1:]))
+        exact.extend(axes[1:] @ (X[0] - X.mean(axis=0)))
+        found.extend(axes[1:] @ (whole - rest) * n)
+    # One standard error on each release gives about 11; independent columns would give 1.
+    assert np.std(np.subtract(found, exact)) > 5 * np.std(exact)
+
+
 @pytest.mark.parametrize("kappa", [50, 1e6])
 def test_a_direction_gets_about_one_standard_error_of_noise(kappa):
     X = draw(np.eye(1, 200), np.array([kappa]), np.zeros(500, int), np.random.default_rng(0))

@@ -8,70 +8,104 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.posterior import one_hot, posterior
-from dmc_dask.families.vmf.products import Rows, project, weighted_sums
-from dmc_dask.families.vmf.rows import row_lengths, squared_lengths
+from dmc_dask.families.posterior import winners
+from dmc_dask.families.vmf import rows
+from dmc_dask.families.vmf.products import Rows, expect, project, weighted_sums
 
 # The spread of a record's log densities over the components, at each step.
 _COOLING = np.geomspace(1.3, 4, 25)
-_SETTLING = np.geomspace(3, 6, 8)
-_HARD = np.full(2, 100.0)
+_SETTLING = np.geomspace(3, 6, 7)
+_HARD = np.full(1, 100.0)
 _SURPLUS = 2  # groups found for each one wanted
 _RESCUES = 2
+_HOLDERS = 5
+_LEAST_COOLED = 2000  # records
+_PROBED = 128  # records on which the spread is measured
 
 
 def anneal(sample: Rows, k: int, rng: np.random.Generator) -> np.ndarray:
     """Groups 0, 1, ..., at most k of them."""
     if k == 1:
         return np.zeros(len(sample), np.intp)
-    shares = rng.random((_SURPLUS * k, len(sample)))
-    groups = _join(sample, _harden(sample, shares, _COOLING), k)
+    # With a record per column, a group's direction is clear. Small clusters are rescued later.
+    most = max(_LEAST_COOLED, _SURPLUS * k * len(sample.schema.columns))
+    # A rare term mostly ties a record to the group that it is already in.
+    some = sample = rows.common_columns(sample, min(_HOLDERS, len(sample) // (4 * k) + 1))
+    if len(sample) > most:
+        some = sample[np.sort(rng.choice(len(sample), most, replace=False))]
+    sums = weighted_sums(some, rng.random((_SURPLUS * k, len(some))) * some.record_weights())
+    sums = _join(sample, _harden(some, sums, _COOLING, rng), k)
     for _ in range(_RESCUES):
-        groups = _join(sample, _harden(sample, _reseeded(sample, groups, k, rng), _HARD), k)
-    return _harden(sample, one_hot(groups, groups.max() + 1), _SETTLING)
+        sums = np.vstack([sums, _seeds(sample, sums, k, rng)])
+        sums = _join(sample, _harden(sample, sums, _HARD, rng), k)
+    return _nearest(sample, _harden(sample, sums, _SETTLING, rng))
 
 
-def _reseeded(sample: Rows, groups: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    """Shares for the groups, and for up to k new ones of a single badly fitted record each.
+def _harden(
+    sample: Rows, sums: np.ndarray, spreads: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """The groups' sums after some EM steps, each with the concentration that gives its spread."""
+    probe = sample[rng.permutation(len(sample))[:_PROBED]]
+    zeros = np.zeros(len(sums))
+    for spread in spreads:
+        scales = _inverse_lengths(sums)
+        deviation = np.sqrt(project(probe, sums, scales, zeros).var(axis=0).mean())
+        sums = expect(sample, sums, scales * spread / max(deviation, 1e-12), zeros)[2]
+    return sums
+
+
+def _seeds(sample: Rows, sums: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
+    """k records that the groups fit badly.
 
     Annealing spends its groups on the large clusters, and may pass over a small one.
     """
-    shares = one_hot(groups, groups.max() + 1)
-    cosines = _cosines(sample, shares).max(axis=0)
+    cosines = _cosines(sample, sums).max(axis=0)
     shortfalls = np.maximum(np.median(cosines) - cosines, 0)
     odds = sample.record_weights() * shortfalls**4
-    seeds = np.argsort(-odds / rng.exponential(size=len(odds)))[:k]
-    return np.vstack([shares, seeds[:, None] == np.arange(len(sample))])
+    chosen = np.argsort(-odds / rng.exponential(size=len(odds)))[:k]
+    return rows.group_sums(sample[chosen], np.arange(k), k)
 
 
-def _cosines(sample: Rows, shares: np.ndarray) -> np.ndarray:
-    sums = weighted_sums(sample, shares * sample.record_weights())
-    return project(sample, sums, 1 / np.maximum(row_lengths(sums), 1e-300), np.zeros(len(sums)))
+def _inverse_lengths(sums: np.ndarray) -> np.ndarray:
+    return 1 / np.maximum(rows.row_lengths(sums), 1e-200)
 
 
-def _harden(sample: Rows, shares: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    for spread in spreads:
-        shares = _cosines(sample, shares)
-        shares -= shares.mean(axis=0)
-        shares *= spread / max(np.sqrt(np.vdot(shares, shares) / shares.size), 1e-12)
-        posterior(shares, np.zeros(len(shares)))
-    return np.unique(shares.argmax(axis=0), return_inverse=True)[1]
+def _cosines(sample: Rows, sums: np.ndarray) -> np.ndarray:
+    return project(sample, sums, _inverse_lengths(sums), np.zeros(len(sums)))
 
 
-def _join(sample: Rows, groups: np.ndarray, k: int) -> np.ndarray:
-    """Join, until k are left, the two groups whose sums lose the least length by it."""
-    weights = sample.record_weights()
-    sums = weighted_sums(sample, one_hot(groups, groups.max() + 1) * weights)
+def _nearest(sample: Rows, sums: np.ndarray) -> np.ndarray:
+    """Each record's group, numbered without gaps."""
+    return np.unique(winners(_cosines(sample, sums), np.zeros(len(sums))), return_inverse=True)[1]
+
+
+def _join(sample: Rows, sums: np.ndarray, k: int) -> np.ndarray:
+    """Sort the records among the sums, and join groups until k are left. Returns their sums."""
+    groups = _nearest(sample, sums)
+    sums = rows.group_sums(sample, groups, groups.max() + 1)
     # Without each record's product with itself, which would reward splitting mere noise.
-    products = sums @ sums.T - np.diag(np.bincount(groups, weights**2 * squared_lengths(sample)))
-    while len(products) > k:
-        own = np.maximum(products.diagonal(), 0)
-        joined = np.sqrt(np.maximum(np.add.outer(own, own) + 2 * products, 0))
-        losses = np.add.outer(np.sqrt(own), np.sqrt(own)) - joined
-        np.fill_diagonal(losses, np.inf)
-        a, b = sorted(divmod(int(losses.argmin()), len(losses)))
+    selves = np.bincount(groups, sample.record_weights() ** 2 * rows.squared_lengths(sample))
+    products, alive = sums @ sums.T - np.diag(selves), np.ones(len(sums), bool)
+    partners, least = _cheapest(products, alive, np.arange(len(sums)))
+    for _ in range(len(sums) - k):
+        a = least.argmin()
+        b = partners[a]
+        sums[a] += sums[b]
         products[a] += products[b]
         products[:, a] += products[:, b]
-        products = np.delete(np.delete(products, b, axis=0), b, axis=1)
-        groups = np.where(groups == b, a, groups - (groups > b))
-    return groups
+        alive[b], least[b] = False, np.inf
+        # Any other pair that has changed holds a, and is found from there.
+        stale = np.flatnonzero(alive & ((partners == a) | (partners == b)))
+        partners[stale], least[stale] = _cheapest(products, alive, stale)
+    return sums[alive]
+
+
+def _cheapest(
+    products: np.ndarray, alive: np.ndarray, some: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For some groups, the partner with which their sums lose the least length, and that loss."""
+    own = np.maximum(products.diagonal(), 0)
+    joined = np.sqrt(np.maximum(own[some, None] + own + 2 * products[some], 0))
+    losses = np.where(alive, np.sqrt(own[some, None]) + np.sqrt(own) - joined, np.inf)
+    losses[np.arange(len(some)), some] = np.inf
+    return losses.argmin(axis=1), losses.min(axis=1)

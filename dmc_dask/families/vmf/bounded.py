@@ -9,11 +9,10 @@ import numpy as np
 
 from dmc_dask.families.blocks import Table
 from dmc_dask.families.bounded import SENSITIVITY, BoundedSums
-from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import rows
 from dmc_dask.families.vmf.parameters import Resultants, VmfComponents
-from dmc_dask.families.vmf.products import Rows, weighted_sums
+from dmc_dask.families.vmf.products import Rows
 
 if TYPE_CHECKING:
     from dmc_dask.families.vmf.family import VonMisesFisher
@@ -27,15 +26,7 @@ class BoundedResultants(BoundedSums[Rows, VmfComponents]):
     family: VonMisesFisher
 
     def first(self, schema: Schema, limits: np.ndarray | None, sparse: bool) -> VmfComponents:
-        d = len(schema.columns)
-        return VmfComponents(
-            directions=np.eye(1, d),
-            concentrations=np.zeros(1),
-            frequencies=np.zeros(d),
-            smoothing=np.array(0.0),
-            rare=np.zeros(d),
-            text=np.array(float(sparse)),
-        )
+        return VmfComponents.uniform(len(schema.columns), text=sparse)
 
     def prepare(self, block: Rows, limits: np.ndarray | None) -> Rows:
         if isinstance(block, Table):  # refusing a missing cell would tell that there is one
@@ -47,9 +38,9 @@ class BoundedResultants(BoundedSums[Rows, VmfComponents]):
         # Squares of tiny cells lose digits, so the first scaling may have missed length 1.
         block = rows.unit_length(block)
         whole = rows.with_cells(block, np.trunc(rows.cells(block) * _B * SENSITIVITY))
-        members = one_hot(groups, len(components)) * (block.record_weights() > 0)
-        counts = members.sum(axis=1) * int(_A * SENSITIVITY)
-        return np.column_stack([counts, weighted_sums(whole, members)]).astype(np.int64)
+        whole, k = replace(whole, weights=(block.record_weights() > 0) * 1.0), len(components)
+        counts = np.bincount(groups, whole.weights, k) * int(_A * SENSITIVITY)
+        return np.column_stack([counts, rows.group_sums(whole, groups, k)]).astype(np.int64)
 
     def counts(self, sums: np.ndarray, noise: float) -> tuple[np.ndarray, float]:
         return sums[:, 0] / _A, noise / _A

@@ -17,8 +17,8 @@ from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import bessel, protection, rows, sampling
 from dmc_dask.families.vmf.annealing import anneal
 from dmc_dask.families.vmf.bounded import BoundedResultants
-from dmc_dask.families.vmf.parameters import Resultants, SquaredResultants, VmfComponents
-from dmc_dask.families.vmf.products import Rows, expect_dense, project, weighted_sums
+from dmc_dask.families.vmf.parameters import GroupSums, Resultants, VmfComponents
+from dmc_dask.families.vmf.products import Rows, expect, project, weighted_sums
 
 CONCENTRATIONS = ("auto", "shared", "separate")
 _TEXT_DENSITY = 0.25  # records with a smaller share of non-zero cells are taken for text
@@ -56,7 +56,12 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
             components.is_text if self.concentration == "auto" else self.concentration == "shared"
         )
 
+    def has_terms(self, components: VmfComponents) -> bool:
+        return components.is_text
+
     def prepare(self, components: VmfComponents, block: Rows) -> Rows:
+        if components.is_text and isinstance(block, Table) and not block.complete:
+            block = rows.with_cells(block, np.nan_to_num(block.values))  # terms that it lacks
         if self.tfidf or components.rare.any():
             factors = (1 - components.rare) * (components.idf if self.tfidf else 1)
             block = rows.scale_columns(block, factors)
@@ -68,14 +73,11 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
             sample = sample[count_votes(sample.fingerprints()) > 0]
         holders, n = rows.holders(sample), len(sample)
         rare, d = holders < min_support, len(holders)
-        # EM reads only the shared arrays of a base, so its one component is the uniform density.
-        return VmfComponents(
-            directions=np.eye(1, d),
-            concentrations=np.zeros(1),
+        return replace(
+            VmfComponents.uniform(d, text=d > _FEW_COLUMNS and holders.mean() < _TEXT_DENSITY * n),
             frequencies=holders * ~rare * (self.tfidf / n),
             smoothing=np.array(self.tfidf / n),
             rare=rare.astype(float),
-            text=np.array(float(d > _FEW_COLUMNS and holders.mean() < _TEXT_DENSITY * n)),
         )
 
     def inherit(self, released: VmfComponents, weights: np.ndarray, virtual: Rows) -> VmfComponents:
@@ -90,13 +92,12 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         else:
             points = project(sample, np.eye(d), np.ones(d), np.zeros(d)).T
             groups = kmeans(points, sample.record_weights(), k, rng)
-        shares = one_hot(groups, groups.max() + 1) * sample.record_weights()
-        counts = shares.sum(axis=1)
-        return counts, self.maximise(base, counts, self.statistics(base, sample, shares))
+        counts = np.bincount(groups, sample.record_weights())
+        sums = rows.group_sums(sample, groups, len(counts))
+        return counts, self.maximise(base, counts, Resultants(sums))
 
     def log_density(self, components: VmfComponents, block: Rows) -> np.ndarray:
-        sparse = isinstance(block, SparseRows)
-        directions = components.directions_by_term if sparse else components.directions
+        directions = components.directions_for(block)
         scores = project(block, directions, components.concentrations, components.log_normalisers)
         if block.weights is not None:
             scores[:, block.weights == 0] = 0  # an empty row keeps the prior weights
@@ -108,12 +109,11 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
     def expect(
         self, components: VmfComponents, log_weights: np.ndarray, block: Rows
     ) -> tuple[np.ndarray, float, Resultants]:
-        if isinstance(block, SparseRows):
-            return super().expect(components, log_weights, block)
-        offsets = components.log_normalisers + log_weights
-        counts, log_likelihood, sums = expect_dense(
-            block, components.directions, components.concentrations, offsets
+        directions, offsets = (
+            components.directions_for(block),
+            components.log_normalisers + log_weights,
         )
+        counts, log_likelihood, sums = expect(block, directions, components.concentrations, offsets)
         return counts, log_likelihood, Resultants(sums)
 
     def maximise(
@@ -202,8 +202,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         lowest = np.array([fences(own[groups == j], support, 1.0)[0] for j in range(k)])
         allowed = None
         if isinstance(sample, Table) and not sample.values.all():
-            near = one_hot(groups, k) * (own >= lowest[groups])
-            holders = near @ (sample.values != 0)
+            holders = one_hot(groups, k) * (own >= lowest[groups]) @ (sample.values != 0)
             allowed = (holders >= support.component) & (holders.sum(axis=0) >= support.site)
 
         def screen(block: Rows, groups: np.ndarray, own: np.ndarray) -> Rows:
@@ -215,10 +214,8 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
 
     def group_statistics(
         self, components: VmfComponents, block: Rows, groups: np.ndarray
-    ) -> SquaredResultants:
-        shares = one_hot(groups, len(components)) * block.record_weights()
-        squared = rows.with_cells(block, rows.cells(block) ** 2)
-        return SquaredResultants(weighted_sums(block, shares), weighted_sums(squared, shares))
+    ) -> GroupSums:
+        return protection.gather(block, groups, len(components), components.is_text)
 
     def protect(
         self,
@@ -227,7 +224,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         statistics: Resultants,
         rng: np.random.Generator,
     ) -> Resultants:
-        assert isinstance(statistics, SquaredResultants)
+        assert isinstance(statistics, GroupSums)
         means = protection.blur(counts, statistics, components.is_text, rng)
         return Resultants(means * counts[:, None])
 

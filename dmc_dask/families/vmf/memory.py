@@ -1,4 +1,4 @@
-"""Arrays as the kernels want them, and a hint to the cache."""
+"""Arrays that start on a cache line, and a hint to the cache."""
 
 import math
 from typing import Any
@@ -8,10 +8,6 @@ from llvmlite import ir
 from numba import types
 
 from dmc_dask.families.simd import LANES, intrinsic
-
-
-def plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
-    return np.require(array, dtype, ["C", "W"])
 
 
 def aligned(*shape: int) -> np.ndarray:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics, axes
+from dmc_dask.families.blocks import Block, SparseRows
+from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import bessel
 from dmc_dask.families.vmf.memory import filled, is_aligned
 
@@ -20,10 +23,16 @@ class Resultants(Statistics):
 
 
 @dataclass(frozen=True, eq=False)
-class SquaredResultants(Resultants):
-    """With the sums of squared cells, from which the gate sizes its noise. They never leave."""
+class GroupSums(Resultants):
+    """With what the gate needs to size its noise, which never leaves.
+
+    squares: the sums of squared cells.
+    parts, sizes: the sums and the weights of random parts of each group.
+    """
 
     squares: np.ndarray = axes("component", "column")
+    parts: np.ndarray = axes("component", "part", "column")
+    sizes: np.ndarray = axes("component", "part")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +52,26 @@ class VmfComponents(Components):
     rare: np.ndarray = axes("column")
     text: np.ndarray = axes()
 
+    @classmethod
+    def uniform(cls, d: int, text: bool) -> Self:
+        """One component without a concentration: a base, of which EM reads the shared arrays."""
+        return cls(
+            directions=np.eye(1, d),
+            concentrations=np.zeros(1),
+            frequencies=np.zeros(d),
+            smoothing=np.array(0.0),
+            rare=np.zeros(d),
+            text=np.array(float(text)),
+        )
+
+    def conform(self, source: Schema, target: Schema) -> Self:
+        """With other terms the sphere has other dimensions, but the mean records stay."""
+        laid_out = super().conform(source, target)
+        if laid_out.n_columns == self.n_columns:
+            return laid_out
+        lengths = bessel.mean_length(self.n_columns, self.concentrations)
+        return replace(laid_out, concentrations=bessel.concentration(laid_out.n_columns, lengths))
+
     @property
     def n_columns(self) -> int:
         return self.directions.shape[1]
@@ -60,9 +89,12 @@ class VmfComponents(Components):
     def log_normalisers(self) -> np.ndarray:
         return bessel.log_normaliser(self.n_columns, self.concentrations)
 
+    def directions_for(self, block: Block) -> np.ndarray:
+        """The directions, lying in memory as the kernels for such rows read them."""
+        return self._by_term if isinstance(block, SparseRows) else self.directions
+
     @cached_property
-    def directions_by_term(self) -> np.ndarray:
-        """The directions, lying in memory as the kernels for sparse rows read them."""
+    def _by_term(self) -> np.ndarray:
         if self.directions.flags.f_contiguous and is_aligned(self.directions):
             return self.directions
         return filled(self.directions.T, self.n_columns, len(self)).T

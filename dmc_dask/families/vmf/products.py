@@ -9,8 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from dmc_dask.families.blocks import SparseRows, Table
+from dmc_dask.families.jit import plain
+from dmc_dask.families.posterior import posterior
 from dmc_dask.families.vmf import dense, sparse
-from dmc_dask.families.vmf.memory import filled, plain
+from dmc_dask.families.vmf.memory import filled
 
 Rows = Table | SparseRows
 
@@ -40,17 +42,19 @@ def weighted_sums(block: Rows, shares: np.ndarray) -> np.ndarray:
     return sums
 
 
-def expect_dense(
-    block: Table, vectors: np.ndarray, scales: np.ndarray, offsets: np.ndarray
+def expect(
+    block: Rows, vectors: np.ndarray, scales: np.ndarray, offsets: np.ndarray
 ) -> tuple[np.ndarray, float, np.ndarray]:
-    """Counts, log-likelihood and sums, in one pass over the rows."""
-    counts, sums, slopes = (
-        np.zeros(len(vectors)),
-        filled(0, *vectors.shape),
-        dense.packed(vectors, scales),
-    )
-    values, weights = plain(block.values), plain(block.record_weights())
-    return counts, dense.expect(values, weights, slopes, offsets, counts, sums), sums
+    """Counts, log-likelihood and sums, where `project` gives the weighted log densities."""
+    weights = plain(block.record_weights())
+    if isinstance(block, SparseRows):
+        shares = project(block, vectors, scales, np.zeros(len(vectors)))
+        log_likelihood = float(posterior(shares, offsets) @ weights)
+        shares *= weights
+        return shares.sum(axis=1), log_likelihood, weighted_sums(block, shares)
+    counts, sums = np.zeros(len(vectors)), filled(0, *vectors.shape)
+    slopes = dense.packed(vectors, scales)
+    return counts, dense.expect(plain(block.values), weights, slopes, offsets, counts, sums), sums
 
 
 def _csr(block: SparseRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

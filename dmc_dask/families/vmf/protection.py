@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.vmf.parameters import SquaredResultants
-from dmc_dask.families.vmf.rows import row_lengths
+from dmc_dask.families.vmf.parameters import GroupSums
+from dmc_dask.families.vmf.products import Rows
+from dmc_dask.families.vmf.rows import cells, group_sums, row_lengths, with_cells
 
 _BORROWED = 3.0  # records' worth of the site's typical spread that a tighter group takes on
 _COPIES = 0.01  # the spread given to a group whose records all point one way
 _FAINT = 0.5  # a term that the noise leaves within this many standard errors of zero is dropped
+_PARTS = 8
 
 
-def blur(
-    counts: np.ndarray, exact: SquaredResultants, text: bool, rng: np.random.Generator
-) -> np.ndarray:
+def gather(block: Rows, groups: np.ndarray, k: int, text: bool) -> GroupSums:
+    """Terms get their noise one by one, so text is not split into parts."""
+    m = 1 if text else _PARTS
+    places = groups if text else groups * m + (block.fingerprints() % m).astype(np.intp)
+    parts = group_sums(block, places, k * m).reshape(k, m, -1)
+    sizes = np.bincount(places, block.record_weights(), k * m).reshape(k, m)
+    squares = group_sums(with_cells(block, cells(block) ** 2), groups, k)
+    return GroupSums(parts.sum(axis=1), squares, parts, sizes)
+
+
+def blur(counts: np.ndarray, exact: GroupSums, text: bool, rng: np.random.Generator) -> np.ndarray:
     """Each group's mean record, with one standard error of noise. Withheld terms stay zero."""
     if text:
         noisy = _blur_terms(counts, exact, rng)
@@ -29,21 +39,25 @@ def blur(
     spreads = np.where(own > 1e-12, own, _COPIES)
     typical = np.exp(np.average(np.log(spreads), weights=counts))
     spreads += np.maximum(typical - spreads, 0) * _BORROWED / (counts + _BORROWED)
-    variances += held * ((spreads - own) / np.maximum(held.sum(axis=1), 1))[:, None]
-    noisy = means + np.sqrt(variances / sizes) * rng.normal(size=means.shape)
+    borrowed = held * ((spreads - own) / np.maximum(held.sum(axis=1), 1))[:, None]
+    independent = variances * (1 + 1 / _PARTS) / 2 + borrowed
+    # Independent noise would hide little where many columns vary together. So half of it is the
+    # parts' own deviations, with random signs, which have the records' covariance.
+    deviations = exact.parts - exact.sizes[..., None] * means[:, None]
+    shaped = np.einsum("kp,kpd->kd", rng.choice([-1, 1], exact.sizes.shape), deviations)
+    noise = shaped / np.sqrt(2) + np.sqrt(sizes * independent) * rng.normal(size=means.shape)
+    noisy = means + noise / sizes
     directions = noisy / np.maximum(row_lengths(noisy), 1e-300)[:, None]
 
     # The length gets its own noise: that of the columns could carry a tight group past length 1.
     # Turning a mean shortens its part along the true direction, which the first factor restores.
     slack = (1 - row_lengths(means) ** 2 + spreads - own) * (1 - 1 / np.maximum(counts, 2))
-    errors = 2 * np.sqrt((means**2 * variances).sum(axis=1)) / slack
+    errors = 2 * np.sqrt((means**2 * (variances + borrowed)).sum(axis=1)) / slack
     slack *= np.exp(np.minimum(errors, np.sqrt(2)) / np.sqrt(counts) * rng.normal(size=len(counts)))
     return directions * np.sqrt(np.abs(1 - slack))[:, None]
 
 
-def _blur_terms(
-    counts: np.ndarray, exact: SquaredResultants, rng: np.random.Generator
-) -> np.ndarray:
+def _blur_terms(counts: np.ndarray, exact: GroupSums, rng: np.random.Generator) -> np.ndarray:
     held, means = np.nonzero(exact.squares > 0), np.zeros(exact.sums.shape)
     sums, errors = exact.sums[held], np.sqrt(exact.squares[held])
     noisy = rng.normal(sums, errors)

@@ -8,10 +8,11 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.blocks import SparseRows
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
+from dmc_dask.families.schema import Schema
 from dmc_dask.families.simd import item
 from dmc_dask.families.vmf import sparse
-from dmc_dask.families.vmf.memory import aligned, plain
+from dmc_dask.families.vmf.memory import aligned
 from dmc_dask.families.vmf.products import Rows
 
 _TERMS = 32  # taken at once from vectors that lie in memory term by term
@@ -81,6 +82,31 @@ def _scale_runs(
     return has_zeros
 
 
+def group_sums(block: Rows, groups: np.ndarray, k: int) -> np.ndarray:
+    """(k, d): the weighted sum of each group's rows."""
+    terms = plain(block.matrix.indices, np.int32) if isinstance(block, SparseRows) else None
+    values, weights = plain(cells(block)).ravel(), plain(block.record_weights())
+    sums = np.zeros((k, len(block.schema.columns)))
+    _add_runs(values, terms, _bounds(block), plain(groups, np.int64), weights, sums)
+    return sums
+
+
+@kernel
+def _add_runs(
+    values: np.ndarray,
+    terms: np.ndarray | None,
+    bounds: np.ndarray,
+    groups: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for i in range(len(groups)):
+        own, first, weight = sums[groups[i]], bounds[i], weights[i]
+        for at in range(bounds[i + 1] - first):
+            column = at if terms is None else terms[first + at]
+            own[np.uint64(column)] += weight * item(values, first + at)
+
+
 def _bounds(block: Rows) -> np.ndarray:
     """Where each row starts among the cells, and where the last one ends."""
     if isinstance(block, SparseRows):
@@ -109,6 +135,18 @@ def scale_rows(vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
     out = aligned(*vectors.T.shape)
     sparse.multiply(plain(vectors.T).ravel(), np.tile(factors, _TERMS), out.ravel())
     return out.T
+
+
+def common_columns(block: Rows, least: int) -> Rows:
+    """The columns that this many records hold, or else those that the most do."""
+    counts = holders(block)
+    kept = np.flatnonzero(counts >= min(least, counts.max()))
+    if len(kept) == len(counts):
+        return block
+    block = replace(block, schema=Schema.positional(len(kept)))
+    if isinstance(block, SparseRows):
+        return replace(block, matrix=block.matrix[:, kept])
+    return replace(block, values=block.values.take(kept, axis=1))
 
 
 def holders(block: Rows) -> np.ndarray:

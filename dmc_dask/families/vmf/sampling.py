@@ -3,7 +3,7 @@
 import numpy as np
 
 from dmc_dask.families.draws import normals
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 
 
 def draw(
@@ -13,7 +13,7 @@ def draw(
     d = directions.shape[1]
     drops = _drops(d, concentrations[labels], rng)
     values = normals(len(labels), d, rng)
-    _tilt(values, np.require(directions, np.float64, ["C", "W"]), labels.astype(np.int64), drops)
+    _tilt(values, plain(directions), labels.astype(np.int64), drops)
     return values
 
 
