@@ -1,22 +1,43 @@
 """The `dmc` command. Commands import the library when they run, so that help is instant."""
 
+import gc
 import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from dmc_dask import __version__
 from dmc_dask.cli import audit, cluster, consensus, demo, fit, simulate, site
+from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
 app = typer.Typer(
     help="One clustering from data that may not be pooled.",
+    epilog="Try `dmc demo` first, and `dmc COMMAND --help` for a command's options.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so records
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"dmc-dask {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     demo.demo,
     fit.fit,
@@ -34,11 +55,12 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds like Ctrl-C
     try:
         app()
     except (DmcError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}", stderr=True)
         _exit(1)
     except SystemExit as stop:
         _exit(stop.code)
@@ -46,8 +68,9 @@ def main() -> None:
 
 def _exit(code: Any) -> None:
     """A running task cannot be stopped, and Python would wait for its thread to end."""
-    running = any(thread.name.startswith("Dask-Default") for thread in threading.enumerate())
+    running = any("Dask-Default" in thread.name for thread in threading.enumerate())
     if running or code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
         sys.stdout.flush()
         os._exit(code or 0)
+    gc.freeze()  # else Python searches every module for garbage on its way out
     sys.exit(code)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.display import say, show_table
 
 CLINICS = {"north": 0.15, "east": 0.35, "south": 0.65}  # each one's share of malignant cases
 COLUMNS = ["mean radius", "mean texture", "mean smoothness", "mean concave points", "worst area"]
@@ -25,7 +26,6 @@ def demo(
     from sklearn.metrics import adjusted_rand_score
 
     from dmc_dask import Gaussian, Mixture
-    from dmc_dask.cli.display import say, show_table
     from dmc_dask.cli.fit import fit_and_label
     from dmc_dask.dataflow.settings import Settings
     from dmc_dask.dataflow.sites import as_sites
@@ -45,9 +45,7 @@ def demo(
         for i, file in enumerate(files):
             np.savetxt(file, records[home == i], "%g", ",", header=",".join(COLUMNS), comments="")
         settings = Settings(2, Gaussian(), Gaussian())
-        run = fit_and_label(
-            as_sites(files), settings, output or f"{folder}/run", force, None, kept=bool(output)
-        )
+        run = fit_and_label(as_sites(files), settings, output or f"{folder}/run", force)
 
     models = {
         "One round, nothing pooled": run.model,
@@ -71,4 +69,6 @@ def demo(
         ["Model", "Log-likelihood", "Agreement with the diagnosis (ARI)"],
         rows,
     )
+    if output:
+        say(f"The run is in {output}; open its report.html")
     say("Next, on your own files: dmc fit a.csv b.csv c.csv -k auto -o run")

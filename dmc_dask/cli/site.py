@@ -1,5 +1,8 @@
 """The commands that a site's owner runs."""
 
+import gc
+from dataclasses import replace
+from glob import glob
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +10,7 @@ import typer
 
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.cluster import with_tls
+from dmc_dask.cli.display import announce_compilation, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
@@ -37,7 +41,6 @@ def release(
     reading: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
-    from dmc_dask.cli.display import announce_compilation, say
     from dmc_dask.dataflow.owner import release_first
     from dmc_dask.dataflow.settings import Settings
     from dmc_dask.dataflow.sites import Holding, Site, site_name
@@ -61,9 +64,9 @@ def release(
         made, withheld, balance = release_first(holding, records, *settings.requests(1))
     text = release_json(made)
     write_text(output, text, replace=force)
-    about = "about" if privacy.epsilon else "the"
+    the = "about" if privacy.epsilon else "the"
     say(
-        f"{output} describes {about} {made.n_records:,} records of site {name} by "
+        f"{output} describes {the} {made.n_records:,} records of site {name} by "
         f"{made.model.n_components} components, in {len(text.encode()) / 1000:,.1f} kB."
     )
     say(protection(privacy))
@@ -91,7 +94,6 @@ def label(
     reading: Any,
 ) -> None:
     """Label a file's records with a model."""
-    from dmc_dask.cli.display import announce_compilation, say, show_table
     from dmc_dask.dataflow.site_tasks import labelled
     from dmc_dask.io.atomic import holds
     from dmc_dask.io.formats import read_model
@@ -140,7 +142,9 @@ def worker(
         Path | None,
         typer.Option(metavar="DIR", help="Where labels and logs stay; by default ./NAME.dmc."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="By default, one per core.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default, one per core.")
+    ] = None,
     max_releases: Annotated[
         int,
         typer.Option(
@@ -170,17 +174,17 @@ def worker(
     privacy: Any,
     reading: Any,
 ) -> None:
-    """Start a site's Dask worker. Its privacy options are a floor that no coordinator can lower."""
-    from dataclasses import replace
-    from glob import glob
+    """Start a site's Dask worker.
 
-    from dmc_dask.cli.display import say
+    Its privacy options are a floor that no coordinator can lower.
+    """
     from dmc_dask.dataflow.sites import Holding, Site
     from dmc_dask.dataflow.worker import serve
     from dmc_dask.io.atomic import absolute, is_url
     from dmc_dask.io.ledger import Ledger
     from dmc_dask.mixture.source import allowed_threads
 
+    gc.set_threshold(700)  # Python's own: a worker lives long, and must not keep records as garbage
     name = Site(site).name
     if not (is_url(data) or Path(data).exists() or glob(data)):
         raise DmcError(f"{data} does not exist.")

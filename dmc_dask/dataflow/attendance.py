@@ -29,8 +29,8 @@ class Attendance:
         self.runner, self.progress, self.reading = runner, progress, reading
         self.min_sites = min_sites
         self.missing: dict[str, str] = {}  # why, by site
+        self.left_out: dict[str, str] = {}  # why a site has no release, be it missing or not
         self.has_asked = False
-        self._missed: dict[str, str] = {}  # the stage, by site
 
     def ask(
         self,
@@ -51,9 +51,8 @@ class Attendance:
         def miss(faults: dict[str, str]) -> None:
             self.missing |= faults
             self.progress.board.lost(faults)
-            self._missed |= dict.fromkeys(faults, title)
             if faults and sum(site.name not in self.missing for site in sites) < needed:
-                raise SiteError(self._shortfall())
+                raise SiteError(self._shortfall(len(sites)))
 
         miss(self.runner.faults([site for site in sites if site.name not in self.missing]))
         asked = [site for site in sites if site.name not in self.missing]
@@ -72,21 +71,12 @@ class Attendance:
                 step()
         return {site.name: answers[site.name] for site in asked if site.name in answers}
 
-    def record(self, summary: dict[str, Any]) -> None:
-        """Add the sites that were lost after they had released to a run's summary."""
-        lost = summary.setdefault("lost", {})
-        for name, cause in self.missing.items():
-            if name not in summary["left_out"] and name not in lost:
-                lost[name] = cause
-                summary["notes"].append(
-                    f"Site {name!r} was lost during {self._missed[name]!r}. Its release counts, "
-                    f"but it has no labels. {cause}"
-                )
-
-    def _shortfall(self) -> str:
+    def _shortfall(self, n_sites: int) -> str:
         lines = [f"Site {name!r}: {cause}" for name, cause in self.missing.items()]
         if len(lines) > _NAMED:
             lines[_NAMED:] = [f"{len(lines) - _NAMED} more sites have failed."]
         if self.min_sites:
-            return "\n".join([*lines, f"That leaves fewer than --min-sites {self.min_sites}."])
-        return "\n".join([*lines, "To go on without some sites, give --min-sites."])
+            lines.append(f"That leaves fewer than --min-sites {self.min_sites}.")
+        elif len(self.missing) < n_sites:
+            lines.append("To go on without some sites, give --min-sites (min_sites in Python).")
+        return "\n".join(lines)

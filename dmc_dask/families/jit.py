@@ -32,7 +32,7 @@ def plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
 
 
 def start_without_blas() -> None:
-    """Spare a command a fifth of a second. Call it before other threads may import SciPy.
+    """Spare a command a tenth of a second. Call it before other threads may import SciPy.
 
     Numba's first call imports SciPy's linear algebra only to see whether it is there, and no
     kernel uses it.

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from dmc_dask.families.blocks import Index, Table
+from dmc_dask.families.draws import outcomes
 from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.schema import Schema
 
@@ -60,13 +61,11 @@ def draw(
     """Codes from component labels[i] for each i; missing where it says nothing of a column."""
     codes = np.empty((len(labels), len(schema.categorical)), np.int32)
     for column, (first, end) in enumerate(pairwise(schema.slot_bounds)):
-        # With the components laid end to end, one search serves them all.
-        cumulative = probabilities[:, first:end].cumsum(axis=1)
-        totals = cumulative[:, -1]
-        ladder = cumulative + 2 * np.arange(len(totals))[:, None]
-        heights = 2 * labels + (1 - rng.random(len(labels))) * totals[labels]
-        level = np.searchsorted(ladder.ravel(), heights) % (end - first)
-        codes[:, column] = np.where(totals[labels] > 0, first + level, -1)
+        chances = probabilities[:, first:end]
+        absent = ~chances.any(axis=1)
+        codes[:, column] = first + outcomes(chances + absent[:, None], labels, rng)
+        if absent.any():
+            codes[absent[labels], column] = -1
     return codes
 
 
