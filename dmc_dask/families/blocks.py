@@ -157,10 +157,13 @@ class Table(Block):
             return self.values
         import pandas as pd
 
-        levels = np.array([*(level for _, level in self.schema.slots), None], dtype=object)
-        columns = dict(zip(self.schema.numeric, self.values.T, strict=True))
-        columns |= dict(zip(self.schema.categorical, levels[self.codes].T, strict=True))
-        return pd.DataFrame({name: columns[name] for name in self.schema.columns})
+        schema = self.schema
+        columns = dict(zip(schema.numeric, self.values.T, strict=True))
+        for j, name in enumerate(schema.categorical):
+            levels, codes = schema.levels[name], self.codes[:, j] - schema.slot_bounds[j]
+            listed = (codes >= 0) & (codes < len(levels))
+            columns[name] = pd.Categorical.from_codes(np.where(listed, codes, -1), levels)
+        return pd.DataFrame({name: columns[name] for name in schema.columns}, copy=False)
 
     def _take(self, index: Index) -> Self:
         return replace(self, values=self.values[index], codes=self.codes[index])

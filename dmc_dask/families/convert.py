@@ -35,8 +35,12 @@ def as_table(data: Any, family: Family, schema: Schema | None = None) -> Table:
     if named:
         names = list(data.columns)
         check_names(names)
-        names = model_columns(names, named, schema)
-        columns: Any = [data[name] for name in names]
+        every, names = names, model_columns(names, named, schema)
+        floats = all(
+            isinstance(t, np.dtype) and t.kind == "f" for t in getattr(data, "dtypes", "?")
+        )
+        whole = floats and names == every  # one copy, not one for each column
+        columns: Any = data.to_numpy().T if whole else [data[name] for name in names]
     else:
         columns = as_matrix(data).T
         names = list(Schema.positional(len(columns)).columns)

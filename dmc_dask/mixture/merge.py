@@ -55,6 +55,11 @@ class Bundles:
         return self.totals(model, shares, log_likelihood)
 
     @cached_property
+    def distances(self) -> np.ndarray:
+        """The smaller divergence, so that a tight component is near a broad one that covers it."""
+        return np.minimum(self.divergences, self.divergences.T)
+
+    @cached_property
     def divergences(self) -> np.ndarray:
         """[i, j] is the KL divergence of component i from component j."""
         scores = self.scores(self.source)
@@ -90,12 +95,12 @@ def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:
         heaviest = bundles.source.components[(shares * bundles.weights).argmax(axis=1)]
         model = replace(model, components=heaviest.sharing(base.components))
     model = m_step(model, bundles.totals(model, shares))
-    return run_em(model, bundles.e_step, max_iter=10, tol=1e-3)
+    return run_em(model, bundles.e_step, max_iter=6, tol=1e-3)
 
 
 def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
     """k-means++ over the components, with the divergence as the squared distance."""
-    distances = _distances(bundles)
+    distances = bundles.distances
     seeds, nearest = list[int](), np.ones(len(distances))
     while len(seeds) < k and nearest.any():
         seeds.append(_pick(bundles.weights * nearest, rng))
@@ -106,7 +111,7 @@ def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
 def _ward(bundles: Bundles, k: int) -> np.ndarray:
     """Ward's method for weighted points, by the Lance-Williams update."""
     weights, groups = bundles.weights.copy(), np.arange(len(bundles.weights))
-    costs = _distances(bundles) * np.outer(weights, weights) / np.add.outer(weights, weights)
+    costs = bundles.distances * np.outer(weights, weights) / np.add.outer(weights, weights)
     np.fill_diagonal(costs, np.inf)
     for _ in range(len(groups) - k):
         a, b = divmod(int(costs.argmin()), len(costs))
@@ -119,11 +124,6 @@ def _ward(bundles: Bundles, k: int) -> np.ndarray:
     return groups
 
 
-def _distances(bundles: Bundles) -> np.ndarray:
-    # The smaller direction, so that a tight component is near a broad one that covers it.
-    return np.minimum(bundles.divergences, bundles.divergences.T)
-
-
 def _relocate(bundles: Bundles, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:
     """A grouping that gives up a cheap component and splits one that fits badly."""
     scores = bundles.scores(model) + model.log_weights[:, None]
@@ -133,7 +133,7 @@ def _relocate(bundles: Bundles, model: Model, k: int, rng: np.random.Generator) 
         losses = np.bincount(groups, bundles.weights * (first - second), k)
         scores[np.argsort(losses)[min(rng.geometric(0.4), k) - 1]] = -np.inf
         groups = scores.argmax(axis=0)
-    distances = _distances(bundles)
+    distances = bundles.distances
     together = (groups[:, None] == groups) * distances * np.outer(bundles.weights, bundles.weights)
     together /= np.bincount(groups, bundles.weights)[groups]
     if together.any():

@@ -15,12 +15,13 @@ from dmc_dask.mixture.merge import Bundles, merge, thinned
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic, stability
 from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import best, sample_size, start, stream, trial
+from dmc_dask.mixture.starts import TRIAL_ITERATIONS, best, sample_size, start, stream, trial
 from dmc_dask.mixture.virtual import VirtualSample
 
 TOLERANCE = 1e-4
 MAX_ITERATIONS = 100
 _ALIKE = 2.0  # nats of symmetric divergence: means about 1.4 deviations apart
+_PER_RECORD = 30  # virtual records per real one, past which the real ones' error is all that counts
 _SEARCHED = 400  # released components; of more, the search sees a sample
 
 
@@ -56,6 +57,7 @@ class Refit:
         base = Model(family, mean_model.schema, np.ones(1), components)
         if n_virtual is None:
             n_virtual = family.virtual_size(components[np.zeros(k, np.intp)])
+            n_virtual = min(n_virtual, max(20_000, _PER_RECORD * n_records))
         bundles = Bundles.of(thinned(mean_model, max(_SEARCHED, 4 * k), rng), rng, n_records)
         pilot = virtual.pilot(min(n_virtual, sample_size(k))) if n_virtual else bundles.records
         return cls(virtual, base, bundles, pilot, n_virtual, n_records, merged)
@@ -73,7 +75,9 @@ class Refit:
             fit = trial(start(self.base, sample, k, rng), sample)
         else:
             fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
-            fit = trial(fit.model, sample) if self.n_virtual else fit
+            fit = (
+                trial(fit.model, sample, max_iter=TRIAL_ITERATIONS // 2) if self.n_virtual else fit
+            )
         if not self.n_virtual:
             return fit
         score = float(fit.model.log_likelihood(self._excerpt(self._fresh, k)).mean())

@@ -75,6 +75,25 @@ def test_statistics_agree_with_a_centred_reference(covariance, missing, k, d, ap
     np.testing.assert_allclose(totals.statistics.observed, shares @ ~np.isnan(records), **close)
 
 
+@pytest.mark.parametrize("n", [1, 127, 128, 129, 135, 136, 256, 263, 128_000])
+@pytest.mark.parametrize("d", [1, 3, 8, 12])
+@pytest.mark.parametrize("gap", [False, True])
+def test_no_cell_beyond_the_records_counts(n, d, gap):
+    rng = np.random.default_rng(n + d)
+    model, _ = random_model("full", 3, d, 1e3, rng)
+    drawn, labels = model.draw(n, rng)
+    padded = np.full((n + 16, d), np.inf)
+    padded[8:-8] = drawn.values
+    weights = np.ones(n)
+    if gap:  # found only after all the other records have been summed
+        padded[-9], weights[-1] = np.nan, 0
+    totals = expect(model, Table.of_values(padded[8:-8]).reweighted(weights))
+    deviations = drawn.values - model.components.means[labels]
+    shares = (labels == np.arange(3)[:, None]) * weights
+    expected = np.einsum("kn,ni,nj->kij", shares, deviations, deviations, optimize=True)
+    np.testing.assert_allclose(totals.statistics.second, expected, rtol=1e-8, atol=1e-8)
+
+
 @pytest.mark.parametrize("d", [6, 120])
 def test_densities_agree_with_scipy(d):
     rng = np.random.default_rng(0)

@@ -145,7 +145,7 @@ def tally_correlated(
                 share = item(shares, k * TILE + i)
                 active[np.uint64(n)], roots[np.uint64(n)] = (start + i) * stride, share
                 n += share > least[i]
-            roots[n] = 0.0  # so that the records can be taken in pairs
+            active[n], roots[n] = active[0], 0.0  # so that the records can be taken in pairs
             for i in range(0, n, LANES):
                 store(roots, i, sqrt(load(roots, i)))
 
