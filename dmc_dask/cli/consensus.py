@@ -1,14 +1,16 @@
 """`dmc consensus` and `dmc ensemble`: the commands that share labels, not models."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from dmc_dask.cli import options as opt
-from dmc_dask.cli.cluster import MinSites, with_cluster
+from dmc_dask.cli.cluster import MinSites, connected, with_cluster
+from dmc_dask.cli.display import announce_compilation, counted, progress_bars, say, show_table
 from dmc_dask.cli.fit import chosen_sites
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.consensus.settings import METHODS, Settings
@@ -45,7 +47,7 @@ Clusterer = Annotated[
 def consensus(
     files: Annotated[
         list[str],
-        typer.Argument(metavar="FILE...", help="Tables or arrays with a column per labeling."),
+        typer.Argument(metavar="FILE", help="Tables or arrays with a column per labeling."),
     ],
     *,
     k: opt.K,
@@ -59,15 +61,15 @@ def consensus(
     reading: Any,
 ) -> None:
     """Combine labelings of the same objects into one, joining the files on --id."""
-    from contextlib import nullcontext
-
+    from dmc_dask.dataflow.consensus import run_consensus
     from dmc_dask.io.labelings import open_labelings
 
     settings = Settings(opt.count(k), method.lower(), refine, seed)
     _check_output(output, force, files)
     labelings = open_labelings(files, reading)
-    with _connect(access) if access.scheduler else nullcontext():
-        _combine(labelings, settings, _weights(weight), output, force)
+    with connected(access) if access.scheduler else nullcontext(), announce_compilation():
+        outcome = run_consensus(labelings, settings, _weights(weight), output, force)
+    _finish(outcome.summary, output, force)
 
 
 @with_cluster
@@ -76,7 +78,7 @@ def consensus(
 def ensemble(
     context: typer.Context,
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE...", help="One file per view.")
+        list[str] | None, typer.Argument(metavar="FILE", help="One file per view.")
     ] = None,
     *,
     k: opt.K,
@@ -96,11 +98,7 @@ def ensemble(
     reading: Any,
 ) -> None:
     """Cluster each view of the same objects at its site, and combine the labelings."""
-    from dataclasses import replace
-
-    from dmc_dask.cli.display import announce_compilation, progress_bars
-    from dmc_dask.dataflow.ensemble import label_views, make_recipes
-    from dmc_dask.dataflow.progress import Progress
+    from dmc_dask.dataflow.ensemble import make_recipes, run_ensemble
 
     views, old = chosen_sites(files, site, access.scheduler), segmentation or []
     if files and not (reading.id or reading.sequence):
@@ -112,25 +110,30 @@ def ensemble(
     recipes = make_recipes(len(views), settings, opt.local_counts(local_k), family, None)
     if clusterer:
         recipes = [replace(each, clusterer=_clusterer(clusterer, each.k)) for each in recipes]
-    with _connect(access, views), announce_compilation(), progress_bars() as listener:
-        joined, weights = label_views(
-            views, recipes, old, reading, _weights(weight), seed, Progress(listener), min_sites
+    weights = _weights(weight)
+    with connected(access, views), announce_compilation(), progress_bars() as listener:
+        outcome = run_ensemble(
+            views, recipes, old, reading, settings, weights, output, force, listener, min_sites
         )
-    if joined.ids is None and len(views) + len(old) > 1:
-        raise DmcError("The sites sent no ids to match their rows by. Name the column with --id.")
-    _combine(joined, settings, weights, output, force)
+    _finish(outcome.summary, output, force)
 
 
-def show_consensus(summary: Mapping[str, Any]) -> None:
-    from dmc_dask.cli.display import say, show_table
+def _finish(summary: Mapping[str, Any], output: str, force: bool) -> None:
+    from dmc_dask.report.consensus import write_beside
 
+    _show(summary)
+    say(f"The labels are in {output}")
+    say(f"The report is in {write_beside(output, summary, force)}")
+
+
+def _show(summary: Mapping[str, Any]) -> None:
     sizes, inputs = summary["sizes"], summary["inputs"]
     say(
-        f"\n{len(sizes)} clusters of {sum(sizes):,} objects from {len(inputs)} labelings, "
-        f"with ANMI {summary['anmi']:.3f}.\n"
+        f"\n{counted(len(sizes), 'cluster')} of {counted(sum(sizes), 'object')} from "
+        f"{counted(len(inputs), 'labeling')}, with ANMI {summary['anmi']:.3f}.\n"
     )
     show_table(
-        "Candidates",
+        "Candidates (ANMI: the mean agreement with the labelings, from 0 to 1)",
         ["Method", "ANMI", ""],
         [
             (name, f"{anmi:.4f}", "chosen" * (name == summary["chosen"]))
@@ -157,28 +160,6 @@ def show_consensus(summary: Mapping[str, Any]) -> None:
         say(f"Note: {note}")
 
 
-def _combine(labelings: Any, settings: Settings, weights: Any, output: str, force: bool) -> None:
-    from dmc_dask.cli.display import announce_compilation, say
-    from dmc_dask.dataflow.consensus import run_consensus
-    from dmc_dask.report.consensus import write_beside
-
-    with announce_compilation():
-        summary, _ = run_consensus(labelings, settings, weights, output, replace=force)
-    show_consensus(summary)
-    say(f"The labels are in {output}")
-    say(f"The report is in {write_beside(output, summary, force)}")
-
-
-@contextmanager
-def _connect(access: Any, views: Any = ()) -> Iterator[None]:
-    from dmc_dask.cli.display import say
-    from dmc_dask.dataflow.cluster import connect, dashboard_link
-
-    with connect(access, views) as client:
-        say(f"Dashboard: {dashboard_link(client)}", stderr=True)
-        yield
-
-
 def _check_output(output: str, force: bool, inputs: list[str]) -> None:
     from dmc_dask.io.atomic import holds
     from dmc_dask.io.labels import check_labels_target, open_labels
@@ -202,7 +183,6 @@ def _weights(given: list[str] | None) -> dict[str, float]:
 
 def _clusterer(text: str, k: int | None) -> Any:
     from ast import literal_eval
-    from contextlib import suppress
 
     from sklearn.utils import all_estimators
 

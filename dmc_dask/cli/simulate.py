@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask.cli import options as opt
-from dmc_dask.cli.cluster import with_cluster
+from dmc_dask.cli.cluster import connected, with_cluster
+from dmc_dask.cli.display import announce_compilation, progress_bars, say, show_table
+from dmc_dask.cli.fit import run_folder
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
@@ -78,9 +80,6 @@ def simulate(
 ) -> None:
     """Deal one data set to sites, and compare each alone, a joint run, and pooling."""
     from dmc_dask import simulation
-    from dmc_dask.cli.display import progress_bars, say
-    from dmc_dask.cli.fit import run_folder
-    from dmc_dask.dataflow.cluster import connect, dashboard_link
     from dmc_dask.io.formats import read_model
     from dmc_dask.simulation.results import write_simulation
 
@@ -92,9 +91,8 @@ def simulate(
     columns = _columns(labels_from, {"label": label, "by": by})
     options = {"local_components": opt.local_counts(local_k), "sweep": sweep and _sweep(sweep)}
     n_components = opt.count(k)
-    with run_folder(output, force) as folder, connect(access) as client:
-        say(f"Dashboard: {dashboard_link(client)}", stderr=True)
-        with progress_bars() as listener:
+    with run_folder(output, force) as folder, connected(access):
+        with announce_compilation(), progress_bars() as listener:
             found = simulation.simulate(
                 data, n_components, family, sites=sites, partition=partition, skew=skew,
                 n_records=records, trials=trials, held_out=held_out, rounds=rounds,
@@ -135,8 +133,6 @@ def _sweep(text: str) -> dict[str, list[Any]]:
 
 
 def _show(summary: Mapping[str, Any]) -> None:
-    from dmc_dask.cli.display import say, show_table
-
     sweep, measures = summary["sweep"], summary["measures"]
     say(
         f"\n{summary['records']:,} records were dealt to the sites and {summary['held_out']:,} "

@@ -36,7 +36,7 @@ def anmi(labelings: Any, labels: Any, weights: Any = None) -> float:
 
 
 def _column(labels: Any) -> np.ndarray:
-    column = np.asarray(labels, None if hasattr(labels, "dtype") else object)
+    column = np.asanyarray(labels, None if hasattr(labels, "dtype") else object)
     if column.ndim != 1:
         raise DataError("Pass one label for each object.")
     return column[:, None]

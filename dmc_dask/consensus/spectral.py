@@ -9,25 +9,18 @@ from scipy.sparse import csr_array
 from dmc_dask.consensus.information import ratio
 from dmc_dask.consensus.problem import Problem, compact
 from dmc_dask.families.jit import kernel
-from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.simd import LANES, load, splat, store
 
 _DENSE_CLUSTERS = 400  # up to here, the clusters x clusters matrix is decomposed exactly
 _STRIP = 2 * LANES  # vectors that the kernel multiplies at a time
-_STARTS = 4
-_MANY = 16  # clusters, beyond which random starts cost much and miss some
+_LLOYD_STEPS = 5
 
 
 def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
     points = problem.sums(_cluster_vectors(problem, k, rng))
     points = ratio(points, np.linalg.norm(points, axis=1, keepdims=True))
     core = problem.core(max(2500, 10 * k))
-    few, counts = points[core], problem.counts[core]
-    if k > _MANY and points.shape[1] == k:
-        return _nearest(points, _pivoted_centres(few, counts))
-    few, starts = few.astype(float), _STARTS if k <= _MANY else 1
-    trials = [_centres(few, counts, kmeans(few, counts, k, rng)) for _ in range(starts)]
-    return _nearest(points, max(trials, key=lambda trial: trial[1])[0])
+    return _nearest(points, _centres(points[core], problem.counts[core], k))
 
 
 def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -36,23 +29,14 @@ def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return scores.argmax(axis=1)
 
 
-def _pivoted_centres(points: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """k-means from the points that a pivoted QR takes first, one for each dimension."""
-    pivots = qr(points.T, mode="r", pivoting=True)[1]
-    centres = points[pivots[: points.shape[1]]]
-    for _ in range(4):
-        centres, _ = _centres(points, counts, compact(_nearest(points, centres)))
+def _centres(points: np.ndarray, counts: np.ndarray, k: int) -> np.ndarray:
+    """k-means from the points that a pivoted QR takes first. Random starts would miss clusters."""
+    centres = points[qr(points.T, mode="r", pivoting=True)[1][:k]]
+    for _ in range(_LLOYD_STEPS):
+        groups = compact(_nearest(points, centres))
+        members = csr_array((counts, (groups, np.arange(len(groups)))))
+        centres = (members @ points / members.sum(axis=1)[:, None]).astype(np.float32)
     return centres
-
-
-def _centres(
-    points: np.ndarray, counts: np.ndarray, groups: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """The groups' means, and the sum of squares that they explain."""
-    members = csr_array((counts, (groups, np.arange(len(groups)))))
-    sizes = members.sum(axis=1)
-    centres = members @ points / sizes[:, None]
-    return centres.astype(np.float32), float(sizes @ (centres**2).sum(axis=1))
 
 
 def _cluster_vectors(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:

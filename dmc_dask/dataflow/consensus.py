@@ -50,25 +50,31 @@ def run_consensus(
     """Combine labelings: a table of any kind, or `Joined` files, whose ids are kept."""
     if output is not None:
         check_labels_target(output, replace)
+    with open_runner() as runner, Progress().on_dashboard("Consensus") as progress:
+        return combine(runner, progress, labelings, settings, weights, output, replace)
+
+
+def combine(
+    runner: Runner,
+    progress: Progress,
+    labelings: Any,
+    settings: Settings,
+    weights: Any,
+    output: Location | None,
+    replace: bool,
+) -> Outcome:
     joined = labelings if isinstance(labelings, Joined) else None
     matrix, names = (joined.codes, joined.names) if joined else _matrix(labelings)
     refuse_credentials(matrix)
     weights = as_weights(weights, names)
-    with open_runner() as runner, Progress().on_dashboard("Consensus") as progress:
-        chunks = _Chunks(runner, matrix, names)
-        with progress.stage("Comparing the candidates"):
-            verdict = _decide(chunks, weights, settings)
-            summary = runner.submit("summarise", getattr, verdict, "summary").result()
-        progress.board.combined(summary)
-        if output is not None and not joined and _is_zarr(output):
-            with staged(output, replace=replace) as draft:
-                create_store(draft, chunks.n_objects, chunks.step, with_ids=False)
-                runner.gather(list(chunks.map("label", _write, verdict, draft)))
-                store_summary(draft, summary)
-                finish_store(draft)
-            store = open_labels(output)
-            return Outcome(summary, Labelled(store["labels"], store["confidence"]))
-        labelled = _collect(chunks, verdict)
+    chunks = _Chunks(runner, matrix, names)
+    with progress.stage("Comparing the candidates"):
+        verdict = _decide(chunks, weights, settings)
+        summary = runner.submit("summarise", getattr, verdict, "summary").result()
+    progress.board.combined(summary)
+    if output is not None and _is_zarr(output) and not joined:
+        return Outcome(summary, _stream(chunks, verdict, summary, output, replace))
+    labelled = _collect(chunks, verdict)
     if joined:
         labelled = joined.in_given_order(labelled)
         summary["notes"] += joined.notes
@@ -90,18 +96,29 @@ def _decide(chunks: _Chunks, weights: np.ndarray, settings: Settings) -> Future:
 
 
 def _reduce(
-    runner: Runner, stage: str, combine: Callable[..., Any], parts: Iterator[Future]
+    runner: Runner, stage: str, merge: Callable[..., Any], parts: Iterator[Future]
 ) -> Future:
     """Combine parts as they are submitted, so that each can be freed before the last is made."""
     groups = iter(lambda: list(islice(parts, FAN_IN)), [])
-    return runner.reduce(stage, combine, [runner.submit(stage, combine, *g) for g in groups])
+    return runner.reduce(stage, merge, [runner.submit(stage, merge, *g) for g in groups])
+
+
+def _stream(
+    chunks: _Chunks, verdict: Future, summary: dict[str, Any], output: Location, replace: bool
+) -> Labelled:
+    """Each task writes its own chunk of the store."""
+    with staged(output, replace=replace) as draft:
+        create_store(draft, chunks.n_objects, chunks.step, with_ids=False)
+        chunks.runner.gather(list(chunks.map("label", _write, verdict, draft)))
+        store_summary(draft, summary)
+        finish_store(draft)
+    store = open_labels(output)
+    return Labelled(store["labels"], store["confidence"])
 
 
 def _collect(chunks: _Chunks, verdict: Future) -> Labelled:
-    labels, confidence = (
-        np.empty(chunks.n_objects, np.int32),
-        np.empty(chunks.n_objects, np.float32),
-    )
+    labels = np.empty(chunks.n_objects, np.int32)
+    confidence = np.empty(chunks.n_objects, np.float32)
     pending = list(chunks.map("label", _label, verdict))[::-1]
     for start in chunks.starts:
         span = slice(start, start + chunks.step)

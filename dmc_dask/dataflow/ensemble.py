@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,14 +14,17 @@ from dmc_dask.consensus.labelings import as_weights
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.views import Recipe, cluster_view
 from dmc_dask.dataflow.attendance import Attendance
+from dmc_dask.dataflow.consensus import Outcome, combine
 from dmc_dask.dataflow.owner import check_labels_may_leave, held_records
-from dmc_dask.dataflow.progress import Progress
-from dmc_dask.dataflow.runner import open_runner
+from dmc_dask.dataflow.progress import Listener, Progress
+from dmc_dask.dataflow.runner import Runner, open_runner
 from dmc_dask.dataflow.settings import check_count, check_family, or_none
 from dmc_dask.dataflow.sites import Holding, Site
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.io.atomic import Location
 from dmc_dask.io.labelings import Joined, Labelings, join_labelings, read_labelings
+from dmc_dask.io.labels import check_labels_target
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.mixture.fitting import CACHED_CELLS
@@ -55,40 +58,59 @@ def make_recipes(
     return recipes
 
 
-def label_views(
+def run_ensemble(
     views: Sequence[Site],
     recipes: Sequence[Recipe],
     segmentations: Sequence[Any],
     reading: Reading,
+    settings: Settings,
     weights: Mapping[str, float] | None,
-    seed: int,
-    progress: Progress,
+    output: Location | None,
+    replace: bool = False,
+    listener: Listener | None = None,
     min_sites: int | None = None,
-) -> tuple[Joined, np.ndarray]:
-    """The labelings of all views and old segmentations, and a weight for each.
+) -> Outcome:
+    """Combine the views' labelings with the old segmentations.
 
     A view counts as much as one segmentation, however many labelings it gives.
     """
+    if output is not None:
+        check_labels_target(output, replace)
     _refuse_unaligned([*(view.data for view in views), *segmentations], reading)
     old = read_labelings(segmentations, Reading(id=reading.id or reading.sequence))
     voices = [view.name for view in views] + [name for part in old for name in part.names]
     own = {view.name: view.weight for view in views if view.weight is not None}
     shares = as_weights(own | dict(weights or {}), voices)
     by_name = {view.name: recipe for view, recipe in zip(views, recipes, strict=True)}
-    with open_runner() as runner, progress.on_dashboard("Views"):
-        attendance = Attendance(runner, progress, reading, min_sites)
-        answers = attendance.ask(
-            "Clustering each view", "cluster-view", views, view_task,
-            lambda view: (by_name[view.name], seed),
-        )  # fmt: skip
-    new, missing = list(answers.values()), attendance.missing
+    with Progress(listener).on_dashboard("Ensemble") as progress:
+        with open_runner() as runner:
+            attendance = Attendance(runner, progress, reading, min_sites)
+            answers = attendance.ask(
+                "Clustering each view", "cluster-view", views, view_task,
+                lambda view: (by_name[view.name], settings.seed),
+            )  # fmt: skip
+        new, missing = list(answers.values()), attendance.missing
+        joined = _join(new, old, missing, reading, any(view.data is None for view in views))
+        shares = np.delete(shares, [i for i, view in enumerate(views) if view.name in missing])
+        widths = [len(part.names) for part in new] + [1] * (len(shares) - len(new))
+        shares = np.repeat(shares / widths, widths)
+        # In this process: a task could bring one site's labels to another site's worker.
+        return combine(Runner(), progress, joined, settings, shares, output, replace)
+
+
+def _join(
+    new: list[Labelings],
+    old: list[Labelings],
+    missing: Mapping[str, str],
+    reading: Reading,
+    remote: bool,
+) -> Joined:
     refuse_absent(part.absent for part in new)
-    shares = np.delete(shares, [i for i, view in enumerate(views) if view.name in missing])
-    widths = np.ones(len(shares), int)
-    widths[: len(new)] = [len(part.names) for part in new]
+    joined = join_labelings(new + old, reading.id)
+    if remote and joined.ids is None and len(new + old) > 1:
+        raise DmcError("The sites sent no ids to match their rows by. Name the column with --id.")
     notes = tuple(f"Site {name!r} is left out. {cause}" for name, cause in missing.items())
-    joined = replace(join_labelings(new + old, reading.id), notes=notes)
-    return joined, np.repeat(shares / widths, widths)
+    return dataclasses.replace(joined, notes=notes)
 
 
 def view_task(holding: Holding, recipe: Recipe, seed: int) -> Labelings:

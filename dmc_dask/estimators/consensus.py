@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.consensus.settings import Settings
-from dmc_dask.dataflow.consensus import run_consensus
+from dmc_dask.dataflow.consensus import Outcome, run_consensus
 from dmc_dask.errors import DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.io.atomic import Location, write_text
@@ -47,10 +47,8 @@ class BaseConsensus(Displayed, ClusterMixin, BaseEstimator):
     def _settings(self) -> Settings:
         return Settings(self.n_clusters, self.method, bool(self.refine), as_seed(self.random_state))
 
-    def _combine(
-        self, labelings: Any, settings: Settings, weights: Any, output: Location | None
-    ) -> Self:
-        summary, labelled = run_consensus(labelings, settings, weights, output)
+    def _keep(self, outcome: Outcome) -> Self:
+        summary, labelled = outcome
         for note in summary["notes"]:
             warnings.warn(note, DmcWarning, stacklevel=3)
         self.labels_, self.confidence_, self.ids_ = labelled
@@ -91,4 +89,4 @@ class Consensus(BaseConsensus):
         output: a new .zarr, .csv or .parquet path. A zarr store is written chunk by chunk, and
             labels_ and confidence_ are then its arrays, so nothing large is held in memory.
         """
-        return self._combine(labelings, self._settings(), weights, output)
+        return self._keep(run_consensus(labelings, self._settings(), weights, output))

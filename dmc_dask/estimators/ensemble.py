@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from dmc_dask.dataflow.ensemble import label_views, make_recipes
-from dmc_dask.dataflow.progress import Progress
+from dmc_dask.dataflow.ensemble import make_recipes, run_ensemble
 from dmc_dask.dataflow.sites import as_sites
 from dmc_dask.estimators.consensus import BaseConsensus
 from dmc_dask.io.atomic import Location
-from dmc_dask.io.labels import check_labels_target
 from dmc_dask.io.reading import Reading
 
 
@@ -24,7 +22,7 @@ class Ensemble(BaseConsensus):
     clusterer: a scikit-learn clusterer to use in place of mixtures.
     local_clusters: components per mixture. "auto" is n_clusters, or else chosen by BIC.
     reading: how to read the views. Reading(id="...") joins them on that column; without it,
-        their rows are matched by position.
+        their rows are matched by position, unless a view is at a remote site.
     """
 
     def __init__(
@@ -61,15 +59,12 @@ class Ensemble(BaseConsensus):
         output: a new .zarr, .csv or .parquet path.
         """
         sites, settings = as_sites(views), self._settings()
-        if output is not None:
-            check_labels_target(output)
         if not isinstance(segmentations, list | tuple):
             segmentations = [segmentations]
         recipes = make_recipes(
             len(sites), settings, self.local_clusters, self.family, self.clusterer
         )
         reading = self.reading or Reading()
-        joined, shares = label_views(
-            sites, recipes, segmentations, reading, weights, settings.seed, Progress()
+        return self._keep(
+            run_ensemble(sites, recipes, segmentations, reading, settings, weights, output)
         )
-        return self._combine(joined, settings, shares, output)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
 
 from dmc_dask import __version__
 
@@ -62,7 +64,11 @@ def listed(names: Sequence[Any], most: int = 5) -> str:
 
 @cache
 def _environment() -> Environment:
+    # Compiling takes far longer than filling, so the result is kept with Python's own bytecode.
+    folder = Path(__file__).with_name("__pycache__")
+    kept = FileSystemBytecodeCache(str(folder), f"%s-{__version__}.jinja")
     environment = Environment(
+        bytecode_cache=kept if os.access(folder, os.W_OK) else None,
         loader=PackageLoader(__package__),
         autoescape=True,
         undefined=StrictUndefined,

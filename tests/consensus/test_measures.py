@@ -11,6 +11,7 @@ def test_nmi_is_geometric_and_skips_missing_labels():
     a, b = labelings[:, 1], labelings[:, 5]
     assert nmi(a, b) == pytest.approx(reference_nmi(a, b))
     assert nmi(["x", "x", None, "y"], [2.5, 2.5, 1, 7]) == pytest.approx(1)
+    assert nmi(np.ma.masked_array([0, 0, 0, 1], [0, 0, 1, 0]), [0, 0, 1, 1]) == pytest.approx(1)
 
 
 def test_anmi_weights_labelings_by_their_objects():

@@ -3,14 +3,18 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import Client
 from sklearn.cluster import DBSCAN, KMeans
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dmc_dask import DmcError, Ensemble, Gaussian, Reading, Site
 from dmc_dask.consensus.views import Recipe
+from dmc_dask.dataflow.dashboard import TOPIC, latest_runs
 from dmc_dask.dataflow.ensemble import view_task
+from dmc_dask.dataflow.runner import ClientRunner
 from dmc_dask.dataflow.sites import Holding
+from tests.clusters import until
 from tests.consensus.samples import reference_nmi
 
 TRUTH = np.arange(400) % 4
@@ -97,3 +101,23 @@ def test_a_clusterers_error_quotes_no_record(tmp_path):
     while error is not None:
         assert "secret" not in repr(error)
         error = error.__context__
+
+
+def test_a_cluster_shows_the_candidates_and_is_sent_no_labels(monkeypatch):
+    stages, submit = set(), ClientRunner.submit
+
+    def noted(self, stage, *call):
+        stages.add(stage)
+        return submit(self, stage, *call)
+
+    monkeypatch.setattr(ClientRunner, "submit", noted)
+    with Client(processes=False, n_workers=1, dashboard_address="127.0.0.1:0") as client:
+        fitted = Ensemble(4, reading=BY_ID).fit([view(0), view(1)])
+
+        def finished():
+            return [r for r in latest_runs(client.get_events(TOPIC), 0) if r["state"] == "finished"]
+
+        (run,) = until(finished, "the last event")
+    assert run["candidates"] == fitted.candidates_
+    assert [site["state"] for site in run["sites"]] == ["sent labels"] * 2
+    assert not stages
