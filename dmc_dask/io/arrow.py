@@ -41,7 +41,7 @@ def parse_csv(
                     use_threads=threads > 1,
                     block_size=len(data) // threads + 1,
                 ),
-                pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                pa.csv.ParseOptions(delimiter=separator),
                 pa.csv.ConvertOptions(
                     include_columns=list(map(str, chosen)),
                     column_types={str(i): number if chosen[i] else text for i in chosen},
@@ -50,7 +50,8 @@ def parse_csv(
                     check_utf8=False,
                 ),
             )
-            return columns_of(table.combine_chunks().to_batches()[0], chosen.values())
+            batches = table.combine_chunks().to_batches()
+            return columns_of(batches[0], chosen.values()) if len(table) else None
     return None
 
 

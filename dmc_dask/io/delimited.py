@@ -1,7 +1,7 @@
 """Delimited text, in chunks of whole lines.
 
-Arrow parses a chunk in which every line is a plain record. The head, and any chunk with a blank
-line, a broken row or an odd cell, is gone through row by row, which finds the line to blame.
+Arrow parses a chunk in which every line is a plain record. The head, and any chunk with an
+empty or broken row, is gone through row by row, which finds the line to blame.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ from dmc_dask.io.layout import (
 from dmc_dask.io.reading import Reading
 
 MAX_LINE = 1 << 24
-HEAD = 1 << 20
+HEAD = 1 << 17  # characters, after which a few rows of a wide table will do
 CHUNK = 1 << 22  # per thread
 SMALL = 1 << 16  # not worth importing Arrow for
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -163,9 +163,7 @@ class _Text:
         body, decimal = Body(self.layout, chosen, self.reading), self.reading.decimal
         rows = [row for row in self.head if row.line >= self.layout.start]
         for batch in body.batch(rows, decimal):
-            numeric = (
-                c for c, wanted in zip(batch.columns, chosen.values(), strict=True) if wanted
-            )
+            numeric = compress(batch.columns, chosen.values())
             decimal = decimal or _decimal_mark(numeric, self.separator)
             yield batch._replace(decimal=decimal)
         last, line = [row for row in rows if not row.empty][-1:], self.head_lines + 1
@@ -174,13 +172,12 @@ class _Text:
                 stream.readline()
             while text := stream.read(CHUNK * min(self.threads, 4)):
                 text += next(_lines(stream), "")
-                columns = None if body.gap else self._parse(text, chosen, decimal)
-                if columns is not None:
-                    count = len(columns[0])
-                    yield Batch(columns, range(line, line + count), decimal)
-                    final = text[text.rfind("\n", 0, -1) + 1 :]
-                    with suppress(DataError):
-                        last = list(_rows([final], self.separator, line + count - 1))
+                if not body.gap and (parsed := self._parse(text, line, chosen, decimal)):
+                    batch, count = parsed
+                    yield batch
+                    end = len(text.rstrip())
+                    final = text[text.rfind("\n", 0, end) + 1 : end]
+                    last = list(_rows([final], self.separator, batch.lines[-1]))
                 else:
                     lines = list(_lines(io.StringIO(text)))
                     pending = _rows(lines, self.separator, line, _lines(stream))
@@ -192,8 +189,10 @@ class _Text:
         for row in last:
             check_last_row(row, self.head)
 
-    def _parse(self, text: str, chosen: dict[int, bool], decimal: str | None) -> Any:
-        """The chosen columns, or None unless each line is one plain record."""
+    def _parse(
+        self, text: str, line: int, chosen: dict[int, bool], decimal: str | None
+    ) -> tuple[Any, int] | None:
+        """A batch and the number of lines, or None unless each is blank or one plain record."""
         if len(text) < SMALL:
             return None
         from dmc_dask.io.arrow import parse_csv
@@ -205,7 +204,16 @@ class _Text:
             return None
         codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
         columns = parse_csv(data, self.separator, width, chosen, codes, decimal, self.threads)
-        return None if columns is None or self._doubtful(columns, chosen) else columns
+        if columns is None or self._doubtful(columns, chosen):
+            return None
+        ends = np.frombuffer(data, np.uint8) == ord("\n")
+        filled = np.arange(count := np.count_nonzero(ends[:-1]) + 1)
+        if len(columns[0]) < count:
+            if self.layout.least_width == 1:  # a blank line may then be a record
+                return None
+            starts = np.append(0, np.flatnonzero(ends[:-1]) + 1)
+            filled = filled[~ends[starts]]
+        return Batch(columns, line + filled, decimal), count
 
     def _doubtful(self, columns: Any, chosen: Iterable[int]) -> bool:
         """Whether some row may be empty or a repeat of the header."""

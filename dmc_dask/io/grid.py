@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dmc_dask.errors import DataError
 from dmc_dask.families.blocks import BLOCK_CELLS, BLOCK_RECORDS
-from dmc_dask.families.cells import as_text
+from dmc_dask.families.cells import as_text, texts
 from dmc_dask.families.convert import check_names
 
 MAX_COLUMNS = 200_000
+_TIDY = re.compile(r"[!-&(-~]*")  # ASCII without spaces or apostrophes, as most ids are
 _ESCAPED = re.compile(r"'+[-=+@]")
 
 
@@ -24,13 +28,23 @@ class Batch(NamedTuple):
     """
 
     columns: Any
-    lines: Sequence[int] | None = None
+    lines: np.ndarray | None = None
     decimal: str | None = None
 
-    def id_text(self, cell: Any) -> str:
-        """An id as typed, less the apostrophe that keeps it from being a formula in a CSV file."""
-        text = as_text(cell)
-        return text[1:] if self.lines and text[:1] == "'" and _ESCAPED.match(text) else text
+    def ids(self, column: Any) -> np.ndarray:
+        """Ids as typed, less the apostrophe that keeps one from being a formula in a CSV file."""
+
+        def spell(cell: Any) -> str:
+            text = as_text(cell)
+            return text[1:] if self.lines is not None and _ESCAPED.match(text) else text
+
+        cells = np.asarray(column)
+        if cells.dtype.kind in "iu":
+            return np.array(list(map(str, cells.tolist())), object)
+        with suppress(TypeError):
+            if cells.dtype == object and _TIDY.fullmatch("".join(cells)):
+                return cells
+        return texts(column, spell)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from dmc_dask.consensus.labelings import check_width
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.cells import MISSING, as_text, factorize, level_name, texts
+from dmc_dask.families.cells import MISSING, as_text, factorize, level_name
 from dmc_dask.io.arrays import open_in_memory
 from dmc_dask.io.atomic import Location, absolute, is_url
 from dmc_dask.io.columns import Columns
@@ -203,7 +203,7 @@ class _Coder:
         wanted = [*features, columns.id] if columns.id else features
         for batch in grid.read({columns.position[name]: False for name in wanted}):
             codes = list(map(self._codes, self.numbers, batch.columns, missing))
-            ids = texts(batch.columns[-1], batch.id_text) if columns.id else np.empty(0, object)
+            ids = batch.ids(batch.columns[-1]) if columns.id else np.empty(0, object)
             yield np.stack(codes, axis=1), ids
 
     def _codes(self, name: str, column: Any, missing: frozenset[str]) -> np.ndarray:

@@ -193,7 +193,7 @@ class Body:
         kept = list(self._records(rows))
         if kept:
             columns = [np.array([cells[i] for _, cells in kept], object) for i in self.chosen]
-            yield Batch(columns, [row.line for row in kept], decimal)
+            yield Batch(columns, np.array([row.line for row in kept]), decimal)
 
     def _records(self, rows: Iterable[Row]) -> Iterator[Row]:
         width, least = len(self.layout.names), self.layout.least_width

@@ -103,11 +103,11 @@ class _Plan(NamedTuple):
             columns = columns[:, rows] if matrix else [column[rows] for column in columns]
 
         def where(i: int) -> str:
-            line = f" (line {batch.lines[start + i]})" if batch.lines else ""
+            line = f" (line {batch.lines[start + i]})" if batch.lines is not None else ""
             return row_number(first_row + start + i) + line
 
         table = self.conversion.table(columns[:width], batch.decimal, where)
-        return replace(table, ids=texts(columns[width], batch.id_text)) if self.key else table
+        return replace(table, ids=batch.ids(columns[width])) if self.key else table
 
 
 # Runs work(plan) on each of a site's grids in turn, and chains what it yields.
@@ -226,7 +226,7 @@ class _Reader:
         if split or (conversion.categorical == (True,) and not columns.step):
             batches = list(each(lambda plan: plan.batches(as_text=True)))
             cells = np.concatenate([texts(batch.columns[0]) for batch in batches])
-            keys = (texts(batch.columns[1], batch.id_text) for batch in batches)
+            keys = (batch.ids(batch.columns[1]) for batch in batches)
             ids = np.concatenate(list(keys)) if first.key else None
             if len(cells) and (split := spelled_out(cells, ids, split)):
                 return split_cells(cells, ids, split, conversion)

@@ -185,6 +185,14 @@ def test_a_repeated_header_of_years_is_no_record(frame, write, read):
     assert len(read(write(at(text, 3000, "id,2019,2020")), id="id", header=1)) == len(frame)
 
 
+def test_blank_lines_count_as_lines_but_not_as_rows(frame, write, refusal):
+    text = at(frame.to_csv(index=False), 3000, "1,secret,3").replace("\n", "\r\r\n")
+    assert "row 3000 (line 6001)" in refusal(write(text))
+    assert "Line 3001 has only empty" in refusal(
+        write(at(frame["bmi"].to_csv(index=False), 3000, ""))
+    )
+
+
 def test_limits(write, refusal, monkeypatch):
     assert "empty" in refusal(write("\n \n"))
     assert "no records" in refusal(write("a,b\n"))
