@@ -212,7 +212,10 @@ class Cluster(Processes):
         return self.dmc("fit", *where, "-k", 3, "-o", output, *options)
 
     def trap(self, name, stage, number):
-        """Have a worker send itself a signal when it next begins a task of this stage."""
+        """Have a worker send itself a signal when it is next given a task of this stage.
+
+        Were it to wait for the task to begin, another worker might steal it first.
+        """
         self.client.run(_install, _Trap(stage, number), workers=[self.joined()[name]])
 
     def releases(self, site):
@@ -226,7 +229,7 @@ class _Trap:
         self.stage, self.number = stage, number
 
     def transition(self, key, start, finish, **_):
-        if self.stage and finish == "executing" and str(key).startswith(self.stage):
+        if self.stage and finish == "waiting" and str(key).startswith(self.stage):
             self.stage = None
             os.kill(os.getpid(), self.number)
 

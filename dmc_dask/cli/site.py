@@ -95,14 +95,15 @@ def label(
 ) -> None:
     """Label a file's records with a model."""
     from dmc_dask.dataflow.site_tasks import labelled
-    from dmc_dask.io.atomic import holds
-    from dmc_dask.io.formats import read_model
+    from dmc_dask.io.formats import missing_codes, read_model
     from dmc_dask.io.labels import write_labels
     from dmc_dask.io.records import read_records
     from dmc_dask.mixture.source import allowed_threads
 
-    is_run = not model.endswith(".json") and holds(model, "model.json")
-    fitted = read_model(f"{model.rstrip('/')}/model.json" if is_run else model)
+    fitted = read_model(model)
+    if not reading.missing and (codes := missing_codes(model)):
+        reading = replace(reading, missing=codes)
+        say(f"Reading with --missing {','.join(codes)}, as the fit did.", stderr=True)
     opt.refuse_input_as_output(output, file)
     absent: dict[str, None] = {}
 
@@ -193,8 +194,10 @@ def worker(
     ledger = Ledger.within(home.resolve()) if home else None
     home = (home or Path(f"{name}.dmc")).resolve()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    holding = Holding(name, absolute(data), reading, privacy, home, threads or allowed_threads())
-    holding = replace(holding, ledger=ledger, max_releases=max_releases)
+    holding = Holding(
+        name, absolute(data), reading, privacy, home, threads or allowed_threads(),
+        ledger=ledger, max_releases=max_releases,
+    )  # fmt: skip
     serve(
         replace(access, scheduler=address),
         holding,

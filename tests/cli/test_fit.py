@@ -31,7 +31,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fitted(folder):
     files = ["north.csv", "south.csv", "tiny.csv"]
-    return dmc("fit", *files, "-k", 2, "--id", "key", "--ignore", "truth", "-o", "run", cwd=folder)
+    options = ("--id", "key", "--ignore", "truth", "--missing", -999)
+    return dmc("fit", *files, "-k", 2, *options, "-o", "run", cwd=folder)
 
 
 def test_fit_writes_the_run(folder, fitted):
@@ -61,6 +62,14 @@ def test_label_applies_the_saved_model(folder, fitted):
     assert result.returncode == 0, result.stderr
     expected = load(folder / "run/model.json").predict(pd.read_csv(folder / "south.csv"))
     np.testing.assert_array_equal(pd.read_csv(folder / "out.csv")["label"], expected)
+
+
+def test_label_knows_the_missing_codes_of_the_fit(folder, fitted):
+    (folder / "gaps.csv").write_text("[red],b\n8,8\n8,-999\n0,0\n")
+    result = dmc("label", "run", "gaps.csv", "-o", "gaps-out.csv", cwd=folder)
+    assert "--missing -999" in result.stderr
+    whole, gap, other = pd.read_csv(folder / "gaps-out.csv")["label"]
+    assert whole == gap != other
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_the_tab_agrees_with_the_summary(client):
     assert list(run["weights"]) == fitted.weights_.tolist()
     stages = set(client.cluster.scheduler.task_prefixes)
     assert stages >= {"fit-site", "mean-model", "draw-virtual", "restart", "converge", "round"}
-    assert not any(thread.name == "dmc-dashboard" for thread in threading.enumerate())
+    until(lambda: all(t.name != "dmc-dashboard" for t in threading.enumerate()), "the thread's end")
 
 
 def test_two_runs_share_the_tab(client):

@@ -54,6 +54,11 @@ def n_released(cluster):
     return [len(cluster.releases(name)) for name in SITES]
 
 
+def warm_up(cluster):
+    """So that no sound site misses a short deadline for loading its code."""
+    cluster.fit("warm", "--rounds", 1, "--force").succeeds()
+
+
 def wait_until_frozen(worker):
     until(lambda: psutil.Process(worker.popen.pid).status() == psutil.STATUS_STOPPED, "a freeze")
 
@@ -79,9 +84,10 @@ def test_a_site_on_another_version_does_no_work(cluster):
 
 
 def test_a_frozen_site_is_named_or_left_out(cluster):
-    fit(cluster)  # so that no site is slow for loading its kernels
+    warm_up(cluster)
     cluster.workers["east"].signal(signal.SIGSTOP)
-    failing = cluster.fit("frozen", "--timeout", 10)
+    # It must have asked the site before the other run has the scheduler drop it.
+    failing = cluster.fit("frozen", "--timeout", 10).wait_for("Fitting at the sites")
     cluster.fit("without", "--timeout", 10, "--min-sites", 2).succeeds()
     assert "Site 'east': It has" in failing.fails()
     model, summary = written(cluster, "without")
@@ -94,7 +100,7 @@ def test_a_frozen_site_is_named_or_left_out(cluster):
 
 
 def test_a_site_that_freezes_in_the_refit_holds_nothing_up(cluster):
-    fit(cluster)
+    warm_up(cluster)
     cluster.trap("east", "restart", signal.SIGSTOP)
     cluster.fit("late", "--timeout", 10, "--min-sites", 2, "--rounds", 1).succeeds()
     _, summary = written(cluster, "late")
