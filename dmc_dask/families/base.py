@@ -14,6 +14,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Components, Statistics
 from dmc_dask.families.blocks import Block
 from dmc_dask.families.bounded import BoundedSums
+from dmc_dask.families.fences import fences_and_middles
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.schema import Schema
 
@@ -215,13 +216,11 @@ class Family(ABC, Generic[B, C, S]):
         lowest = [fences(own[groups == j], support)[0] for j in range(len(components))]
         return lambda block, groups, own: block.reweighted(own >= np.array(lowest)[groups])
 
-    def remote(
-        self, components: C, weights: np.ndarray, block: B, beyond: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Which records lie more than `beyond` of the mixture's deviations from every component,
-        and how many. A family that finds any also supplies `broadened`.
+    def remote(self, components: C, weights: np.ndarray, block: B, beyond: float) -> np.ndarray:
+        """The distances, in the mixture's deviations, of the records that lie more than `beyond`
+        from every component. A family that finds any also supplies `broadened`.
         """
-        return np.zeros(0, np.intp), np.zeros(0)
+        return np.zeros(0)
 
     def broadened(self, components: C, weights: np.ndarray, factor: float) -> C:
         """One component at the mixture's mean, with `factor` times its deviations."""
@@ -274,14 +273,7 @@ def fences(
     values: np.ndarray, support: Support, least_width: Any = 0.0, reach: float = 3
 ) -> np.ndarray:
     """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
-    ordered = np.sort(values, axis=0)  # NaN sorts last
-    gaps = np.isnan(ordered).sum(axis=0) if np.isnan(ordered[-1]).any() else 0
-    count = np.maximum(len(ordered) - gaps, 1)
-    rank = np.minimum(support.records - 1, count // 4)
-    columns = (np.arange(ordered.shape[1]),) if np.ndim(rank) else ()
-    low, high = ordered[rank, *columns], ordered[count - 1 - rank, *columns]
-    margin = reach * np.maximum(high - low, least_width)
-    return np.array([low - margin, high + margin])
+    return fences_and_middles(values, support.records, least_width, reach)[:2]
 
 
 def top_traits(

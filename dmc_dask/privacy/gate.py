@@ -1,46 +1,37 @@
 """The gate: every number that leaves a site is made here.
 
-1. Records are sorted into groups of at least `min_records`; far ones are left out (groups.py).
+1. Records are sorted into groups of at least `min_records`, and far ones left out (groups.py).
 2. Columns, levels and terms that too few of a group hold are blanked (support.py).
-3. Each group's statistics and count get about one standard error of noise.
-4. Enough very far records are covered by one broad component (tail.py).
+3. Each group's exact sums (sums.py) and its count get about one standard error of noise.
+4. Where enough records were left out, a few coarse components cover them.
 
+Beside these, a release holds the site's name, record count, columns, common levels and settings.
 With an epsilon, differential.py takes this file's place.
 """
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.arrays import Components, Statistics
 from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.families.posterior import one_hot
-from dmc_dask.mixture.em import Totals, m_step, over, tally
+from dmc_dask.mixture.em import m_step, over, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import search
+from dmc_dask.mixture.starts import search, start
 from dmc_dask.privacy.groups import Grouping, group
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.sums import SiteRecords, Sums, secret_of, sum_groups
 
-_MAX_STRAYS = 10_000
 _SCORED = 4000  # the most records behind the stated log-privacy
-
-
-@dataclass(frozen=True, eq=False)
-class SiteRecords:
-    """A site's records, prepared for a model: all of them, and a sample of the usable ones."""
-
-    site: str
-    source: Source
-    sample: Block
-    n_records: int
+_REMOTE = 10.0  # in the site's standard deviations, from every released component
+_CLIP = 5.0  # no record counts as farther than this many times the min_records-th farthest
+_REACH_NOISE = 0.5  # on the log of their distance, which one clipped record moves by about as much
 
 
 @dataclass(frozen=True)
@@ -53,27 +44,15 @@ class Withheld:
     smallest_group: int = 0
 
 
-class _Tally(NamedTuple):
-    """Exact sums over the groups, a hash of every record, and some of those left out."""
+class _Groups(NamedTuple):
+    """Noisy components, and the exact number of records behind each."""
 
-    totals: Totals
+    components: Components
     sizes: np.ndarray
-    digest: bytes
-    strays: list[Block]
-    n_strays: int
 
-    def joined(self, other: _Tally) -> _Tally:
-        more = other.strays if self.n_strays < _MAX_STRAYS else []
-        return _Tally(
-            self.totals + other.totals,
-            self.sizes + other.sizes,
-            _digest(self.digest, other.digest),
-            self.strays + more,
-            self.n_strays + other.n_strays,
-        )
-
-    def noise(self) -> np.random.Generator:
-        return np.random.default_rng(int.from_bytes(self.digest))
+    def joined(self, other: _Groups) -> _Groups:
+        components = self.components.pool([self.components, other.components], [1, 0])
+        return _Groups(components, np.append(self.sizes, other.sizes))
 
 
 def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[Release, Withheld]:
@@ -84,107 +63,135 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
         bits = record_bits(model, records.sample)
         return Release(records.site, n_records, model, policy, float(bits.mean())), Withheld()
 
-    secret = _secret(records, local, policy, 0)
-    gated = _gate_components(records.source, records.sample, local, policy, secret)
-    if gated is None:
-        raise too_few(policy)
-    components, found = gated
-    sizes, rng, n_merged = found.sizes, found.noise(), local.n_components - len(components)
-    if extra := _gate_strays(found, local, policy):
-        components = components.pool([components, extra[0]], [1, 0])
-        sizes = np.append(sizes, extra[1])
+    secret = secret_of(records, local, policy, 0)
+    grouping = group(local, records.sample, policy.support, secret, merge=True)
+    if grouping is None and local.n_components > 1:  # the last one left may not suit the others
+        whole = start(local[np.arange(1)], records.sample, 1, np.random.default_rng(0))
+        grouping = group(whole, records.sample, policy.support, secret, merge=True)
+    if grouping is None:
+        raise policy.too_few_records()
+    groups, sums = _estimate(records, grouping, secret)
+    rng, n_merged = sums.noise(), local.n_components - len(groups.sizes)
+    groups = _cover_strays(records, local, groups, sums, policy, rng)
 
     # The shares are of all the records, so that they do not tell how many were left out.
-    surplus = _noisy(sizes, policy, rng) - policy.min_records + 0.5
-    spare = n_records - len(sizes) * policy.min_records
+    surplus = _noisy(groups.sizes, policy, rng) - policy.min_records + 0.5
+    spare = n_records - len(surplus) * policy.min_records
     counts = policy.min_records + surplus / surplus.sum() * spare
-    model = Model.of_counts(local.family, local.schema, counts, components)
-
-    bits = np.sort(record_bits(model, records.sample[:: len(records.sample) // _SCORED + 1]))
-    trim = min(max(policy.min_records, len(bits) // 100), len(bits) // 4)
-    bits = np.clip(bits, bits[trim], bits[-1 - trim])
-    log_privacy = round(float(rng.normal(bits.mean(), bits.std() / np.sqrt(len(bits)))), 2)
-    withheld = Withheld(n_records - int(sizes.sum()), n_merged, smallest_group=int(sizes.min()))
+    model = Model.of_counts(local.family, local.schema, counts, groups.components)
+    log_privacy = _stated_log_privacy(model, records.sample, policy, rng)
+    withheld = Withheld(n_records - int(groups.sizes.sum()), n_merged, 0, int(groups.sizes.min()))
     return Release(records.site, n_records, model, policy, log_privacy), withheld
-
-
-def _gate_components(
-    source: Source, sample: Block, local: Model, policy: Privacy, secret: bytes
-) -> tuple[Components, _Tally] | None:
-    grouping = group(local, sample, policy.support, _salt(secret), merge=True)
-    if grouping is None:
-        return None
-    return _gate_groups(source, grouping, secret)
-
-
-def _gate_groups(source: Source, grouping: Grouping, secret: bytes) -> tuple[Components, _Tally]:
-    """Components estimated afresh from the groups, with noise."""
-    family, model = grouping.model.family, grouping.model[grouping.kept]
-    components = family.reset(model.components, *grouping.members)
-    found = _tally_groups(source, grouping, replace(model, components=components), secret)
-    counts, (rng,) = found.totals.counts, found.noise().spawn(1)
-    statistics = family.protect(components, counts, found.totals.statistics, rng)
-    return family.disclose(family.maximise(components, counts, statistics), statistics, rng), found
-
-
-def _gate_strays(
-    found: _Tally, local: Model, policy: Privacy
-) -> tuple[Components, np.ndarray] | None:
-    """Components for the records left out, where there are enough to hide each other.
-
-    They hold what the local fit's sample missed: a heavy tail, or a rare cluster at a large site.
-    """
-    stricter = replace(policy, min_records=3 * policy.min_records)
-    if found.n_strays < stricter.min_records:
-        return None
-    strays = concatenate(found.strays)
-    n_held = len(strays)
-    strays = strays[np.sort(np.unique(strays.fingerprints(), return_index=True)[1])]
-    if len(strays) < stricter.min_records:
-        return None
-    base, secret = local[np.arange(1)], _digest(found.digest, b"strays")
-    k = int(np.clip(len(strays) // local.family.records_per_component(base.components), 1, 4))
-    model = search(base, strays, k, 1, np.random.default_rng(int.from_bytes(secret))).model
-    gated = _gate_components(Source.of(strays), strays, model, stricter, secret)
-    return gated and (gated[0], gated[1].sizes * found.n_strays // n_held)
 
 
 def release_round(
     records: SiteRecords, model: Model, policy: Privacy, number: int
 ) -> tuple[RoundRelease, Withheld]:
     """Release the site's statistics under a global model, less those of its small components."""
+    site, k = records.site, model.n_components
     if not policy.gated:
         totals = over(records.source)(model)
-        return RoundRelease(
-            records.site, number, totals.counts, totals.statistics, policy
-        ), Withheld()
+        return RoundRelease(site, number, totals.counts, totals.statistics, policy), Withheld()
 
-    k, secret = model.n_components, _secret(records, model, policy, number)
-    grouping = group(model, records.sample, policy.support, _salt(secret), merge=False)
-    counts, sizes = np.zeros(k), np.zeros(0, int)
+    secret, counts = secret_of(records, model, policy, number), np.zeros(k)
+    grouping = group(model, records.sample, policy.support, secret, merge=False)
     if grouping is None:
-        statistics = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
-    elif model.family.allows_missing and model.family.closed_form:
-        # Missing cells would enter the statistics as the coordinator's model predicts them, and
-        # a hostile one could magnify a single record that way.
-        components, found = _gate_groups(records.source, grouping, secret)
-        counts[grouping.kept] = _noisy(sizes := found.sizes, policy, found.noise())
-        position = np.maximum(np.cumsum(grouping.kept) - 1, 0)
-        statistics = implied_statistics(model, components[position], counts)
-    else:
-        kept = model[grouping.kept]
-        found = _tally_groups(records.source, grouping, kept, secret)
-        totals, sizes, rng = found.totals, found.sizes, found.noise()
-        statistics = model.family.protect(kept.components, totals.counts, totals.statistics, rng)
-        counts[grouping.kept] = _noisy(sizes, policy, rng)
-        position = np.maximum(np.cumsum(grouping.kept) - 1, 0)
-        statistics = statistics[position].scaled(counts / totals.counts[position])
-    withheld = Withheld(
-        records=records.n_records - int(sizes.sum()),
-        components=k - len(sizes),
-        smallest_group=int(min(sizes, default=0)),
-    )
-    return RoundRelease(records.site, number, counts, statistics, policy), withheld
+        nothing = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
+        return RoundRelease(site, number, counts, nothing, policy), Withheld(records.n_records, k)
+    per_record, sums = _mean_statistics(records, grouping, secret)
+    counts[grouping.kept] = _noisy(sums.sizes, policy, sums.noise())
+    statistics = per_record[grouping.position].scaled(counts)
+    n_left_out = records.n_records - int(sums.sizes.sum())
+    withheld = Withheld(n_left_out, k - len(sums.sizes), 0, int(sums.sizes.min()))
+    return RoundRelease(site, number, counts, statistics, policy), withheld
+
+
+def _blur(
+    records: SiteRecords, grouping: Grouping, model: Model, secret: bytes
+) -> tuple[Statistics, Sums, np.random.Generator]:
+    """Each group's statistics under its component of `model`, with noise."""
+    sums = sum_groups(records, grouping, model, secret)
+    (rng,) = sums.noise().spawn(1)
+    return model.family.protect(model.components, sums.counts, sums.statistics, rng), sums, rng
+
+
+def _estimate(records: SiteRecords, grouping: Grouping, secret: bytes) -> tuple[_Groups, Sums]:
+    """Components that owe nothing to any record but their group's."""
+    model = grouping.model[grouping.kept]
+    family, fresh = model.family, model.family.reset(model.components, *grouping.members)
+    statistics, sums, rng = _blur(records, grouping, replace(model, components=fresh), secret)
+    components = family.disclose(family.maximise(fresh, sums.counts, statistics), statistics, rng)
+    return _Groups(components, sums.sizes), sums
+
+
+def _mean_statistics(
+    records: SiteRecords, grouping: Grouping, secret: bytes
+) -> tuple[Statistics, Sums]:
+    """Those of one record of each group, under the coordinator's model, with noise."""
+    model = grouping.model[grouping.kept]
+    if model.family.allows_missing and model.family.closed_form:
+        # Missing cells would enter the sums as that model predicts them, and a hostile one could
+        # magnify a single record that way.
+        groups, sums = _estimate(records, grouping, secret)
+        return implied_statistics(model, groups.components, np.ones(model.n_components)), sums
+    statistics, sums, _ = _blur(records, grouping, model, secret)
+    return statistics.scaled(1 / sums.counts), sums
+
+
+def _cover_strays(
+    records: SiteRecords,
+    local: Model,
+    groups: _Groups,
+    sums: Sums,
+    policy: Privacy,
+    rng: np.random.Generator,
+) -> _Groups:
+    """Add components for the records left out, where there are enough to hide each other.
+
+    Without them, a model takes a rare cluster or a heavy tail for all but impossible.
+    """
+    if sums.n_strays < policy.min_records:
+        return groups
+    family, strays = local.family, concatenate(sums.strays)
+    scale = sums.n_strays / len(strays)
+    strays = strays[np.sort(np.unique(strays.fingerprints(), return_index=True)[1])]
+
+    # Those that form groups pass the gate again, with three times its support.
+    stricter = replace(policy, min_records=3 * policy.min_records).support
+    if len(strays) >= stricter.records:
+        base, secret = local[np.arange(1)], rng.bytes(32)
+        k = int(np.clip(len(strays) // family.records_per_component(base.components), 1, 4))
+        model = search(base, strays, k, 1, rng).model
+        if grouping := group(model, strays, stricter, secret, merge=True):
+            own = replace(records, source=Source.of(strays), sample=strays, n_records=len(strays))
+            more, sums = _estimate(own, grouping, secret)
+            groups = groups.joined(more._replace(sizes=more.sizes * scale))
+            strays = concatenate([strays[:0], *sums.strays])
+
+    # Of the remote ones, one broad component tells roughly how many they are and how far out.
+    weights = _noisy(groups.sizes, policy, rng)
+    weights /= weights.sum()
+    distances = np.sort(family.remote(groups.components, weights, strays, _REMOTE))
+    if len(distances) < policy.min_records:
+        return groups
+    clipped = np.minimum(distances, _CLIP * distances[-policy.min_records])
+    reach = np.sqrt(np.mean(clipped**2)) * rng.lognormal(0, _REACH_NOISE)
+    broad = family.broadened(groups.components, weights, reach)
+    return groups.joined(_Groups(broad, np.array([len(distances) * scale])))
+
+
+def _stated_log_privacy(
+    model: Model, sample: Block, policy: Privacy, rng: np.random.Generator
+) -> float:
+    """A mean in which no far record shows, with one standard error of noise."""
+    bits = np.sort(record_bits(model, sample[:: len(sample) // _SCORED + 1]))
+    trim = min(max(policy.min_records, len(bits) // 100), len(bits) // 4)
+    bits = np.clip(bits, bits[trim], bits[-1 - trim])
+    return round(float(rng.normal(bits.mean(), bits.std() / np.sqrt(len(bits)))), 2)
+
+
+def _noisy(sizes: np.ndarray, policy: Privacy, rng: np.random.Generator) -> np.ndarray:
+    return np.maximum(np.round(rng.normal(sizes, np.sqrt(sizes))), policy.min_records)
 
 
 def implied_statistics(model: Model, components: Components, counts: np.ndarray) -> Statistics:
@@ -192,59 +199,6 @@ def implied_statistics(model: Model, components: Components, counts: np.ndarray)
     points, m = model.family.representatives(components, model.schema, np.random.default_rng(0))
     shares = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
     return tally(model, points, shares).statistics
-
-
-def too_few(policy: Privacy) -> TooFewRecords:
-    return TooFewRecords(
-        f"Too few records to release: a component must rest on {policy.min_records} that are "
-        "distinct and not far from the rest."
-    )
-
-
-def _tally_groups(source: Source, grouping: Grouping, model: Model, secret: bytes) -> _Tally:
-    k = model.n_components
-
-    def one_block(block: Block) -> _Tally:
-        prints = block.fingerprints()
-        screened, groups = grouping(block, prints)
-        counted = screened.record_weights() > 0
-        stray = np.flatnonzero(~counted & (block.record_weights() > 0))
-        statistics = model.family.group_statistics(model.components, screened, groups)
-        return _Tally(
-            Totals(np.bincount(groups, screened.record_weights(), k), 0.0, statistics),
-            np.bincount(groups[counted], minlength=k),
-            _digest(secret, prints.tobytes()),
-            [block[stray]] if len(stray) else [],
-            len(stray),
-        )
-
-    return reduce(_Tally.joined, source.map(one_block))
-
-
-def _secret(records: SiteRecords, model: Model, policy: Privacy, number: int) -> bytes:
-    """Repeats for the same records and request, and cannot be derived without the records.
-
-    The model is part of it, since equal noise on two different answers would cancel. Its last
-    bits, which may depend on the thread count, are not.
-    """
-    settings = repr((records.site, model.family, policy, number)).encode()
-    arrays = [model.weights, *(array for _, array in model.components.items())]
-    values = np.concatenate([array.ravel() for array in arrays])
-    held = np.flatnonzero(values != 0)
-    rounded = held.tobytes(), (values[held].view(np.uint64) >> np.uint64(36)).tobytes()
-    return _digest(settings, records.sample.fingerprints().tobytes(), *rounded)
-
-
-def _digest(*parts: bytes) -> bytes:
-    return hashlib.sha256(b"".join(parts)).digest()
-
-
-def _salt(secret: bytes) -> np.uint64:
-    return np.uint64(int.from_bytes(secret[:8]))
-
-
-def _noisy(sizes: np.ndarray, policy: Privacy, rng: np.random.Generator) -> np.ndarray:
-    return np.maximum(np.round(rng.normal(sizes, np.sqrt(sizes))), policy.min_records)
 
 
 def record_bits(model: Model, sample: Block) -> np.ndarray:

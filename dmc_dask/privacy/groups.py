@@ -7,12 +7,14 @@ and, unlike fractional shares, lets the gate say how many records stand behind e
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from dmc_dask.families.base import Screen, Support, fences
 from dmc_dask.families.blocks import Block, Sequences
-from dmc_dask.families.hashing import count_votes, scramble
+from dmc_dask.families.copies import count_votes
+from dmc_dask.families.hashing import scramble
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import posterior
 from dmc_dask.mixture.model import Model
@@ -36,17 +38,32 @@ class Grouping:
     model: Model
     kept: np.ndarray
     salt: np.uint64
+    lowest: float
     screen: Screen
     censor: Censor
-    lowest: float
     copies: tuple[np.ndarray, np.ndarray]
     members: tuple[Block, np.ndarray]
     sampled: tuple[np.ndarray, np.ndarray, np.ndarray]
 
-    def __call__(self, block: Block, prints: np.ndarray) -> tuple[Block, np.ndarray]:
+    @cached_property
+    def position(self) -> np.ndarray:
+        """Each component's number among the groups; any valid one where it is not kept."""
+        return np.maximum(np.cumsum(self.kept) - 1, 0)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The groups' members in the sample."""
+        return np.bincount(self.members[1])
+
+    def __call__(self, block: Block) -> tuple[Block, np.ndarray]:
         """The records as they may count, with weight 0 if left out, and their groups."""
-        drawn, own = self._drawn(block, prints)
-        groups = np.maximum(np.cumsum(self.kept) - 1, 0)[drawn]
+        prints = block.fingerprints()
+        if np.array_equal(prints, self.sampled[0]):  # a small site is its own sample
+            drawn, own = self.sampled[1:]
+        else:
+            scores = self.model.family.log_density(self.model.components, block)
+            drawn, own = _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
+        groups = self.position[drawn]
         weights = self.kept[drawn] * (_per_step(own, block) >= self.lowest)
         repeated, factors = self.copies
         if len(repeated):
@@ -55,49 +72,48 @@ class Grouping:
         block = self.screen(block.reweighted(weights), groups, own)
         return self.censor(block, groups), groups
 
-    def _drawn(self, block: Block, prints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if np.array_equal(prints, self.sampled[0]):  # a small site is its own sample
-            return self.sampled[1:]
-        scores = self.model.family.log_density(self.model.components, block)
-        return _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
-
 
 def group(
-    model: Model, sample: Block, support: Support, salt: np.uint64, merge: bool
+    model: Model, sample: Block, support: Support, secret: bytes, merge: bool
 ) -> Grouping | None:
     """Groups that each keep enough of the sample after screening; None if there are none.
 
     With `merge`, the records of a component that is too small join others; else they are left out.
     """
-    prints = sample.fingerprints()
-    votes, uniforms = count_votes(prints), _uniforms(prints, salt)
+    prints, salt = sample.fingerprints(), np.uint64(int.from_bytes(secret[:8]))
+    once, uniforms = count_votes(sample) > 0, _uniforms(prints, salt)
     scores = model.family.log_density(model.components, sample)
     kept = np.ones(model.n_components, bool)
     while kept.any():
         drawing = kept if merge else np.ones_like(kept)
         drawn, own = _draw(scores[drawing], model.log_weights[drawing], uniforms)
-        sampled, drawn = (prints, drawn, own), np.flatnonzero(drawing)[drawn]
+        groups = (np.cumsum(kept) - 1)[drawing][drawn]
         # A few far records could stretch the small group that they join, and so pass its screen.
         density = _per_step(own, sample)
-        lowest = fences(density[votes > 0], support, _LEAST_NATS, reach=0.5)[0]
-        member = kept[drawn] & (density >= lowest)
-        sizes = np.bincount(drawn, votes * member, len(kept))[kept]
+        lowest = fences(density[once], support, _LEAST_NATS, reach=0.5 + 15 / once.sum())[0]
+        member = kept[drawing][drawn] & (density >= lowest)
+        sizes = np.bincount(groups[member & once], minlength=kept.sum())
         if sizes.min() >= support.records:
-            members, groups = _some(sample, member), (np.cumsum(kept) - 1)[drawn[member]]
-            once = votes[member] > 0
-            screen = model.family.screen(
-                model.components[kept], _some(members, once), groups[once], support
-            )
-            members = screen(members, groups, own[member])
-            counted = once & (members.record_weights() > 0)
-            sizes = np.bincount(groups[counted], minlength=len(sizes))
+            counted = member & once
+            members, own_groups = _some(sample, counted), groups[counted]
+            screen = model.family.screen(model.components[kept], members, own_groups, support)
+            members = screen(members, own_groups, own[counted])
+            near = members.record_weights() > 0
+            members, own_groups = _some(members, near), own_groups[near]
+            sizes = np.bincount(own_groups, minlength=len(sizes))
             if sizes.min() >= support.records:
-                copies = _copies(prints[member], once, sizes[groups] / support.records)
-                members, groups = _some(members, counted), groups[counted]
-                blank = censor(members, groups, len(sizes), support)
-                rules = (salt, screen, blank, lowest, copies)
+                blank = censor(members, own_groups, len(sizes), support)
+                further = member & ~once
                 return Grouping(
-                    model[drawing], kept[drawing], *rules, (blank(members, groups), groups), sampled
+                    model=model[drawing],
+                    kept=kept[drawing],
+                    salt=salt,
+                    lowest=lowest,
+                    screen=screen,
+                    censor=blank,
+                    copies=_copies(prints[further], sizes[groups[further]] / support.records),
+                    members=(blank(members, own_groups), own_groups),
+                    sampled=(prints, drawn, own),
                 )
         # Only the smaller half go at once, since their records may lift the others.
         small = np.argsort(sizes, kind="stable")[: -(-(sizes < support.records).sum() // 2)]
@@ -113,12 +129,10 @@ def _per_step(log_densities: np.ndarray, block: Block) -> np.ndarray:
     return log_densities / block.lengths if isinstance(block, Sequences) else log_densities
 
 
-def _copies(
-    prints: np.ndarray, once: np.ndarray, most: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weights under which one record's copies weigh no more than one member of the least group."""
-    repeated, first, further = np.unique(prints[~once], return_index=True, return_counts=True)
-    factors = most[~once][first] / (further + 1)
+def _copies(prints: np.ndarray, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the further copies, weights under which a record's copies add up to `most` at most."""
+    repeated, first, further = np.unique(prints, return_index=True, return_counts=True)
+    factors = most[first] / (further + 1)
     return repeated[factors < 1], factors[factors < 1]
 
 

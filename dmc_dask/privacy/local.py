@@ -4,30 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block
+from dmc_dask.families.blocks import Block, Table
+from dmc_dask.families.copies import count_votes
 from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
 from dmc_dask.mixture.starts import sample_size, search, stream, survey
 from dmc_dask.privacy import differential
-from dmc_dask.privacy.gate import (
-    SiteRecords,
-    Withheld,
-    record_bits,
-    release_model,
-    release_round,
-    too_few,
-)
+from dmc_dask.privacy.gate import Withheld, record_bits, release_model, release_round
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.sums import SiteRecords
 from dmc_dask.privacy.support import common_levels
-from dmc_dask.privacy.tail import with_tail
 
 FINER = 3  # local components per global one, where the site has the records for them
 UNKNOWN_K = 12  # stands in for the number of global components while that is yet to be chosen
@@ -51,49 +46,47 @@ class Request:
 
 
 def fit_and_release(site: str, source: Source, request: Request) -> tuple[Release, Withheld]:
-    make = _private_release if request.privacy.epsilon else _gated_release
-    release, withheld = make(site, source, request)
-    components = request.local_components if request.fitted is None else release.model.n_components
+    k, policy, withheld = request.local_components, request.privacy, Withheld()
+    most = k or FINER * (request.n_components or UNKNOWN_K)
+    if not policy.epsilon:
+        release, withheld = _gated_release(site, source, request, most)
+    elif request.fitted is None:
+        release = differential.release_model(site, source, request.family, most, bool(k), policy)
+    else:
+        raise DmcError("A model fitted elsewhere cannot be made differentially private.")
+    components = k if request.fitted is None else release.model.n_components
     return replace(release, asked=(request.n_components, components)), withheld
 
 
-def _private_release(site: str, source: Source, request: Request) -> tuple[Release, Withheld]:
-    if request.fitted is not None:
-        raise DmcError("A model fitted elsewhere cannot be made differentially private.")
-    k = request.local_components or FINER * (request.n_components or UNKNOWN_K)
-    exactly = request.local_components is not None
-    release = differential.release_model(site, source, request.family, k, exactly, request.privacy)
-    return release, Withheld()
+def _gated_release(
+    site: str, source: Source, request: Request, most: int
+) -> tuple[Release, Withheld]:
+    policy, family, rng = request.privacy, request.family, stream(request.seed, "site", site)
+    records = SiteRecords.sampled(site, source, sample_size(most), rng)
+    if records.n_records < policy.min_records:
+        raise policy.too_few_records()
 
-
-def _gated_release(site: str, source: Source, request: Request) -> tuple[Release, Withheld]:
-    policy, rng = request.privacy, stream(request.seed, "site", site)
-    most = request.local_components or FINER * (request.n_components or UNKNOWN_K)
-    sample, n_records = source.sample(sample_size(most), rng)
-    if n_records < policy.min_records:
-        raise too_few(policy)
-
-    schema = common_levels(sample, policy.support)
-    n_rare = len(sample.schema.slots) - len(schema.slots)
-    base, sample = survey(request.family, sample.conform(schema.sorted()), policy.support.site)
-    records = SiteRecords(site, source.through(base.prepare), sample, n_records)
-
-    def gated(local: Model) -> tuple[Release, Withheld]:
-        release, withheld = release_model(records, local, policy)
-        return with_tail(release, records), withheld
-
-    def attempt(k: int) -> tuple[Release, Withheld]:
-        return gated(_fit(base, sample, k, request, rng, source.threads))
+    schema = common_levels(records.sample, policy.support)
+    n_rare = len(records.sample.schema.slots) - len(schema.slots)
+    base, sample = survey(family, records.sample.conform(schema.sorted()), policy.support.site)
+    records = replace(records, source=source.through(base.prepare), sample=sample)
 
     if request.fitted is None:
-        k = request.local_components or _resolution(base, len(sample), most, request)
-        release, withheld = _finest(attempt, k, records)
+        k = request.local_components or _resolution(base, sample, most, request)
+        release, withheld = _finest(
+            lambda k: _fit(base, sample, k, request, rng, source.threads), k, records, policy
+        )
     else:
         own = base.conform(schema).components
-        counts, components = request.family.from_external(request.fitted, own, schema)
-        local = Model.of_counts(request.family, schema, counts, components)
+        counts, components = family.from_external(request.fitted, own, schema)
+        local = Model.of_counts(family, schema, counts, components)
         local = local[np.flatnonzero(counts)].conform(base.schema)
-        release, withheld = _finest(lambda _: gated(local), 1, records)
+        release, withheld = _finest(lambda _: local, 1, records, policy)
+    if policy.gated and schema.named and family.has_terms(base.components):
+        # A header may list the site's rare terms, which `prepare` has zeroed.
+        assert isinstance(sample, Table)
+        held = set(compress(base.schema.columns, sample.values.any(axis=0)))
+        schema = replace(schema, columns=tuple(name for name in schema.columns if name in held))
     return replace(release, model=release.model.conform(schema)), replace(withheld, levels=n_rare)
 
 
@@ -104,10 +97,8 @@ def answer_round(
         raise policy.too_many_rounds()
     if policy.epsilon:
         return differential.release_round(site, source, model, policy, number), Withheld()
-    prepared = source.through(model.prepare)
-    size = sample_size(FINER * model.n_components)
-    sample, n_records = prepared.sample(size, stream(seed, "round", number, site))
-    records = SiteRecords(site, prepared, sample, n_records)
+    size, rng = sample_size(FINER * model.n_components), stream(seed, "round", number, site)
+    records = SiteRecords.sampled(site, source, size, rng, model.prepare)
     release, withheld = release_round(records, model, policy, number)
     if policy.min_bits is not None and release.counts.any():
         # The statistics amount to a local model, which may be finer than the owner allows.
@@ -117,18 +108,18 @@ def answer_round(
             release = replace(
                 release, counts=nothing, statistics=release.statistics.scaled(nothing)
             )
-            withheld = Withheld(n_records, model.n_components)
+            withheld = Withheld(records.n_records, model.n_components)
     return release, withheld
 
 
 def _finest(
-    attempt: Callable[[int], tuple[Release, Withheld]], most: int, records: SiteRecords
+    fit: Callable[[int], Model], most: int, records: SiteRecords, policy: Privacy
 ) -> tuple[Release, Withheld]:
     """The release of `most` components or, by bisection, of as many as `min_bits` allows."""
     best, low, high, k = None, 0, most + 1, most
     while high - low > 1:
-        release, _ = made = attempt(k)
-        bound, stated = release.privacy.min_bits, release.log_privacy or 0.0
+        release, _ = made = release_model(records, fit(k), policy)
+        bound, stated = policy.min_bits, release.log_privacy or 0.0
         # The stated figure leaves out far records, so that none can buy bits for the rest.
         if bound is None or min(stated, _log_privacy(release.model, records)) >= bound:
             best, low = made, k
@@ -152,13 +143,16 @@ def _log_privacy(model: Model, records: SiteRecords) -> float:
     return float(bits / count)
 
 
-def _resolution(base: Model, n_records: int, most: int, request: Request) -> int:
+def _resolution(base: Model, sample: Block, most: int, request: Request) -> int:
     """Finer than the global model, as far as each component still has records enough."""
     policy = request.privacy
+    n_records = int(count_votes(sample).sum()) if policy.gated else len(sample)
     fewest = max(policy.min_records * 3 // 2, 5)
     hidden = n_records // max(base.family.records_per_component(base.components), fewest)
     # Even a small site tries for the global resolution; the gate merges what is too small.
     coarse = min(request.n_components or UNKNOWN_K, n_records // fewest)
+    if policy.gated and n_records >= 2 * policy.min_records:
+        coarse = max(coarse, min(request.n_components or UNKNOWN_K, 2))
     return max(1, coarse, min(most, hidden))
 
 

@@ -36,7 +36,10 @@ def matched_models(releases: Sequence[Release], titles: Sequence[str]) -> list[M
             if width != expected:
                 raise DmcError(f"{title} has {width} unnamed columns, but {other} has {expected}.")
             model = replace(model, schema=model.schema.named_like(reference.schema))
-        elif len(own := model.schema.missing_from(reference.schema)) > width / 2:
+        elif (
+            not model.family.has_terms(model.components)
+            and len(own := model.schema.missing_from(reference.schema)) > width / 2
+        ):
             raise DmcError(
                 f"The columns of {title} do not match those of {other}, which lacks "
                 f"{len(own)} of the {width}, such as {own[0]!r}. Columns are matched by name; "

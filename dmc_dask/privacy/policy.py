@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, cast
 
-from dmc_dask.errors import DmcError
+from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.families.base import Support
 from dmc_dask.privacy.bounds import checked_bounds
 
@@ -86,6 +86,12 @@ class Privacy:
     @property
     def support(self) -> Support:
         return Support(self.min_records, site=5, component=3) if self.gated else Support(0, 0, 0)
+
+    def too_few_records(self) -> TooFewRecords:
+        return TooFewRecords(
+            f"Too few records to release: a component must rest on {self.min_records} that are "
+            "distinct and not far from the rest."
+        )
 
     def too_many_rounds(self) -> DmcError:
         return DmcError(f"Its owner's policy allows {self.max_rounds} further rounds at most.")

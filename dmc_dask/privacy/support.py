@@ -13,6 +13,7 @@ import numpy as np
 
 from dmc_dask.families.base import Support
 from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
+from dmc_dask.families.copies import distinct
 from dmc_dask.families.schema import Schema
 
 Censor = Callable[[Block, np.ndarray], Block]
@@ -23,6 +24,7 @@ def common_levels(sample: Block, support: Support) -> Schema:
     schema = sample.schema
     if not schema.levels or not support.site:
         return schema
+    sample = distinct(sample)
     held = _slot_holders(sample, np.zeros(len(sample), np.intp), 1)[0] >= support.site
     runs = zip(schema.categorical, np.split(held, schema.slot_bounds[1:-1]), strict=True)
     levels = {name: tuple(compress(schema.levels[name], run)) for name, run in runs}
@@ -42,6 +44,8 @@ def censor(sample: Block, groups: np.ndarray, k: int, support: Support) -> Censo
 
     table, _ = _rows(sample)
     numbers = _column_holders(sample, ~np.isnan(table.values), groups, k) >= support.records
+    if numbers.all() and not table.codes.size:
+        return lambda block, _: block
     categories = _column_holders(sample, table.codes >= 0, groups, k) >= support.records
     bounds = sample.schema.slot_bounds
     column = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
@@ -90,8 +94,12 @@ def _column_holders(block: Block, present: np.ndarray, groups: np.ndarray, k: in
 
 def _slot_holders(block: Block, groups: np.ndarray, k: int) -> np.ndarray:
     (table, record), n_slots = _rows(block), len(block.schema.slots)
-    pairs = np.unique((record[:, None] * n_slots + table.codes)[table.codes >= 0])
-    records, slots = np.divmod(pairs, max(n_slots, 1))
+    records, columns = np.nonzero(table.codes >= 0)
+    records, slots = record[records], table.codes[records, columns]
+    if isinstance(block, Sequences):
+        pairs = records * n_slots + slots
+        pairs = np.sort(pairs[np.diff(pairs, prepend=-1) != 0])  # most repeats are in runs
+        records, slots = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], max(n_slots, 1))
     return _count(groups[records], slots, k, n_slots)
 
 

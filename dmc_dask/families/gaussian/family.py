@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
+from dmc_dask.families.base import Family, Screen, Support, Trait, top_traits
 from dmc_dask.families.blocks import BLOCK_CELLS, Table
 from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.gaussian import distances, protection, sampling, starts, sweep
+from dmc_dask.families.gaussian import distances, protection, sampling, screening, starts, sweep
 from dmc_dask.families.gaussian.bounded import BoundedMoments
 from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
@@ -214,31 +215,17 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def screen(
         self, components: GaussianComponents, sample: Table, groups: np.ndarray, support: Support
     ) -> Screen[Table]:
-        """Leave out what lies beyond its group in any column, or far from the group's core."""
-        k, d = components.means.shape
-        least_width = 3 * np.sqrt(components.floor)
-        by_group = sample.values.take(np.argsort(groups.astype(np.int16), kind="stable"), axis=0)
-        runs = np.split(by_group, np.cumsum(np.bincount(groups, minlength=k))[:-1])
-        # The width of a few values is uncertain, so their fences stand further out.
-        box = np.array([fences(run, support, least_width, 3 + 15 / len(run)) for run in runs])
-        boxed = protection.near(sample.values, groups, box, components, np.full(k, np.inf))
-        counts = np.maximum(np.bincount(groups[boxed], minlength=k), 1.0)
-        shape = Gaussian("full" if self.correlated else "diag")
-        core = shape._of_groups(components, sample.reweighted(boxed), groups, k)
-        shrunk = protection.shrink(core.filled[1], counts, core.floor)
-        core = replace(core, covariances=shrunk)
-        limits = protection.distance_limits(counts, d, self.correlated)
-        return lambda block, groups, _: block.reweighted(
-            protection.near(block.values, groups, box, core, limits)
-        )
+        shape, k = Gaussian("full" if self.correlated else "diag"), len(components)
+        fit = partial(shape._of_groups, components, groups=groups, k=k)
+        return screening.screen(fit, components.floor, sample, groups, support.records)
 
     def remote(
         self, components: GaussianComponents, weights: np.ndarray, block: Table, beyond: float
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> np.ndarray:
         if self.covariance == "tied":  # no component may be broader than the others
-            return super().remote(components, weights, block, beyond)
+            return np.zeros(0)
         units = np.sqrt(self.broadened(components, weights, 1.0).variances[0])
-        return protection.remote(block.values, components.filled[0], units, beyond)
+        return screening.remote(block.values, components.filled[0], units, beyond)
 
     def broadened(
         self, components: GaussianComponents, weights: np.ndarray, factor: float

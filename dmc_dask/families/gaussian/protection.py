@@ -1,4 +1,4 @@
-"""What the gate needs from Gaussians: which records are far, and how to blur a group's moments."""
+"""What the gate needs from Gaussians: a group's moments, and how to blur them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dmc_dask.families.gaussian.parameters import (
     per_component,
     squares,
 )
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 
 _BORROWED = 3.0  # records' worth of the site's typical variance that a tighter group takes on
 
@@ -99,11 +99,8 @@ def group_moments(
     components: GaussianComponents, values: np.ndarray, weights: np.ndarray, groups: np.ndarray
 ) -> Moments:
     """Of complete rows that each belong to one group, at a cost that does not grow with k."""
-    means = np.ascontiguousarray(components.filled[0])
-    values, weights = (np.require(a, np.float64, ["C", "W"]) for a in (values, weights))
-    first, second = _group_sums(
-        values, weights, groups.astype(np.int64), means, components.correlated
-    )
+    means, groups = plain(components.filled[0]), plain(groups, np.int64)
+    first, second = _group_sums(plain(values), plain(weights), groups, means, components.correlated)
     counts = np.bincount(groups, weights, len(means))[:, None] * np.ones(means.shape)
     return Moments(first, second if components.correlated else second[:, 0], counts)
 
@@ -119,7 +116,7 @@ def _group_sums(
         np.empty(d),
     )
     for i in range(len(values)):
-        g, weight = groups[i], weights[i]
+        g, weight = np.uint64(groups[i]), weights[i]
         if weight == 0:
             continue
         for j in range(d):
@@ -133,66 +130,3 @@ def _group_sums(
             else:
                 second[g, 0, j] += weight * deviation[j] ** 2
     return first, second
-
-
-def distance_limits(counts: np.ndarray, d: int, correlated: bool) -> np.ndarray:
-    """The largest squared Mahalanobis distance at which a record may count for its group."""
-    # The first is far out for a Gaussian. Within the second, a record hides in the noise.
-    limits = np.maximum(d + 5 * np.sqrt(2 * d) + 10, 2 * np.sqrt(counts))
-    # A record stretches its own group's covariance, and so looks nearer than it is.
-    # Shrunk or absent correlations cannot follow it, which leaves only each column's variance.
-    stiffness = counts + 2 * d + d**2 / counts if correlated else counts * max(d, 1) + 2
-    return limits / (1 + limits / stiffness)
-
-
-def remote(
-    values: np.ndarray, means: np.ndarray, units: np.ndarray, beyond: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows whose largest gap in any column to the nearest mean is beyond so many units."""
-    rows, nearest = np.arange(len(values)), np.full(len(values), np.inf)
-    for mean in means:
-        gaps = np.fmax.reduce(np.abs(values[rows] - mean) / units, axis=1, initial=0)
-        rows, nearest = rows[gaps > beyond], np.minimum(nearest, gaps)[gaps > beyond]
-    return rows, nearest
-
-
-def near(
-    values: np.ndarray,
-    groups: np.ndarray,
-    box: np.ndarray,
-    core: GaussianComponents,
-    limits: np.ndarray,
-) -> np.ndarray:
-    """Whether each record lies within its group's (low, high) box and distance limit."""
-    k, d = core.means.shape
-    whiteners = np.ascontiguousarray(core.inverse_roots).reshape(k, d, d if core.correlated else 1)
-    values = np.require(values, np.float64, ["C", "W"])
-    return _near(values, groups, box, np.ascontiguousarray(core.filled[0]), whiteners, limits)
-
-
-@kernel
-def _near(
-    values: np.ndarray,
-    groups: np.ndarray,
-    box: np.ndarray,
-    means: np.ndarray,
-    whiteners: np.ndarray,
-    limits: np.ndarray,
-) -> np.ndarray:
-    n, d = values.shape
-    inside, deviation = np.empty(n, np.bool_), np.empty(d)
-    for i in range(n):
-        g, outside, distance = groups[i], False, 0.0
-        for j in range(d):
-            outside |= (values[i, j] < box[g, 0, j]) | (values[i, j] > box[g, 1, j])
-            deviation[j] = values[i, j] - means[g, j]
-        for j in range(d):
-            if whiteners.shape[2] == 1:
-                z = deviation[j] * whiteners[g, j, 0]
-            else:
-                z = 0.0
-                for p in range(d):
-                    z += deviation[p] * whiteners[g, j, p]
-            distance += 0.0 if np.isnan(z) else z * z  # a missing cell leaves only the box
-        inside[i] = not outside and distance <= limits[g]
-    return inside

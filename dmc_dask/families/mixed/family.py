@@ -176,6 +176,18 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
     ) -> Screen[Table]:
         return self._numeric.screen(components, sample, groups, support)
 
+    def remote(
+        self, components: MixedComponents, weights: np.ndarray, block: Table, beyond: float
+    ) -> np.ndarray:
+        return self._numeric.remote(components, weights, block, beyond)
+
+    def broadened(
+        self, components: MixedComponents, weights: np.ndarray, factor: float
+    ) -> MixedComponents:
+        broad = cast(MixedComponents, self._numeric.broadened(components, weights, factor))
+        probabilities = components.normalised(weights @ components.probabilities)
+        return replace(broad, probabilities=probabilities[None])
+
     def reset(
         self, components: MixedComponents, sample: Table, groups: np.ndarray
     ) -> MixedComponents:

@@ -1,0 +1,145 @@
+"""Exact sums over a site's groups, and the secret from which their noise is drawn.
+
+Nothing here may leave the site as it is: gate.py adds the noise.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from dmc_dask.families.arrays import Statistics
+from dmc_dask.families.blocks import Block, concatenate
+from dmc_dask.families.copies import count_votes
+from dmc_dask.families.hashing import scramble
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.source import Source
+from dmc_dask.privacy.groups import Grouping
+from dmc_dask.privacy.policy import Privacy
+
+_MAX_STRAYS = 10_000
+_LASTING = 3.0  # records' worth of variance that each set of lasting weights adds to a group's sums
+
+
+@dataclass(frozen=True, eq=False)
+class SiteRecords:
+    """A site's records, prepared for a model: all of them, and a sample of the usable ones.
+
+    checksum: of all the records as they were read, whatever the request.
+    """
+
+    site: str
+    source: Source
+    sample: Block
+    n_records: int
+    checksum: int
+
+    @classmethod
+    def sampled(
+        cls,
+        site: str,
+        source: Source,
+        size: int,
+        rng: np.random.Generator,
+        prepare: Callable[[Block], Block] = lambda block: block,
+    ) -> SiteRecords:
+        totals: list[int] = []
+
+        def note(block: Block) -> Block:
+            totals.append(int(block.fingerprints().sum()))
+            return prepare(block)
+
+        sample, n_records = source.through(note).sample(size, rng)
+        return cls(site, source.through(prepare), sample, n_records, sum(totals) % 2**64)
+
+
+class Sums(NamedTuple):
+    """counts: the groups' weights. sizes: their records. strays: some of those left out."""
+
+    counts: np.ndarray
+    statistics: Statistics
+    sizes: np.ndarray
+    secret: bytes
+    strays: list[Block]
+    n_strays: int
+
+    def joined(self, other: Sums) -> Sums:
+        return Sums(
+            self.counts + other.counts,
+            self.statistics + other.statistics,
+            self.sizes + other.sizes,
+            _digest(self.secret, other.secret),
+            self.strays + (other.strays if self.n_strays < _MAX_STRAYS else []),
+            self.n_strays + other.n_strays,
+        )
+
+    def noise(self) -> np.random.Generator:
+        return np.random.default_rng(int.from_bytes(self.secret))
+
+
+def sum_groups(records: SiteRecords, grouping: Grouping, model: Model, secret: bytes) -> Sums:
+    """The statistics of each group under its component of `model`."""
+    k, sequential = model.n_components, model.family.sequential
+    if sequential:
+        # One person's copies must not pass for several holders of a rare transition, and a sample
+        # would miss them. Sequences are held in memory, so all can be compared.
+        whole = concatenate(list(records.source.read()))
+        further = whole.fingerprints()[count_votes(whole) == 0]
+        repeated, times = np.unique(further, return_counts=True)
+        grouping = replace(grouping, copies=(repeated, 1 / (times + 1)))
+
+    def one_block(block: Block) -> Sums:
+        screened, groups = grouping(block)
+        counted = screened.record_weights() > 0
+        stray = np.flatnonzero(~counted & (block.record_weights() > 0))
+        if not sequential:  # no statistic holds a sequence to be read off
+            screened = screened.reweighted(_lasting_weights(records, grouping.sizes, groups))
+        # Two requests that sort one record differently must not share their noise.
+        sorting = np.where(counted, groups, -1).astype(np.int16).tobytes()
+        return Sums(
+            np.bincount(groups, screened.record_weights(), k),
+            model.family.group_statistics(model.components, screened, groups),
+            np.bincount(groups[counted], minlength=k),
+            _digest(secret, sorting),
+            [block[stray]] if len(stray) else [],
+            len(stray),
+        )
+
+    return reduce(Sums.joined, records.source.map(one_block))
+
+
+def _lasting_weights(records: SiteRecords, sizes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Noise that no number of requests averages away, and that one more record draws afresh.
+
+    Each row's weight is moved up or down twice. One direction is secret; the other follows from
+    the record count alone, and so also holds across requests for different columns.
+    """
+    steps = np.sqrt(_LASTING * len(records.sample) / records.n_records / sizes).clip(max=0.5)
+    rows, weights = np.arange(len(groups), dtype=np.uint64), np.ones(len(groups))
+    for key in records.checksum, records.n_records << 32:
+        up = scramble(rows ^ np.uint64(key)) >> np.uint64(63)
+        weights *= 1 + steps[groups] * (2.0 * up - 1)
+    return weights
+
+
+def secret_of(records: SiteRecords, model: Model, policy: Privacy, number: int) -> bytes:
+    """Repeats for the same records and request, and cannot be derived without the records.
+
+    The model is part of it, since equal noise on two different answers would cancel. Its last
+    bits, which may depend on the thread count, are not.
+    """
+    settings = repr((records.site, records.checksum, model.family, model.schema, policy, number))
+    arrays = [model.weights, *(array for _, array in model.components.items())]
+    values = np.concatenate([array.ravel() for array in arrays])
+    held = np.flatnonzero(values != 0)
+    rounded = held.tobytes(), (values[held].view(np.uint64) >> np.uint64(36)).tobytes()
+    return _digest(settings.encode(), records.sample.fingerprints().tobytes(), *rounded)
+
+
+def _digest(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"".join(parts)).digest()
