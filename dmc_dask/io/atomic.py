@@ -81,7 +81,7 @@ def reaching(url: Location) -> Iterator[None]:
 def holds(folder: Location, name: str = "") -> bool:
     """Whether a local or remote folder has this file or, without a name, anything."""
     if not is_url(folder):
-        path = Path(folder)
+        path = Path(_plain(folder))
         return (path / name).exists() if name else path.is_dir() and any(path.iterdir())
     fs, inner = filesystem(folder)
     with reaching(folder):
@@ -162,7 +162,7 @@ def append_line(path: Path, line: str) -> None:
 
 
 def _plain(path: Location) -> str:
-    return os.fspath(path).removeprefix("file://")
+    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
 
 
 @contextmanager

@@ -191,7 +191,7 @@ class _Text:
 
     def _parse(
         self, text: str, line: int, chosen: dict[int, bool], decimal: str | None
-    ) -> tuple[Any, int] | None:
+    ) -> tuple[Batch, int] | None:
         """A batch and the number of lines, or None unless each is blank or one plain record."""
         if len(text) < SMALL:
             return None
@@ -207,7 +207,7 @@ class _Text:
         if columns is None or self._doubtful(columns, chosen):
             return None
         ends = np.frombuffer(data, np.uint8) == ord("\n")
-        filled = np.arange(count := np.count_nonzero(ends[:-1]) + 1)
+        filled = np.arange(count := int(np.count_nonzero(ends[:-1])) + 1)
         if len(columns[0]) < count:
             if self.layout.least_width == 1:  # a blank line may then be a record
                 return None

@@ -134,7 +134,7 @@ class _Reader:
         if family.sequential:
             return self._held(self._sequences(plan, lambda work: work(plan)), plan.columns)
         table = plan.table(next(plan.batches()), 0)
-        self._check(next(table.split()), plan.columns)
+        self._check(next(table.split()), plan.columns, keys=plan.grid.named)
         return self._held(table, plan.columns)
 
     def of_files(self, files: list[File]) -> Records:
@@ -177,9 +177,10 @@ class _Reader:
         missing = {name: columns.missing[own] for name, own in pairs if own in columns.missing}
         return _Plan(grid, columns, replace(conversion, missing=missing), features)
 
-    def _check(self, block: Table, columns: Columns) -> None:
+    def _check(self, block: Table, columns: Columns, keys: bool = True) -> None:
         if self.schema is None:
-            check_keys(block, columns.kept)
+            if keys and len(block):
+                check_keys(block, columns.kept)
             check_spellings(block.schema, columns.kept)
 
     def _blocks(self, first: _Plan, each: _Each) -> Iterator[Table]:
@@ -246,6 +247,6 @@ class _Reader:
         if not len(rows := concatenate(tables)):
             raise DataError("There are no sequences.")
         block = gather(rows, np.concatenate(steps) if columns.step else None, columns)
-        if self.schema is None:
+        if self.schema is None and not columns.step:
             check_counters(block, columns)
         return block

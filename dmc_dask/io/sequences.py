@@ -42,14 +42,15 @@ def gather(rows: Table, steps: np.ndarray | None, columns: Columns) -> Sequences
 
 def check_counters(block: Sequences, columns: Columns) -> None:
     """Without --step, the column that counts the steps would pass for a channel."""
-    steps = block.steps[: block.offsets[:200][-1]]
+    offsets = block.offsets[:200]
+    steps = block.steps[: offsets[-1]]
     within = np.ones(len(steps), bool)
-    within[block.offsets[:200][:-1]] = False
+    within[offsets[:-1]] = False
     levels = [to_number(level or "") for _, level in steps.schema.slots]
     coded = np.array([*levels, None], float)[steps.codes]
     names = steps.schema.numeric + steps.schema.categorical
     counts = (np.diff(np.hstack([steps.values, coded]), axis=0)[within[1:]] == 1).all(axis=0)
-    if columns.step is None and len(names) > 1 and within.sum() >= 10:
+    if len(names) > 1 and within.sum() >= 10:
         for name in (names[i] for i in np.flatnonzero(counts) if names[i] not in columns.kept):
             raise refuse_key(name, "counts each sequence's steps (name it with --step)")
 

@@ -41,8 +41,6 @@ def check_unnamed(names: Iterable[str], unnamed: Collection[str], kept: Collecti
 
 def check_keys(table: Table, kept: Collection[str]) -> None:
     """Judge by a site's first records."""
-    if not table.schema.named or not len(table):
-        return
     whole = (table.values[:20] == np.round(table.values[:20])).all(axis=0)
     for i in np.flatnonzero(whole):
         name = table.schema.numeric[i]

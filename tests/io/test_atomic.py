@@ -49,6 +49,13 @@ def test_the_old_result_survives_a_failed_rename(tmp_path, monkeypatch):
     assert listing(tmp_path) == ["run", "run/old"]
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    write_text("~/a.json", "ours")
+    assert listing(tmp_path) == ["home", "home/a.json"]
+
+
 def test_the_working_folder_is_never_a_target(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(DmcError, match="working folder"):

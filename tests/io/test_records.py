@@ -132,6 +132,12 @@ def test_a_key_does_not_drive_the_clusters(name, values, write, read, refusal):
     assert read(path, id=name).values.shape == (100, 1)
 
 
+def test_a_key_in_an_array_file_does_not_either(tmp_path, read, refusal):
+    np.save(path := tmp_path / "a.npy", np.column_stack([np.full(100, 0.5), np.arange(100)]))
+    assert "'x1' looks like a row number" in refusal(path)
+    assert read(path, ignore="x1").values.shape == (100, 1)
+
+
 def test_measurements_are_no_keys(read):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"income": rng.integers(10**6, size=300), "lipid": np.arange(300) // 3})
