@@ -1,7 +1,7 @@
 """Hidden Markov mixtures: speed beside other libraries, and quality in one round.
 
-    OPENBLAS_NUM_THREADS=1 taskset -c 0 python benchmarks/hmm.py speed
-    DMC_DATA=... python benchmarks/hmm.py synthetic vowels genes exposure
+    OPENBLAS_NUM_THREADS=1 taskset -c 0 python benchmarks/hmm.py speed across_sites
+    DMC_DATA=... python benchmarks/hmm.py synthetic vowels genes
 
 dynamax and pomegranate take part where they are installed.
 """
@@ -10,10 +10,13 @@ import logging
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
+import hmmlearn.hmm
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag
 from sklearn.metrics import normalized_mutual_info_score as nmi
 from timing import data_folder, seconds, seconds_per_iteration
 
@@ -134,6 +137,38 @@ def speed():
     race(GaussianHMM(5, n_mix=4), [30] * 600, channels=4)
 
 
+def pooled_hmmlearn(family, k, sequences):
+    """A mixture of k models is one model of k blocks of states, between which it never moves."""
+    n, rng = family.n_states, np.random.default_rng(0)
+    settings = {"n_iter": 100, "tol": 1e-3 * len(sequences), "implementation": "scaling"}
+    if isinstance(family, CategoricalHMM):
+        model = hmmlearn.hmm.CategoricalHMM(k * n, init_params="e", random_state=0, **settings)
+    else:
+        model = hmmlearn.hmm.GaussianHMM(k * n, init_params="mc", random_state=0, **settings)
+    model.startprob_ = np.full(k * n, 1 / (k * n))
+    model.transmat_ = block_diag(*rng.dirichlet(np.ones(n), (k, n)))
+    return model.fit(*stacked(sequences))
+
+
+def across_sites(n=2000, k=4):
+    """The default fit on four sites, beside hmmlearn on the pooled sequences at our tolerance."""
+    for family in CategoricalHMM(4), GaussianHMM(4):
+        rng = np.random.default_rng(0)
+        truth = random_truth(family, k, rng)
+        sequences, fresh = draw(truth, rng.integers(10, 90, n), rng), draw(truth, [50] * 2000, rng)
+        fitted, sites = DistributedMixture(k, family), [sequences[i::4] for i in range(4)]
+        taken, began = seconds(partial(fitted.fit, sites), 2), time.perf_counter()
+        peer = pooled_hmmlearn(family, k, sequences)
+        theirs = time.perf_counter() - began
+        scores = [fitted.score(fresh), peer.score(*stacked(fresh)) / len(fresh)]
+        print(f"{family}: {taken:.2f} s, hmmlearn {theirs:.2f} s, {theirs / taken:.1f}x")
+        print(
+            "  KL from the truth: {:.3f}, hmmlearn {:.3f}".format(
+                *truth.score(fresh) - np.array(scores)
+            )
+        )
+
+
 def synthetic(trials=10):
     """Table 1 of Merugu and Ghosh: five clusters of five states, and 30 steps."""
     print("KL from the truth: global, best released local, best site fitting alone")
@@ -205,6 +240,6 @@ def genes():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, synthetic, vowels, genes)}
+    parts = {part.__name__: part for part in (speed, across_sites, synthetic, vowels, genes)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

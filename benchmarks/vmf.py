@@ -1,6 +1,6 @@
 """von Mises-Fisher mixtures: speed beside NumPy and SciPy, and quality.
 
-OPENBLAS_NUM_THREADS=1 DMC_DATA=... python benchmarks/vmf.py [speed] [text] [synthetic]
+OPENBLAS_NUM_THREADS=1 DMC_DATA=... python benchmarks/vmf.py speed across_sites text synthetic
 """
 
 import sys
@@ -43,9 +43,9 @@ def known_mixture(d, concentrations, rng):
 
 
 def plain_fit(X, k, n_iter):
-    """Our kind of start, with as many steps on as large a sample, and then EM.
+    """Labels from annealing, with as many steps as ours on the sample of our starts, and then EM.
 
-    It is spared the joining and reseeding of groups, and our trial run on the sample.
+    It is spared the joining and reseeding of groups and our trial run, but cools the whole sample.
     """
     rng, X = np.random.default_rng(0), normalize(X)
     sample = X[np.sort(rng.permutation(X.shape[0])[: sample_size(k)])]
@@ -57,7 +57,7 @@ def plain_fit(X, k, n_iter):
         cosines -= cosines.mean(axis=1, keepdims=True)
         sharpness = spread / cosines.std()
         shares = softmax(cosines * sharpness, axis=1)
-    plain_em(X, shares.mean(axis=0), directions.T, np.full(k, sharpness), n_iter)
+    return plain_em(X, shares.mean(axis=0), directions.T, np.full(k, sharpness), n_iter)
 
 
 def plain_em(X, weights, directions, concentrations, n_iter):
@@ -71,6 +71,7 @@ def plain_em(X, weights, directions, concentrations, n_iter):
         lengths = np.full(len(norms), norms.sum() / counts.sum()) if issparse(X) else norms / counts
         weights, directions = counts / counts.sum(), sums / norms[:, None]
         concentrations = lengths * (d - lengths**2) / (1 - lengths**2)
+    return shares.argmax(axis=1)
 
 
 def fit(X, k, n_iter):
@@ -99,6 +100,24 @@ def speed():
     peer = vonmises_fisher(components.directions[0], components.concentrations[0])
     ours, theirs = seconds(lambda: fitted.sample(10_000)), seconds(lambda: peer.rvs(10_000))
     print(f"10,000 draws at d=768: {ours:.3f} s, SciPy {theirs:.3f} s, {theirs / ours:.1f}x")
+
+
+def across_sites():
+    """The default fit on four sites, beside one start and ten iterations on the pooled records."""
+    rng, cases = np.random.default_rng(0), {}
+    for n, d, k in (200_000, 3, 8), (50_000, 64, 8), (500_000, 64, 8):
+        labels, directions = rng.integers(k, size=n), normalize(rng.normal(size=(k, d)))
+        cases[f"dense {n} x {d}"] = draw(directions, np.full(k, 40.0), labels, rng), labels, k
+    for name, k in TEXT_SETS.items():
+        counts, labels = text_set(name)
+        cases[name] = csr_array(TfidfTransformer().fit_transform(counts)), labels, k
+    for name, (X, labels, k) in cases.items():
+        fitted = DistributedMixture(k, VonMisesFisher())
+        ours = seconds(partial(fitted.fit, [X[i::4].copy() for i in range(4)]), 2)
+        plain = seconds(partial(plain_fit, X, k, 10), 1)
+        found = nmi(labels, fitted.predict(X)), nmi(labels, plain_fit(X, k, 10))
+        print(f"{name}: {ours:.2f} s, plain {plain:.2f} s, {plain / ours:.1f}x")
+        print("  NMI {:.3f}, plain {:.3f}".format(*found))
 
 
 def text_trial(X, labels, k, family, seed):
@@ -153,6 +172,6 @@ def synthetic():
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "text": text, "synthetic": synthetic}
+    parts = {part.__name__: part for part in (speed, across_sites, text, synthetic)}
     for part in sys.argv[1:] or parts:
         parts[part]()

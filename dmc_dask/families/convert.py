@@ -191,7 +191,7 @@ def _is_clean(cells: np.ndarray, terms: np.ndarray, bounds: np.ndarray) -> bool:
 def _sequences(data: Any, family: Family, schema: Schema | None) -> Sequences:
     if hasattr(data, "columns") or hasattr(data, "tocsr") or not hasattr(data, "__len__"):
         raise DataError("Expected a list of sequences, or a table with `sequence` named.")
-    parts = [np.asarray(list(part) if isinstance(part, str) else part) for part in data]
+    parts = [_steps(part) for part in data]
     if not parts:
         raise DataError("There are no sequences.")
     for i, part in enumerate(parts):
@@ -202,3 +202,11 @@ def _sequences(data: Any, family: Family, schema: Schema | None) -> Sequences:
     steps = np.concatenate([part.reshape(len(part), -1) for part in parts])
     lengths = np.array([len(part) for part in parts])
     return Sequences.of_lengths(as_table(steps, family, schema), lengths)
+
+
+def _steps(sequence: Any) -> np.ndarray:
+    """Text is kept as objects, beside which NaN does not become the symbol "nan"."""
+    if isinstance(sequence, str):
+        return np.array(list(sequence), object)
+    steps = np.asarray(sequence)
+    return np.asarray(sequence, object) if steps.dtype.kind == "U" else steps

@@ -13,7 +13,7 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 from dmc_dask import CategoricalHMM, DistributedMixture, DmcError, GaussianHMM, Mixture, Site, load
 from dmc_dask.families.convert import as_block
-from dmc_dask.families.hmm import lengths, sweep, to_hmmlearn
+from dmc_dask.families.hmm import sweep, to_hmmlearn
 from dmc_dask.mixture.em import expect, m_step
 from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, fit_and_release
@@ -123,10 +123,11 @@ def test_missing_cells_are_marginalised_as_by_summing_over_paths():
     assert fitted.score([steps]) == pytest.approx(np.log(expected), rel=1e-12)
 
 
-def test_a_missing_symbol_is_any_symbol():
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_a_missing_symbol_is_any_symbol(missing):
     fitted = rough(CategoricalHMM(3), ["abcabc", "aabbcc", "cbacba"])
     filled = np.exp(fitted.score_samples([["a", symbol, "c"] for symbol in "abc§"])).sum()
-    assert fitted.score([["a", None, "c"]]) == pytest.approx(np.log(filled), rel=1e-12)
+    assert fitted.score([["a", missing, "c"]]) == pytest.approx(np.log(filled), rel=1e-12)
 
 
 @pytest.mark.parametrize("family", FAMILIES[::3], ids=str)

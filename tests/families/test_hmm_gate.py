@@ -11,6 +11,7 @@ from dmc_dask.families.hmm.protection import Ratios
 from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import expect
 from dmc_dask.mixture.source import Source
+from dmc_dask.privacy import local
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
 
 SYMBOLS, SIGNALS = CategoricalHMM(3), GaussianHMM(3)
@@ -57,6 +58,25 @@ def test_a_transition_of_one_sequence_looks_like_one_of_none(copies):
         exact.append(backwards(release(SYMBOLS, common + odd, privacy=Privacy.off()).model))
     assert min(exact) > max(without)
     assert abs(np.mean(with_it) - np.mean(without)) < 1.5 * np.std(without)
+
+
+@pytest.mark.parametrize("sampled", [10_000, 40], ids=["whole", "sampled"])
+def test_copies_in_different_blocks_count_once(sampled, monkeypatch):
+    monkeypatch.setattr(local, "sample_size", lambda _: sampled)
+
+    def released(seed, copies):
+        rng, odd = np.random.default_rng(seed), [*"aabbaabbaabbaabbccaabbccaabbcc"]
+        blocks = [as_block(cycles(10, rng) + [odd] * copies, SYMBOLS) for _ in range(8)]
+        made, _ = fit_and_release("site", Source(lambda: blocks), Request(SYMBOLS, 1, 1))
+        return backwards(made.model)
+
+    with_it, without = ([released(seed, copies) for seed in range(8)] for copies in (1, 0))
+    assert max(with_it) < 3 * max(without)
+
+
+def test_copies_do_not_name_a_symbol():
+    sequences = cycles(60, np.random.default_rng(0)) + [[*"abc", "secret"]] * 8
+    assert "secret" not in release_json(release(SYMBOLS, sequences))
 
 
 def test_a_very_long_sequence_shows_neither_its_length_nor_its_habits():

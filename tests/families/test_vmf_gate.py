@@ -1,13 +1,17 @@
 """No record can be read off a release of directions."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.sparse import csr_array
+from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
-from dmc_dask import Privacy, VonMisesFisher
+from dmc_dask import DistributedMixture, Privacy, VonMisesFisher
 from dmc_dask.families.convert import as_block
+from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf.sampling import draw
+from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
 from tests.makers import make_case
@@ -72,6 +76,26 @@ def test_rare_terms_are_not_revealed(form, tfidf):
     sums = answer_round("site", source(form(X)), model, Privacy(), 1, 0)[0].statistics.sums
     assert sums[:, -4].any()
     assert not sums[:, -3:].any()
+
+
+@pytest.mark.parametrize("tfidf", [False, True])
+def test_sites_may_list_their_own_terms_and_name_no_rare_one(tfidf):
+    X, labels = counts(spare=0)
+    frame = pd.DataFrame(X).add_prefix("term")
+    sites = [frame[labels != topic][topic::3] for topic in range(3)]
+    sites = [site.loc[:, site.any()].copy() for site in sites]
+    sites[0]["secret"] = np.arange(len(sites[0])) < 4
+    fitted = DistributedMixture(3, VonMisesFisher(tfidf), rounds=1).fit(sites)
+    assert not any("secret" in release_json(release) for release in fitted.releases_)
+    assert adjusted_rand_score(labels, fitted.predict(frame)) > 0.95
+    assert adjusted_rand_score(labels[sites[0].index], fitted.predict(sites[0])) > 0.95
+
+
+def test_further_terms_leave_the_mean_records_as_they_are():
+    model = released(pd.DataFrame(counts()[0]).add_prefix("term"))
+    more = (*model.schema.columns, *(f"other{i}" for i in range(500)))
+    means = model.conform(Schema(more)).components.means
+    np.testing.assert_allclose(means[:, :-500], model.components.means)
 
 
 @both_forms

@@ -135,4 +135,4 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
     ) -> SymbolCounts:
         emissions = blur_counts(statistics.emissions, rng)
         emissions[..., -1] *= emissions[..., -1] >= 1  # or samples would hold nameless symbols
-        return self._protect_chain(replace(statistics, emissions=emissions), counts, rng)
+        return self._protect_chain(replace(statistics, emissions=emissions), rng)

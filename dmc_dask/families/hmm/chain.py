@@ -13,7 +13,6 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, fences
 from dmc_dask.families.blocks import BLOCK_CELLS, Sequences, Table
 from dmc_dask.families.draws import outcomes
-from dmc_dask.families.hashing import count_votes
 from dmc_dask.families.hmm import lengths
 from dmc_dask.families.hmm.parameters import (
     ChainCounts,
@@ -221,32 +220,31 @@ class HiddenMarkov(Family[Sequences, C, S]):
     def group_statistics(self, components: C, block: Sequences, groups: np.ndarray) -> S:
         """Each statistic gets a last axis, with the five sums of `Ratios`."""
         order, own_bins = _longest_first(block), lengths.bins(block.lengths)
-        shares = (block.record_weights() * count_votes(block.fingerprints()))[None]
+        weights, whole = block.record_weights(), np.ones((1, len(block)))
         packed, per_group = self._packed(components, block.steps), []
         size = max(8, BLOCK_CELLS // (packed.n_sums + self.n_states**2 + lengths.N_BINS))
         for j in range(len(components)):
-            members = order[((groups == j) & (shares[0] > 0))[order]]
+            members = order[((groups == j) & (weights > 0))[order]]
             sums: dict[str, Any] = {}
             for some in np.array_split(members, len(members) // size + 1):
-                apart = sweep(APART, packed.single(j), block, some, shares)[1]
+                apart = sweep(APART, packed.single(j), block, some, whole)[1]
                 each = self._named(apart, np.eye(lengths.N_BINS)[own_bins[some]])
                 bottoms = self._bottoms(each)
                 for name, top in each.items():
-                    sums[name] = sums.get(name, 0) + Ratios.sums(top, bottoms[name])
+                    sums[name] = sums.get(name, 0) + Ratios.sums(top, bottoms[name], weights[some])
             per_group.append(sums)
         return replace(each, **{name: np.array([g[name] for g in per_group]) for name in sums})
 
-    def _protect_chain(self, statistics: S, counts: np.ndarray, rng: np.random.Generator) -> S:
+    def _protect_chain(self, statistics: S, rng: np.random.Generator) -> S:
         """Blur the chain's statistics, given those of the emissions blurred."""
         histograms = Ratios.of(statistics.lengths).top
         coarse = np.array([lengths.coarsened(histogram) for histogram in histograms])
-        blurred = replace(
+        return replace(
             statistics,
             starts=blur_counts(statistics.starts, rng),
             transitions=blur_counts(statistics.transitions, rng),
             lengths=jitter(coarse, coarse, rng),
         )
-        return blurred.scaled(divide(counts, histograms.sum(axis=1)))  # copies counted once
 
     # hmmlearn
 

@@ -219,7 +219,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         )
         mixing = blur_counts(statistics.mixing, rng)
         blurred = replace(statistics, mixing=mixing, first=first, second=second, observed=observed)
-        return self._protect_chain(blurred, counts, rng)
+        return self._protect_chain(blurred, rng)
 
     def disclose(
         self, components: NormalChains, statistics: NormalMoments, rng: np.random.Generator

@@ -25,12 +25,14 @@ class Ratios(NamedTuple):
     bottom_squares: np.ndarray
 
     @staticmethod
-    def sums(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-        """Sum over the first axis, which runs over sequences. The five sums make a last axis."""
+    def sums(top: np.ndarray, bottom: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Sum over the first axis, which runs over sequences. The five sums make a last axis.
+
+        Weights are not squared, so m copies of weight 1 / m make one sequence, in any blocks.
+        """
         bottom = np.broadcast_to(bottom, top.shape)
-        pairs = ((top, top), (top, bottom), (bottom, bottom))
-        products = [np.einsum("i...,i...->...", *pair) for pair in pairs]
-        return np.stack([top.sum(axis=0), bottom.sum(axis=0), *products], axis=-1)
+        terms = top, bottom, top * top, top * bottom, bottom * bottom
+        return np.stack([np.einsum("i,i...->...", weights, term) for term in terms], axis=-1)
 
     @classmethod
     def of(cls, sums: np.ndarray) -> Ratios:

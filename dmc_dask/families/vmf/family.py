@@ -10,7 +10,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import SparseRows, Table
 from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.hashing import count_votes
+from dmc_dask.families.copies import distinct
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
@@ -70,7 +70,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
     def survey(self, sample: Rows, min_support: int) -> VmfComponents:
         rows.check(sample)
         if min_support:
-            sample = sample[count_votes(sample.fingerprints()) > 0]
+            sample = distinct(sample)
         holders, n = rows.holders(sample), len(sample)
         rare, d = holders < min_support, len(holders)
         return replace(

@@ -69,6 +69,7 @@ class VmfComponents(Components):
         laid_out = super().conform(source, target)
         if laid_out.n_columns == self.n_columns:
             return laid_out
+        laid_out.directions[~laid_out.directions.any(axis=1), 0] = 1  # it was an arbitrary one
         lengths = bessel.mean_length(self.n_columns, self.concentrations)
         return replace(laid_out, concentrations=bessel.concentration(laid_out.n_columns, lengths))
 
