@@ -126,7 +126,7 @@ def label(
     show_table(f"{counts.sum():,} records", ["Label", "Records", "Share"], rows)
     if counts[-1]:
         say(f"Note: {counts[-1]:,} empty records are labelled -1.")
-    if absent:
+    if absent and not fitted.family.has_terms(fitted.components):  # an absent term counts 0
         say(f"Note: the file lacks {', '.join(absent)}; the labels rest on the other columns.")
     say(f"The labels are in {output}")
 

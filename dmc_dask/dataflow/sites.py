@@ -125,7 +125,9 @@ def run_at_site(
         kind, message = type(error), str(error)
         if isinstance(error, DataError) and holding.floor and holding.floor.epsilon:
             message = _describe(error, holding)  # even a row's number depends on the records
-    except Exception as error:
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in a library's Rust code is no Exception
         if not is_path(holding.data):
             raise  # the records are the caller's own
         kind, message = SiteError, _describe(error, holding)
@@ -168,8 +170,9 @@ def _describe(error: Exception, holding: Holding) -> str:
         return f"{os.strerror(error.errno)}."
     where = traceback.extract_tb(error.__traceback__)[-1]
     message = f"{type(error).__name__} in {Path(where.filename).name}, line {where.lineno}."
-    if holding.home is None:
-        return message + " Its message is withheld, as it may quote a record."
-    with (holding.home / "errors.log").open("a") as log:
-        traceback.print_exception(error, file=log)
-    return message + " The site's owner has the details in errors.log."
+    if holding.home:
+        # A failure here would leave the site with the first error attached.
+        with suppress(OSError), (holding.home / "errors.log").open("ab") as log:
+            log.write("".join(traceback.format_exception(error)).encode(errors="replace"))
+            return message + " The site's owner has the details in errors.log."
+    return message + " Its message is withheld, as it may quote a record."

@@ -120,7 +120,8 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
             X = checked(X, model.family)
             self._check_width(X)
             block = as_block(X, model.family, model.schema)
-        if absent := model.schema.missing_from(block.schema):
+        absent = model.schema.missing_from(block.schema)
+        if absent and not model.family.has_terms(model.components):  # an absent term counts 0
             names = ", ".join(map(repr, absent))
             warn(f"The records lack {names}, so the result rests on the other columns.", depth=2)
         return block
