@@ -172,12 +172,12 @@ class _Text:
                 stream.readline()
             while text := stream.read(CHUNK * min(self.threads, 4)):
                 text += next(_lines(stream), "")
-                if not body.gap and (parsed := self._parse(text, line, chosen, decimal)):
-                    batch, count = parsed
-                    yield batch
+                if not body.gap and (parsed := self._parse(text, chosen, decimal)):
+                    columns, filled, count = parsed
+                    yield Batch(columns, line + filled, decimal)
                     end = len(text.rstrip())
                     final = text[text.rfind("\n", 0, end) + 1 : end]
-                    last = list(_rows([final], self.separator, batch.lines[-1]))
+                    last = list(_rows([final], self.separator, line + filled[-1]))
                 else:
                     lines = list(_lines(io.StringIO(text)))
                     pending = _rows(lines, self.separator, line, _lines(stream))
@@ -190,9 +190,12 @@ class _Text:
             check_last_row(row, self.head)
 
     def _parse(
-        self, text: str, line: int, chosen: dict[int, bool], decimal: str | None
-    ) -> tuple[Batch, int] | None:
-        """A batch and the number of lines, or None unless each is blank or one plain record."""
+        self, text: str, chosen: dict[int, bool], decimal: str | None
+    ) -> tuple[Any, np.ndarray, int] | None:
+        """The columns, which lines they come from, and how many lines there are.
+
+        None unless each line is blank or one plain record.
+        """
         if len(text) < SMALL:
             return None
         from dmc_dask.io.arrow import parse_csv
@@ -213,7 +216,7 @@ class _Text:
                 return None
             starts = np.append(0, np.flatnonzero(ends[:-1]) + 1)
             filled = filled[~ends[starts]]
-        return Batch(columns, line + filled, decimal), count
+        return columns, filled, count
 
     def _doubtful(self, columns: Any, chosen: Iterable[int]) -> bool:
         """Whether some row may be empty or a repeat of the header."""

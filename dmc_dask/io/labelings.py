@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from dmc_dask.io.grid import Grid
 from dmc_dask.io.labels import Labelled, read_labels
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
-from dmc_dask.io.suspects import check_unnamed, refuse_key
+from dmc_dask.io.suspects import check_spellings, check_unnamed, refuse_key
 from dmc_dask.io.tables import open_grid, same_columns
 
 _OURS = ["label", "confidence"]  # the columns that `write_labels` leaves: one labeling
@@ -182,7 +183,7 @@ def _of_frame(frame: Any, owner: str, reading: Reading) -> Labelings:
 
 
 class _Coder:
-    """Numbers each labeling's labels, as typed, alike in all of one owner's grids."""
+    """Numbers each labeling's labels alike in all of one owner's grids."""
 
     def __init__(self, owner: str, reading: Reading) -> None:
         self.owner, self.reading = owner, reading
@@ -211,8 +212,9 @@ class _Coder:
             text = as_text(cell)
             if level_name(text) in missing:
                 return -1
-            if text.isdecimal():
-                text = unicodedata.normalize("NFKC", text)  # wide digits
+            # pandas writes 1.0 in a column with gaps. But 1.10 may be another segment than 1.1.
+            if whole := re.fullmatch(r"(\d+)(\.0+)?", text):
+                text = unicodedata.normalize("NFKC", whole[1])  # wide digits
             return known.setdefault(text, len(known))
 
         known, (distinct, codes) = self.numbers[name], factorize(column)
@@ -225,6 +227,7 @@ class _Coder:
             raise DataError(f"{self.owner} has a header but no labels.")
         codes, ids = map(np.concatenate, zip(*parts, strict=True))
         columns = self.columns
+        check_spellings(self.numbers, columns.kept)
         for name, known in self.numbers.items():
             if not columns.id and len(known) == len(codes) > 2 and name not in columns.kept:
                 raise refuse_key(name, f"of {self.owner} differs in every row, like a key")

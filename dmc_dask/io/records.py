@@ -181,7 +181,7 @@ class _Reader:
         if self.schema is None:
             if keys and len(block):
                 check_keys(block, columns.kept)
-            check_spellings(block.schema, columns.kept)
+            check_spellings(block.schema.levels, columns.kept)
 
     def _blocks(self, first: _Plan, each: _Each) -> Iterator[Table]:
         """Blocks of one length, however the files were batched."""

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.blocks import Table
-from dmc_dask.families.schema import Schema
 
 _INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|\.\.\.\d+|")
 _KEY_NAME = re.compile(
@@ -62,9 +61,9 @@ def _is_key(name: str, values: np.ndarray) -> bool:
     return bool(spread == 1 or (n >= MIN_ORDERED and (ordered or spread < n / 50 or spread < 2)))
 
 
-def check_spellings(schema: Schema, kept: Collection[str]) -> None:
+def check_spellings(columns: Mapping[str, Iterable[str]], kept: Collection[str]) -> None:
     """Short codes such as Aa and AA differ on purpose; Male and male hardly do."""
-    for name, levels in schema.levels.items():
+    for name, levels in columns.items():
         words = [unicodedata.normalize("NFKC", level).casefold().rstrip(".") for level in levels]
         words = [word for word in words if len(word) > 2]
         if name not in kept and len(set(words)) < len(words):

@@ -49,6 +49,15 @@ def test_frames_and_files_agree_on_labels_and_gaps(write, tmp_path):
         assert (found.codes[0] == found.codes[3]).tolist() == [False, True]
 
 
+def test_one_label_is_not_split_by_its_spelling(files):
+    codes = open_labelings(files(a="s,t 1,1.1 1.0,1.10 01,1.1"), Reading()).codes
+    assert codes.T.tolist() == [[0, 0, 1], [0, 1, 0]]
+    paths = files(a="s,t gold,1 Gold,2 gold,2")
+    with pytest.raises(DmcError, match="differ only in case"):
+        open_labelings(paths, Reading())
+    assert open_labelings(paths, Reading(keep="s")).codes[:, 0].tolist() == [0, 1, 0]
+
+
 def test_a_missing_code_counts_in_an_array_file(tmp_path):
     np.save(tmp_path / "a.npy", [[0, 5], [5, 5], [5, 0]])
     joined = open_labelings([tmp_path / "a.npy"], Reading(missing=0))
