@@ -103,11 +103,11 @@ class _Plan(NamedTuple):
             columns = columns[:, rows] if matrix else [column[rows] for column in columns]
 
         def where(i: int) -> str:
-            line = f" (line {batch.lines[start + i]})" if batch.lines else ""
+            line = f" (line {batch.lines[start + i]})" if batch.lines is not None else ""
             return row_number(first_row + start + i) + line
 
         table = self.conversion.table(columns[:width], batch.decimal, where)
-        return replace(table, ids=texts(columns[width], batch.id_text)) if self.key else table
+        return replace(table, ids=batch.ids(columns[width])) if self.key else table
 
 
 # Runs work(plan) on each of a site's grids in turn, and chains what it yields.
@@ -134,7 +134,7 @@ class _Reader:
         if family.sequential:
             return self._held(self._sequences(plan, lambda work: work(plan)), plan.columns)
         table = plan.table(next(plan.batches()), 0)
-        self._check(next(table.split()), plan.columns)
+        self._check(next(table.split()), plan.columns, keys=plan.grid.named)
         return self._held(table, plan.columns)
 
     def of_files(self, files: list[File]) -> Records:
@@ -177,10 +177,11 @@ class _Reader:
         missing = {name: columns.missing[own] for name, own in pairs if own in columns.missing}
         return _Plan(grid, columns, replace(conversion, missing=missing), features)
 
-    def _check(self, block: Table, columns: Columns) -> None:
+    def _check(self, block: Table, columns: Columns, keys: bool = True) -> None:
         if self.schema is None:
-            check_keys(block, columns.kept)
-            check_spellings(block.schema, columns.kept)
+            if keys and len(block):
+                check_keys(block, columns.kept)
+            check_spellings(block.schema.levels, columns.kept)
 
     def _blocks(self, first: _Plan, each: _Each) -> Iterator[Table]:
         """Blocks of one length, however the files were batched."""
@@ -226,7 +227,7 @@ class _Reader:
         if split or (conversion.categorical == (True,) and not columns.step):
             batches = list(each(lambda plan: plan.batches(as_text=True)))
             cells = np.concatenate([texts(batch.columns[0]) for batch in batches])
-            keys = (texts(batch.columns[1], batch.id_text) for batch in batches)
+            keys = (batch.ids(batch.columns[1]) for batch in batches)
             ids = np.concatenate(list(keys)) if first.key else None
             if len(cells) and (split := spelled_out(cells, ids, split)):
                 return split_cells(cells, ids, split, conversion)
@@ -246,6 +247,6 @@ class _Reader:
         if not len(rows := concatenate(tables)):
             raise DataError("There are no sequences.")
         block = gather(rows, np.concatenate(steps) if columns.step else None, columns)
-        if self.schema is None:
+        if self.schema is None and not columns.step:
             check_counters(block, columns)
         return block
