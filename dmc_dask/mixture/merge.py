@@ -19,6 +19,7 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import best
 
 _MOVES = 4
+_FOLDS = 11
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,17 @@ class Bundles:
         shares = self.scores(model)
         log_likelihood = posterior(shares, model.log_weights) @ self.weights
         return self.totals(model, shares, log_likelihood)
+
+    def held_out_score(self, model: Model) -> float:
+        """The mean log-likelihood of each bundle under a model estimated without it."""
+        shares, n = self.scores(model), len(self.weights)
+        posterior(shares, model.log_weights)
+        scores, n_folds = np.empty(n), min(n, _FOLDS)
+        for fold in range(n_folds):
+            held = np.arange(n) % n_folds == fold
+            without = m_step(model, self.totals(model, shares * ~held))
+            scores[held] = posterior(self.scores(without), without.log_weights)[held]
+        return float(np.average(scores, weights=self.weights))
 
     @cached_property
     def distances(self) -> np.ndarray:

@@ -99,7 +99,12 @@ class Refit:
     def criterion(self, k: int) -> tuple[float, Model]:
         """A model of k components, and its BIC had it been fitted to the real records."""
         fit = best(self.restart(k, index) for index in range(2))
-        return bic(fit.model, fit.score, self.n_records), fit.model
+        score = fit.score
+        if self.base.family.has_terms(self.base.components) and len(self.bundles.weights) > 1:
+            # Terms go together, so that chance differences between groups of texts look
+            # significant. A real cluster also predicts components that it was not made from.
+            score = self.bundles.held_out_score(fit.model)
+        return bic(fit.model, score, self.n_records), fit.model
 
     def n_distinct(self) -> int:
         """How many released components there are, counting once those that nearly coincide."""
