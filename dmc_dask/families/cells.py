@@ -26,6 +26,10 @@ _DECIMAL = re.compile(r"[-+]?(\d{1,15}\.\d{0,17}|\.\d{1,17}|\d(\.\d+)?[eE][-+]\d
 Where = Callable[[int], str]  # a position in the column -> how a message refers to its row
 
 
+class NotNumbers(DataError):
+    """A column holds no numbers at all, as opposed to a stray word."""
+
+
 def row_number(position: int) -> str:
     return f"row {position + 1}"
 
@@ -130,7 +134,7 @@ def numbers(
     if array.dtype.kind in "OUST":
         array = _parse(name, array, missing, decimal, where)
     elif array.dtype.kind not in "fiub":
-        raise DataError(f"Column {name!r} holds {array.dtype}, not real numbers. {_CURES}")
+        raise NotNumbers(f"Column {name!r} holds {array.dtype}, not real numbers. {_CURES}")
     codes = [code for text in missing if (code := to_number(text, decimal)) is not None]
     if not codes:
         return array
@@ -186,7 +190,7 @@ def _parse(
             "Give the decimal mark: --decimal , or --decimal ."
         )
     if all(value is None or np.isnan(value) for value in values):
-        raise DataError(f"{place} holds text, not a number. {_CURES}")
+        raise NotNumbers(f"{place} holds text, not a number. {_CURES}")
     raise DataError(
         f"{place} is not a number, though other cells are. Correct it, declare its spelling "
         "with --missing, or give the column to --categorical or --ignore."

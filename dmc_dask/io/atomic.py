@@ -109,7 +109,10 @@ def check_target(path: Location, replace: bool = False) -> None:
             raise DmcError(f"{path} is no ordinary file or folder. Name a new one.")
         taken = any(target.iterdir()) if target.is_dir() else target.exists()
     if taken and not replace:
-        raise DmcError(f"{path} already exists. Choose another name, or remove it first.")
+        raise DmcError(
+            f"{path} already exists. Choose another name, remove it, or replace it with --force "
+            "(replace=True in Python)."
+        )
 
 
 @contextmanager

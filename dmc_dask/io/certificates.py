@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from dmc_dask.errors import DmcError
-from dmc_dask.io.atomic import is_url, staged
+from dmc_dask.io.atomic import holds, is_url, staged
 from dmc_dask.privacy.release import check_site_name
 
 ROLES = ("scheduler", "coordinator", "compute")
@@ -33,6 +33,8 @@ def write_certificates(folder: str, sites: Sequence[str], days: int) -> list[str
         if site.casefold() in (*ROLES, AUTHORITY):
             raise DmcError(f"{site!r} names a role in the cluster. Give the site another name.")
     if not (root / AUTHORITY).exists():
+        if holds(root):
+            raise DmcError(f"{root} holds other files. Name a new folder.")
         with staged(root) as draft:
             draft.mkdir(mode=0o700)
             _write(draft / AUTHORITY, _issue("dmc authority", days, None))

@@ -28,6 +28,7 @@ from dmc_dask.io.suspects import check_spellings, check_unnamed, refuse_key
 from dmc_dask.io.tables import open_grid, same_columns
 
 _OURS = ["label", "confidence"]  # the columns that `write_labels` leaves: one labeling
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
 _Part = tuple[np.ndarray, np.ndarray]  # some objects' codes, and their ids if they have any
 
 
@@ -228,8 +229,15 @@ class _Coder:
         codes, ids = map(np.concatenate, zip(*parts, strict=True))
         columns = self.columns
         check_spellings(self.numbers, columns.kept)
-        for name, known in self.numbers.items():
-            if not columns.id and len(known) == len(codes) > 2 and name not in columns.kept:
+        for name in (name for name in self.numbers if name not in columns.kept):
+            labels = self.numbers[name]
+            if sum(map(bool, map(_FRACTION.fullmatch, labels))) > max(10, len(labels) / 2):
+                raise DataError(
+                    f"Column {name!r} of {self.owner} holds measurements rather than labels. "
+                    "Cluster such files with `dmc ensemble`, leave the column out with --ignore, "
+                    "or take its values for labels with --keep."
+                )
+            if not columns.id and len(labels) == len(codes) > 2:
                 raise refuse_key(name, f"of {self.owner} differs in every row, like a key")
         names = [self.owner] if columns.features == _OURS else list(self.numbers)
         return Labelings(self.owner, names, codes, ids if columns.id else None, (*columns.absent,))

@@ -13,7 +13,7 @@ import numpy as np
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, Table, concatenate
-from dmc_dask.families.cells import check_levels, row_number, texts
+from dmc_dask.families.cells import NotNumbers, check_levels, numbers, row_number, texts
 from dmc_dask.families.convert import Conversion, as_block, has_names, model_columns
 from dmc_dask.families.schema import Schema
 from dmc_dask.io.arrays import load_matrix, open_in_memory
@@ -22,7 +22,7 @@ from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Batch, Grid, block_rows
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.sequences import check_counters, gather, spelled_out, split_cells
-from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed
+from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed, refuse_text
 from dmc_dask.io.tables import MATRICES, open_grid, same_columns
 from dmc_dask.mixture.source import Source
 
@@ -56,7 +56,10 @@ def read_records(
     and passes them to `refuse_absent`.
     """
     if not family.sequential and (reading.sequence or reading.step or reading.split):
-        raise DataError("--sequence, --step and --split need a --family of sequences, an HMM.")
+        raise DataError(
+            "--sequence, --step and --split need --family categorical-hmm (for symbols) or "
+            "--family gaussian-hmm (for numbers)."
+        )
     reader = _Reader(family, reading, schema, threads, strict=not one_of_many and schema is None)
     if not isinstance(data, str | os.PathLike):
         return reader.of_memory(data)
@@ -106,8 +109,24 @@ class _Plan(NamedTuple):
             line = f" (line {batch.lines[start + i]})" if batch.lines is not None else ""
             return row_number(first_row + start + i) + line
 
-        table = self.conversion.table(columns[:width], batch.decimal, where)
-        return replace(table, ids=batch.ids(columns[width])) if self.key else table
+        try:
+            table = self.conversion.table(columns[:width], batch.decimal, where)
+            return replace(table, ids=batch.ids(columns[width])) if self.key else table
+        except NotNumbers:
+            if first_row + start:  # earlier rows held numbers, so this row is to blame
+                raise
+        raise refuse_text(self._text_columns(columns, batch.decimal), self.columns)
+
+    def _text_columns(self, columns: Any, decimal: str | None) -> dict[str, Any]:
+        def is_text(name: str, column: Any) -> bool:
+            try:
+                numbers(name, column, self.columns.missing.get(name, frozenset()), decimal)
+            except DataError as error:
+                return isinstance(error, NotNumbers)
+            return False
+
+        kinds = zip(self.features, self.conversion.categorical, columns, strict=False)
+        return {name: cells for name, known, cells in kinds if not known and is_text(name, cells)}
 
 
 # Runs work(plan) on each of a site's grids in turn, and chains what it yields.
@@ -126,6 +145,12 @@ class _Reader:
         reading, family = self.reading, self.family
         opaque = isinstance(data, Block) or hasattr(data, "tocsr")
         if opaque or (family.sequential and not (has_names(data) or reading.sequence)):
+            codes = [code for code in reading.missing if "=" not in code]
+            if self.schema is None and (reading.names or codes) and not isinstance(data, Block):
+                raise DataError(
+                    "--names and --missing are for tables, not for a sparse matrix or an array or "
+                    "list of sequences. Leave them out."
+                )
             columns = Columns((), replace(reading, sequence=None, step=None))
             if self.strict:
                 columns.refuse_absent()

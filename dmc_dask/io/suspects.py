@@ -1,15 +1,19 @@
-"""Columns that would spoil a fit without any error: keys, and levels typed in two ways."""
+"""Columns that would spoil a fit: keys, undeclared text, and levels typed in two ways."""
 
 from __future__ import annotations
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.blocks import Table
+from dmc_dask.families.cells import MISSING, texts
+from dmc_dask.io.columns import Columns
 
 _INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|\.\.\.\d+|")
 _KEY_NAME = re.compile(
@@ -17,6 +21,8 @@ _KEY_NAME = re.compile(
     r"|(row|record|case|sample|serial|patient|subject)[\W_]?(id|no\.?|nr|num|number))"
     r"|.*[a-z](Id|ID)"
 )
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}.*|\d\d?:\d\d.*")
+MAX_LISTED = 30
 # Fewer whole numbers than this may well be distinct, or in order, by chance.
 MIN_RUN, MIN_ORDERED = 10, 50
 
@@ -26,6 +32,39 @@ def refuse_key(name: str, looks: str) -> DataError:
         f"Column {name!r} {looks}, and would drive the clusters. Name it with --id, leave it "
         "out with --ignore, or cluster on it all the same with --keep."
     )
+
+
+def refuse_text(found: Mapping[str, Any], columns: Columns) -> DataError:
+    """One message for all the undeclared columns of text, given some cells of each."""
+    options: dict[str, list[str]] = {"id": [], "ignore": [], "categorical": []}
+    names, is_prose = list(found)[:MAX_LISTED], False
+    for name in names:
+        cells = [cell for cell in texts(found[name]) if cell not in MISSING]
+        n_distinct, is_dated = len(set(cells)), all(map(_DATE.fullmatch, cells))
+        has_spaces = any(" " in cell for cell in cells)
+        if n_distinct <= len(cells) / 3 and not is_dated:
+            option = "categorical"
+        elif n_distinct == len(found[name]) and not (is_dated or has_spaces):
+            option = "ignore" if columns.id or columns.sequence or options["id"] else "id"
+        else:
+            option, is_prose = "ignore", is_prose or (has_spaces and not is_dated)
+        options[option].append(f'"{name}"' if "," in name and option != "id" else name)
+    listed = ", ".join(map(repr, names)) + ", ..." * (len(found) > len(names))
+    guess = [f"--{o} {shlex.quote(','.join(given))}" for o, given in options.items() if given]
+    sentences = [
+        f"Columns {listed} hold text." if len(names) > 1 else f"Column {listed} holds text.",
+        *(f"--{o} names {name!r}, which is no column here." for name, o in columns.absent.items()),
+        "Declare categories with --categorical (Mixed(categorical=[...]) in Python), name the "
+        "records' id with --id, and leave out the rest with --ignore.",
+    ]
+    if is_prose and len(found) == len(columns.features):
+        sentences.append(
+            "To cluster documents, count their words by a vocabulary that all sites share, save "
+            "the counts with scipy.sparse.save_npz, and use --family vmf."
+        )
+    else:
+        sentences.append(f"To judge by the first rows, add: {' '.join(guess)}")
+    return DataError(" ".join(sentences))
 
 
 def named_like_key(name: str) -> bool:

@@ -58,6 +58,13 @@ def test_one_label_is_not_split_by_its_spelling(files):
     assert open_labelings(paths, Reading(keep="s")).codes[:, 0].tolist() == [0, 1, 0]
 
 
+def test_measurements_are_no_labels(files):
+    paths = files(a="id,s,bmi " + " ".join(f"{i},{i % 2}.5,2{i % 15}.5" for i in range(30)))
+    with pytest.raises(DmcError, match=r"'bmi' of a holds measurements.*dmc ensemble"):
+        open_labelings(paths, Reading(id="id"))
+    assert open_labelings(paths, Reading(id="id", keep="bmi")).names == ["s", "bmi"]
+
+
 def test_a_missing_code_counts_in_an_array_file(tmp_path):
     np.save(tmp_path / "a.npy", [[0, 5], [5, 5], [5, 0]])
     joined = open_labelings([tmp_path / "a.npy"], Reading(missing=0))

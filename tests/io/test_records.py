@@ -90,6 +90,19 @@ def test_a_text_column_gets_the_options(write, refusal, tmp_path):
             assert all(w in message for w in (f"'{column}'", "--categorical", "--id", "--ignore"))
 
 
+def test_all_text_columns_are_named_at_once_with_options_that_work(write, read, refusal):
+    days = pd.date_range("2024-01-01", periods=3).repeat(10)
+    table = pd.DataFrame({"who": [f"secret{i}" for i in range(30)], "day": days, "x": 0.5})
+    table = table.assign(sex=["f", "m"] * 15, note=table["who"] + " again", **{"a, b": "secret"})
+    path = write(table.to_csv(index=False))
+    for data in (path, table):
+        assert refusal(data).endswith("""--id who --ignore day,note --categorical 'sex,"a, b"'""")
+    assert len(read(path, Mixed(categorical=["sex", "a, b"]), id="who", ignore=["day", "note"]))
+    assert "vocabulary" in refusal(table[["who", "note"]], id="who")
+    with pytest.raises(DataError, match="--ignore names 'notes', which is no column"):
+        list(read_records(path, Gaussian(), Reading(ignore="notes"), one_of_many=True).read())
+
+
 def test_a_model_reads_only_its_columns(write, read, refusal):
     path = write("id,B,note,a\n1,2,secret,3\n")
     block = read(path, schema=Schema(("a", "b", "c")), ignore="label")
@@ -211,6 +224,8 @@ def test_sparse_files(tmp_path, read, refusal):
     scipy.io.mmwrite(tmp_path / "b.mtx", matrix)
     found = read(tmp_path, VonMisesFisher()).matrix.toarray()
     np.testing.assert_allclose(found, np.tile(matrix.toarray(), (2, 1)))
+    assert "--names" in refusal(tmp_path, VonMisesFisher(), names=list("abcdefgh"))
+    assert "--missing" in refusal(tmp_path, VonMisesFisher(), missing=-1)
     matrix.indices[0] = 4242
     scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
     assert "damaged" in refusal(tmp_path / "a.npz", VonMisesFisher())
