@@ -16,6 +16,8 @@ _ROUGHLY = 1e-3  # the same, for clusters that are about to be merged
 def refine(problem: Problem, labels: np.ndarray, enough: float = _ENOUGH) -> np.ndarray:
     """Move one pattern at a time to where it raises ANMI. No cluster is emptied."""
     inputs, labels = problem.inputs, compact(labels)
+    if not labels.any():  # nowhere to move
+        return labels
     table, counts = problem.table(labels), problem.counts.astype(np.int64)
     now, totals = Information.of(inputs, table), inputs.by_labeling(table)
     terms = xlogx(np.arange(problem.counts.sum() + 2))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import eigh, qr
+from scipy.linalg import qr
 from scipy.sparse import csr_array
 
 from dmc_dask.consensus.information import ratio
@@ -11,7 +11,7 @@ from dmc_dask.consensus.problem import Problem, compact
 from dmc_dask.families.jit import kernel
 from dmc_dask.families.simd import LANES, load, splat, store
 
-_DENSE_CLUSTERS = 400  # up to here, the clusters x clusters matrix is decomposed exactly
+_DENSE_CLUSTERS = 300  # up to here, the clusters x clusters matrix is decomposed exactly
 _STRIP = 2 * LANES  # vectors that the kernel multiplies at a time
 _LLOYD_STEPS = 5
 
@@ -49,7 +49,7 @@ def _cluster_vectors(problem: Problem, k: int, rng: np.random.Generator) -> np.n
     width = -(-(k + min(k, 20)) // _STRIP) * _STRIP
     if n <= max(_DENSE_CLUSTERS, width):
         gram = Problem(inputs, problem.patterns, mass).overlaps() * scale * scale[:, None]
-        values, vectors = eigh(gram, subset_by_index=(max(n - k, 0), n - 1))
+        values, vectors = np.linalg.eigh(gram)  # SciPy's for a subset fails on some ties
     else:
 
         def times_gram(vectors: np.ndarray) -> np.ndarray:
@@ -59,9 +59,9 @@ def _cluster_vectors(problem: Problem, k: int, rng: np.random.Generator) -> np.n
         basis = rng.standard_normal((n, width))
         for _ in range(2):
             basis = qr(times_gram(times_gram(times_gram(basis))), mode="economic")[0]
-        values, vectors = eigh(basis.T @ times_gram(basis))
-        values, vectors = values[-k:], basis @ vectors[:, -k:]
-    kept = values > 1e-6
+        values, vectors = np.linalg.eigh(basis.T @ times_gram(basis))
+        vectors = basis @ vectors
+    kept = np.flatnonzero(values > 1e-6)[-k:]
     return vectors[:, kept] / np.sqrt(values[kept]) * scale[:, None]
 
 

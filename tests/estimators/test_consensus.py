@@ -152,6 +152,19 @@ def test_the_search_runs_only_where_cheap_candidates_differ():
     assert "greedy" in Consensus(12).fit(labelings).candidates_
 
 
+def test_the_search_is_skipped_for_labelings_that_subdivide_the_groups():
+    X, truth = make_blobs(600, centers=12 * np.eye(4), random_state=0)
+    columns = [KMeans(k, n_init=1, random_state=k).fit_predict(X) for k in range(6, 12)]
+    fitted = Consensus(4).fit(np.column_stack(columns))
+    assert set(fitted.candidates_) == {"lwea", "lwea+refine"}
+    assert reference_nmi(fitted.labels_, truth) == pytest.approx(1)
+
+
+@every_method
+def test_one_cluster(method):
+    assert not Consensus(1, method=method, refine=True).fit(ragged(50)).labels_.any()
+
+
 def test_a_cluster_too_small_for_the_cheap_linkage_is_found():
     labelings, truth = noisy(15_000, [0.6, 0.3, 0.098, 0.002], noise=0.15)
     labels = Consensus(4).fit(labelings).labels_
