@@ -43,7 +43,8 @@ def _personal(block: Block) -> np.ndarray:
         terms, records = block.matrix.indices, np.arange(n).repeat(np.diff(block.matrix.indptr))
         nats = np.bincount(records, np.log(n / np.bincount(terms)[terms]), n)
     elif isinstance(block, Sequences):
-        nats = np.add.reduceat(_surprise(block.steps), block.offsets[:-1])
+        changes = np.diff(block.steps.codes, axis=0, prepend=-1).any(axis=1)  # a bit or more each
+        nats = np.add.reduceat(_surprise(block.steps) + np.log(2) * changes, block.offsets[:-1])
     else:
         assert isinstance(block, Table)
         nats = _surprise(block)

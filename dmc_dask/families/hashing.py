@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
+from dmc_dask.families.jit import kernel, plain
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_NAN_BITS = np.float64(np.nan).view(np.uint64)
-_PATTERN = 0.25  # a record that this share of a site repeats is a pattern, not a person
+_UNSIGNED = np.uint64(2**63 - 1)
+_NAN_BITS, _INFINITY_BITS = np.array([np.nan, np.inf]).view(np.uint64)
 
 
 @kernel
@@ -31,25 +31,22 @@ def hash_runs(words: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 def hash_rows(values: np.ndarray) -> np.ndarray:
     """One uint64 for each row of a float array."""
-    words = (values + 0.0).view(np.uint64)  # the sum turns -0.0 into 0.0
-    words[np.isnan(values)] = _NAN_BITS
-    return hash_runs(words.ravel(), np.arange(len(values) + 1) * values.shape[1])
+    return _hash_rows(plain(values).view(np.uint64))
+
+
+@kernel
+def _hash_rows(words: np.ndarray) -> np.ndarray:
+    prints = np.empty(len(words), np.uint64)
+    for i in range(len(words)):
+        total = np.uint64(0)
+        for j in range(words.shape[1]):
+            # Every NaN is one value, and so are 0.0 and -0.0.
+            size = words[i, j] & _UNSIGNED
+            word = _NAN_BITS if size > _INFINITY_BITS else words[i, j] if size else size
+            total += _mix(word + np.uint64(j + 1) * _ODD)
+        prints[i] = _mix(total)
+    return prints
 
 
 def scramble(words: np.ndarray) -> np.ndarray:
     return hash_runs(words, np.arange(len(words) + 1))
-
-
-def count_votes(prints: np.ndarray) -> np.ndarray:
-    """1 for each record that counts towards a group's size.
-
-    Where most records are unique, copies of one are the same person, and count once.
-    """
-    if np.diff(np.sort(prints)).all():
-        return np.ones(len(prints))
-    _, first, inverse, copies = np.unique(prints, True, True, True)
-    if (copies == 1).sum() < len(prints) / 2:
-        return np.ones(len(prints))
-    votes = (copies[inverse] >= _PATTERN * len(prints)).astype(float)
-    votes[first] = 1
-    return votes

@@ -23,7 +23,7 @@ from dmc_dask.privacy.groups import Grouping
 from dmc_dask.privacy.policy import Privacy
 
 _MAX_STRAYS = 10_000
-_LASTING = 3.0  # records' worth of variance that each set of lasting weights adds to a group's sums
+_LASTING = 3.0  # the fewest records' worth of variance that lasting weights add to a sum, twice
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +93,17 @@ def sum_groups(records: SiteRecords, grouping: Grouping, model: Model, secret: b
         repeated, times = np.unique(further, return_counts=True)
         grouping = replace(grouping, copies=(repeated, 1 / (times + 1)))
 
+    # A covariance holds a record once in each of its rows, and so needs more noise to hide it.
+    per_column = model.family.n_parameters(model.components) / k / len(model.schema.columns)
+    sizes = grouping.sizes * records.n_records / len(records.sample)
+    steps = np.sqrt(max(_LASTING, per_column) / sizes).clip(max=0.5)
+
     def one_block(block: Block) -> Sums:
         screened, groups = grouping(block)
         counted = screened.record_weights() > 0
         stray = np.flatnonzero(~counted & (block.record_weights() > 0))
         if not sequential:  # no statistic holds a sequence to be read off
-            screened = screened.reweighted(_lasting_weights(records, grouping.sizes, groups))
+            screened = screened.reweighted(_lasting_weights(records, steps[groups]))
         # Two requests that sort one record differently must not share their noise.
         sorting = np.where(counted, groups, -1).astype(np.int16).tobytes()
         return Sums(
@@ -113,17 +118,16 @@ def sum_groups(records: SiteRecords, grouping: Grouping, model: Model, secret: b
     return reduce(Sums.joined, records.source.map(one_block))
 
 
-def _lasting_weights(records: SiteRecords, sizes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def _lasting_weights(records: SiteRecords, steps: np.ndarray) -> np.ndarray:
     """Noise that no number of requests averages away, and that one more record draws afresh.
 
     Each row's weight is moved up or down twice. One direction is secret; the other follows from
     the record count alone, and so also holds across requests for different columns.
     """
-    steps = np.sqrt(_LASTING * len(records.sample) / records.n_records / sizes).clip(max=0.5)
-    rows, weights = np.arange(len(groups), dtype=np.uint64), np.ones(len(groups))
+    rows, weights = np.arange(len(steps), dtype=np.uint64), np.ones(len(steps))
     for key in records.checksum, records.n_records << 32:
         up = scramble(rows ^ np.uint64(key)) >> np.uint64(63)
-        weights *= 1 + steps[groups] * (2.0 * up - 1)
+        weights *= 1 + steps * (2.0 * up - 1)
     return weights
 
 

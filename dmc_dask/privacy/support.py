@@ -49,8 +49,13 @@ def censor(sample: Block, groups: np.ndarray, k: int, support: Support) -> Censo
     categories = _column_holders(sample, table.codes >= 0, groups, k) >= support.records
     bounds = sample.schema.slot_bounds
     column = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    common = _common(_slot_holders(sample, groups, k), support)
-    recoded = np.where(common, np.arange(len(column)), bounds[column + 1] - 1)
+    holders, other = _slot_holders(sample, groups, k), bounds[column + 1] - 1
+    common = _common(holders, support)
+    if isinstance(sample, Table) and len(column):
+        # In a column of two levels, a lone "other" could only be the level that was withheld.
+        others = np.add.reduceat(holders * ~common, bounds[:-1], axis=1)
+        other = np.where(others[:, column] >= support.component, other, -1)
+    recoded = np.where(common, np.arange(len(column)), other)
     recoded = np.pad(
         np.where(categories[:, column], recoded, -1), [(0, 0), (0, 1)], constant_values=-1
     )

@@ -22,7 +22,6 @@ from dmc_dask.families.schema import Schema, column_key
 # Records' worth of all components' levels that each component takes on.
 _FALLBACK = 1e-3  # in an M-step; it matters only where a component's records lack a column
 _BORROWED = 1.0  # at a start, where a zero would stay a zero, and in the gate
-_FEWEST_OTHERS = 3
 
 
 @dataclass(frozen=True)
@@ -204,9 +203,7 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         rng: np.random.Generator,
     ) -> MixedMoments:
         """Tallies drawn afresh from gamma distributions, whose shares are a Dirichlet draw."""
-        # In a column of two levels, a lone "other" could only be the level that was withheld.
-        telling = (components.other > 0) & (statistics.tallies < _FEWEST_OTHERS)
-        tallies = np.where(telling, 0, statistics.tallies)
+        tallies = statistics.tallies
         noisy = rng.gamma(components.smoothed(tallies, _BORROWED))
         moments = self._numeric.protect(components, counts, statistics, rng)
         return MixedMoments.of(moments, noisy * (components.column_totals(tallies) > 0))
