@@ -189,6 +189,13 @@ def test_dense_and_sparse_counts_give_one_model():
     assert next(scores) == pytest.approx(next(scores))
 
 
+def test_an_empty_cell_of_text_is_a_term_that_does_not_occur():
+    counts = make_case("vmf-text").data.toarray()
+    gaps = np.where(counts, counts, np.nan)
+    whole, found = (Mixture(3, FAMILY).fit(X).score_samples(X) for X in (counts, gaps))
+    np.testing.assert_allclose(found, whole)
+
+
 def test_tfidf_is_that_of_scikit_learn():
     case = make_case("vmf-tfidf")
     weighted = TfidfTransformer().fit_transform(case.data)
@@ -218,6 +225,14 @@ def test_a_large_vocabulary_is_never_densified():
     tracemalloc.stop()
     assert adjusted_rand_score(labels, found) == 1
     assert peak < 400e6  # one site's dense rows would take 1.6e9
+
+
+def test_the_gates_noise_is_not_taken_for_topics():
+    rng = np.random.default_rng(0)
+    topics = rng.dirichlet(np.full(800, 0.1), 4)
+    X = csr_array([rng.multinomial(16, topics[i % 4]) for i in range(900)])
+    fitted = DistributedMixture("auto", VonMisesFisher(tfidf=True))
+    assert fitted.fit([X[i::3] for i in range(3)]).model_.n_components == 4
 
 
 def test_traits_are_a_topics_own_terms():

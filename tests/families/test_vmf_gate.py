@@ -78,6 +78,7 @@ def test_rare_terms_are_not_revealed(form, tfidf):
     assert not sums[:, -3:].any()
 
 
+@pytest.mark.filterwarnings("error::dmc_dask.errors.DmcWarning")
 @pytest.mark.parametrize("tfidf", [False, True])
 def test_sites_may_list_their_own_terms_and_name_no_rare_one(tfidf):
     X, labels = counts(spare=0)

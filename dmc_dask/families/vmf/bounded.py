@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.bounded import SENSITIVITY, BoundedSums
 from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import rows
@@ -29,10 +28,8 @@ class BoundedResultants(BoundedSums[Rows, VmfComponents]):
         return VmfComponents.uniform(len(schema.columns), text=sparse)
 
     def prepare(self, block: Rows, limits: np.ndarray | None) -> Rows:
-        if isinstance(block, Table):  # refusing a missing cell would tell that there is one
-            block = rows.with_cells(block, np.nan_to_num(block.values))
-        rows.check(block)
-        return rows.unit_length(block)
+        # Refusing a missing cell would tell that there is one.
+        return rows.unit_length(rows.without_gaps(block))
 
     def sums(self, components: VmfComponents, block: Rows, groups: np.ndarray) -> np.ndarray:
         # Squares of tiny cells lose digits, so the first scaling may have missed length 1.

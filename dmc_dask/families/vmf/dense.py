@@ -22,33 +22,37 @@ def packed(vectors: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 @kernel
 def project(values: np.ndarray, slopes: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
-    (n, d), k, found = values.shape, len(out), np.zeros(_ROWS * LANES)
+    """out[j, i] is row i times vector j of the `packed` slopes, plus offsets[j]."""
+    (n, d), k, found = values.shape, len(out), np.zeros(_TILE * LANES)
     last = (n - 1) * d
-    for i in range(0, n, _ROWS):
-        # Past the end, the last row stands in.
-        r0, r1, r2 = i * d, min((i + 1) * d, last), min((i + 2) * d, last)
-        r3, r4, r5 = min((i + 3) * d, last), min((i + 4) * d, last), min((i + 5) * d, last)
+    for start in range(0, n, _TILE):
+        size = min(_TILE, n - start)
         for lane in range(0, k, LANES):
-            p0 = p1 = p2 = p3 = p4 = p5 = splat(0.0)
-            for t in range(d):
-                prefetch(values, (i + _ROWS) * d + _ROWS * t)
-                slope = load(slopes, lane * d + t * LANES)
-                p0 += item(values, r0 + t) * slope
-                p1 += item(values, r1 + t) * slope
-                p2 += item(values, r2 + t) * slope
-                p3 += item(values, r3 + t) * slope
-                p4 += item(values, r4 + t) * slope
-                p5 += item(values, r5 + t) * slope
-            store(found, 0, p0)
-            store(found, LANES, p1)
-            store(found, 2 * LANES, p2)
-            store(found, 3 * LANES, p3)
-            store(found, 4 * LANES, p4)
-            store(found, 5 * LANES, p5)
+            for row in range(0, size, _ROWS):
+                # Past the end, the last row stands in.
+                r0 = (start + row) * d
+                r1, r2, r3 = min(r0 + d, last), min(r0 + 2 * d, last), min(r0 + 3 * d, last)
+                r4, r5 = min(r0 + 4 * d, last), min(r0 + 5 * d, last)
+                p0 = p1 = p2 = p3 = p4 = p5 = splat(0.0)
+                for t in range(d):
+                    prefetch(values, r0 + _ROWS * (d + t))
+                    slope = load(slopes, lane * d + t * LANES)
+                    p0 += item(values, r0 + t) * slope
+                    p1 += item(values, r1 + t) * slope
+                    p2 += item(values, r2 + t) * slope
+                    p3 += item(values, r3 + t) * slope
+                    p4 += item(values, r4 + t) * slope
+                    p5 += item(values, r5 + t) * slope
+                store(found, row * LANES, p0)
+                store(found, (row + 1) * LANES, p1)
+                store(found, (row + 2) * LANES, p2)
+                store(found, (row + 3) * LANES, p3)
+                store(found, (row + 4) * LANES, p4)
+                store(found, (row + 5) * LANES, p5)
             for j in range(lane, min(lane + LANES, k)):
-                for row in range(min(_ROWS, n - i)):
-                    value = item(found, row * LANES + j - lane) + item(offsets, j)
-                    out[np.uint64(j), np.uint64(i + row)] = value
+                own, offset = out[j], offsets[j]
+                for row in range(size):
+                    own[np.uint64(start + row)] = item(found, row * LANES + j - lane) + offset
 
 
 @kernel

@@ -10,7 +10,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
 from dmc_dask.families.blocks import SparseRows, Table
 from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.copies import distinct
+from dmc_dask.families.copies import count_votes
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.schema import Schema
@@ -60,21 +60,20 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         return components.is_text
 
     def prepare(self, components: VmfComponents, block: Rows) -> Rows:
-        if components.is_text and isinstance(block, Table) and not block.complete:
-            block = rows.with_cells(block, np.nan_to_num(block.values))  # terms that it lacks
+        if components.is_text:
+            block = rows.without_gaps(block)
         if self.tfidf or components.rare.any():
             factors = (1 - components.rare) * (components.idf if self.tfidf else 1)
             block = rows.scale_columns(block, factors)
         return rows.unit_length(block)
 
     def survey(self, sample: Rows, min_support: int) -> VmfComponents:
-        rows.check(sample)
-        if min_support:
-            sample = distinct(sample)
-        holders, n = rows.holders(sample), len(sample)
+        counted = rows.without_gaps(sample[count_votes(sample) > 0] if min_support else sample)
+        holders, n = rows.holders(counted), len(counted)
         rare, d = holders < min_support, len(holders)
+        text = d > _FEW_COLUMNS and holders.mean() < _TEXT_DENSITY * n
         return replace(
-            VmfComponents.uniform(d, text=d > _FEW_COLUMNS and holders.mean() < _TEXT_DENSITY * n),
+            VmfComponents.uniform(d, text),
             frequencies=holders * ~rare * (self.tfidf / n),
             smoothing=np.array(self.tfidf / n),
             rare=rare.astype(float),
@@ -142,7 +141,9 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         return Table.of_values(values, schema)
 
     def n_parameters(self, components: VmfComponents) -> int:
-        k, d = len(components), int(components.directions.any(axis=0).sum())
+        # Terms that no direction holds count too: the concentration, and so the gain from a
+        # further component, grows with all the columns.
+        k, d = components.directions.shape
         return k * (d - 1) + (1 if self._shares_concentration(components) else k)
 
     def validate(self, components: VmfComponents, schema: Schema) -> None:

@@ -18,17 +18,6 @@ from dmc_dask.families.vmf.products import Rows
 _TERMS = 32  # taken at once from vectors that lie in memory term by term
 
 
-def check(block: Rows) -> None:
-    if len(block.schema.columns) < 2:
-        raise DataError("A direction needs two columns or more. Use the gaussian family.")
-    if not isinstance(block, SparseRows) and not block.complete:
-        column = block.schema.numeric[np.isnan(block.values).any(axis=0).argmax()]
-        raise DataError(
-            f"Column {column!r} is absent or has a missing cell, and a direction needs every "
-            "cell. Write 0 where a term does not occur, or use the gaussian family."
-        )
-
-
 def cells(block: Rows) -> np.ndarray:
     return block.matrix.data if isinstance(block, SparseRows) else block.values
 
@@ -44,18 +33,31 @@ def with_cells(block: Rows, changed: np.ndarray) -> Rows:
     return replace(block, matrix=matrix)
 
 
+def without_gaps(block: Rows) -> Rows:
+    """With 0 in each missing cell."""
+    if isinstance(block, SparseRows) or block.complete:
+        return block
+    return replace(block, values=np.nan_to_num(block.values))
+
+
 def scale_columns(block: Rows, factors: np.ndarray) -> Rows:
     per_cell = factors[block.matrix.indices] if isinstance(block, SparseRows) else factors
     return with_cells(block, cells(block) * per_cell)
 
 
 def unit_length(block: Rows) -> Rows:
-    """Rows of length 1. An empty row has no direction, and gets weight 0. See also `check`."""
+    """Rows of length 1. An empty row has no direction, and gets weight 0."""
+    if len(block.schema.columns) < 2:
+        raise DataError("A direction needs two columns or more. Use the gaussian family.")
     given = plain(cells(block))
     scaled, lengths = aligned(*given.shape), np.empty(len(block))
     has_zeros = _scale_runs(given.ravel(), _bounds(block), scaled.ravel(), lengths)
-    if len(block.schema.columns) < 2 or np.isnan(lengths).any():
-        check(block)
+    if np.isnan(lengths).any():
+        column = block.schema.numeric[np.isnan(given).any(axis=0).argmax()]
+        raise DataError(
+            f"Column {column!r} is absent or has a missing cell, and a direction needs every "
+            "cell. Fill it in, or use the gaussian family."
+        )
     if isinstance(block, SparseRows) and not has_zeros:
         block = block.with_data(scaled)
     else:
