@@ -32,7 +32,10 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+        bool,
+        typer.Option(
+            "--version", metavar="", callback=_show_version, help="Show the version and exit."
+        ),
     ] = False,
 ) -> None:
     pass

@@ -8,7 +8,7 @@ import typer
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.display import say, show_table
 
-CLINICS = {"north": 0.15, "east": 0.35, "south": 0.65}  # each one's share of malignant cases
+CLINICS = {"north": 0.02, "east": 0.06, "south": 0.9}  # how strongly each draws malignant cases
 COLUMNS = ["mean radius", "mean texture", "mean smoothness", "mean concave points", "worst area"]
 
 
@@ -31,9 +31,9 @@ def demo(
     from dmc_dask.dataflow.sites import as_sites
 
     say(
-        "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin), split "
-        "unevenly over three sites.\nEach site fits its own file and releases only parameters; "
-        "the diagnosis is left out of the fit."
+        "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin).\n"
+        "Sites north and east get mostly benign cases, and south mostly malignant ones.\n"
+        "Each fits its own file and releases only parameters; the diagnosis is left out of the fit."
     )
     data = load_breast_cancer()
     records = data.data[:, [list(data.feature_names).index(name) for name in COLUMNS]]

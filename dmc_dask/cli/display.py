@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 MAX_ROWS = 40
+_LEGEND = """\
+Stability: 1 if every restart found the cluster. Components: in the site's own model.
+KL: how far the result lies from that model. Privacy: the more bits, the vaguer it is on a record.
+"""
 
 
 def say(text: str, stderr: bool = False) -> None:
@@ -100,15 +104,21 @@ def show_run(summary: Mapping[str, Any]) -> None:
         rows = [(p["k"], f"{p['bic'] - least:,.0f}", "chosen" * (p["bic"] == least)) for p in curve]
         show_table("Choice of k (lower is better)", ["k", "BIC above the best", ""], rows)
     show_table(
-        "Clusters (stability: 1 if every restart found it)",
-        ["Label", "Share", "Records", "Stability", "What sets it apart (overall value)"],
+        "Clusters",
+        ["Label", "Share", "Records, about", "Stability", "What sets it apart (overall value)"],
         map(_cluster_row, summary["clusters"]),
     )
     show_table(
-        "Sites (KL: how far the result lies from the site's own model)",
+        "Sites",
         ["Site", "Records", "Weight", "Components", "Sent", "KL", "Privacy, bits", "Main clusters"],
         map(_site_row, sites, sites.values()),
     )
+    say(_LEGEND)
+    if curve and summary["n_components"] == 1:
+        say(
+            "No split was worth its parameters. With few records for their columns, try "
+            "--covariance diag, or give -k."
+        )
     if extra := sum(site["round_bytes"] for site in sites.values()):
         say(f"Further rounds account for {extra / 1000:,.1f} kB of what was sent.")
     for note in summary["notes"]:
@@ -120,10 +130,7 @@ def counted(n: int, noun: str) -> str:
 
 
 def _cluster_row(cluster: Mapping[str, Any]) -> tuple:
-    traits = ", ".join(
-        f"{trait['name']} {_number(trait['value'])} ({_number(trait['overall'])})"
-        for trait in cluster["traits"][:3]
-    )
+    traits = ", ".join(_trait(**trait) for trait in cluster["traits"][:3])
     share, stability = f"{cluster['weight']:.1%}", f"{cluster['stability']:.2f}"
     return cluster["label"], share, f"{cluster['records']:,}", stability, traits
 
@@ -141,6 +148,12 @@ def _site_row(name: str, site: Mapping[str, Any]) -> tuple:
         "-" if bits is None else f"{bits:.1f}",
         ", ".join(f"#{j} {shares[j]:.0%}" for j in main if shares[j] >= 0.005),
     )
+
+
+def _trait(name: str, value: float, overall: float) -> str:
+    if " = " in name and 0 <= value <= 1:  # a level's share
+        return f"{name} {value:.0%} ({overall:.0%})"
+    return f"{name} {_number(value)} ({_number(overall)})"
 
 
 def _number(value: float) -> str:

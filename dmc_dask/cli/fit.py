@@ -1,6 +1,7 @@
 """`dmc fit` and `dmc merge`: the commands that make a run."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -63,7 +64,8 @@ def fit(
     fit_and_label(sites, settings, output, force, access)
     say(f"The run is in {output}; open its report.html")
     if files:
-        say(f"It has the labels as zarr. For a table: dmc label {output} FILE -o OUT.csv")
+        key = f" --id {shlex.quote(reading.id)}" if reading.id else ""
+        say(f"It has the labels as zarr. For a table: dmc label {output} FILE{key} -o OUT.csv")
 
 
 def merge(
@@ -95,7 +97,7 @@ def merge(
         with open_runner() as runner, progress_bars() as listener:
             run = Flow(runner, settings, Progress(listener)).fit(sites, releases)
         _finish(run, folder)
-    show_run(run.summary)
+    _show(run)
     say(f"The run is in {output}; open its report.html")
     say(f"Each site labels its records with: dmc label {output}/model.json FILE -o labels.zarr")
 
@@ -133,7 +135,7 @@ def fit_and_label(
                     withheld = _copy_withheld(journal.withheld, run, folder / "withheld")
                     _finish(run, folder)
                     drafting.close()  # only a run that is in place can do without its journal
-    show_run(run.summary)
+    _show(run)
     if withheld:
         say(f"{counted(withheld, 'far or empty record')} got a label but entered no release.")
     for name, store in run.summary["remote_labels"].items():
@@ -150,6 +152,16 @@ def run_folder(output: str, force: bool) -> Iterator[Path]:
     with staged(output, replace=force) as folder, announce_compilation():
         folder.mkdir()
         yield folder
+
+
+def _show(run: "Run") -> None:
+    from dmc_dask.report.disagreement import disagreements
+
+    show_run(run.summary)
+    if apart := [each.site for each in disagreements(run) if each.stands_out]:
+        say(
+            f"Note: these sites differ from the rest, as the report shows: {', '.join(apart[:10])}."
+        )
 
 
 def _finish(run: "Run", folder: Path) -> None:

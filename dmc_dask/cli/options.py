@@ -17,7 +17,9 @@ from dmc_dask.errors import DataError, DmcError
 Command = Callable[..., None]
 
 K = Annotated[str, typer.Option("-k", metavar="K", help="The number of clusters, or 'auto'.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace an earlier result of that name.")]
+Force = Annotated[
+    bool, typer.Option("--force", metavar="", help="Replace an earlier result of that name.")
+]
 Seed = Annotated[
     int, typer.Option("--seed", metavar="N", help="The same seed and records give the same result.")
 ]
@@ -27,7 +29,7 @@ LocalK = Annotated[
     typer.Option(
         "--local-k",
         metavar="K,...",
-        help="Components in a site's own model: one number, or one for each site.",
+        help="Components in a site's own model: one number, or in a fit one per site.",
     ),
 ]
 Rounds = Annotated[
@@ -122,7 +124,7 @@ def option_group(
         parameters = [p for p in signature.parameters.values() if p.name != parameter]
         for name, (kind, metavar, text) in options.items():
             flag = "--" + name.replace("_", "-")
-            option = typer.Option(flag, metavar=metavar or None, help=text, rich_help_panel=panel)
+            option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel)
             annotation, only = Annotated[kind | None, option], inspect.Parameter.KEYWORD_ONLY
             parameters.append(
                 inspect.Parameter(f"{parameter}__{name}", only, default=None, annotation=annotation)

@@ -10,7 +10,7 @@ import typer
 
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.cluster import with_tls
-from dmc_dask.cli.display import announce_compilation, say, show_table
+from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
@@ -67,7 +67,7 @@ def release(
     the = "about" if privacy.epsilon else "the"
     say(
         f"{output} describes {the} {made.n_records:,} records of site {name} by "
-        f"{made.model.n_components} components, in {len(text.encode()) / 1000:,.1f} kB."
+        f"{counted(made.model.n_components, 'component')}, in {len(text.encode()) / 1000:,.1f} kB."
     )
     say(protection(privacy))
     if balance:
@@ -94,6 +94,7 @@ def label(
     reading: Any,
 ) -> None:
     """Label a file's records with a model."""
+    from dmc_dask.dataflow.notes import Outline, labelling_notes
     from dmc_dask.dataflow.site_tasks import labelled
     from dmc_dask.io.formats import missing_codes, read_model
     from dmc_dask.io.labels import write_labels
@@ -105,15 +106,16 @@ def label(
         reading = replace(reading, missing=codes)
         say(f"Reading with --missing {','.join(codes)}, as the fit did.", stderr=True)
     opt.refuse_input_as_output(output, file)
-    absent: dict[str, None] = {}
+    outlines: list[Outline] = []
 
-    def noting_absent(block: Any) -> Any:
-        absent.update(dict.fromkeys(fitted.schema.missing_from(block.schema)))
+    def outlining(block: Any) -> Any:
+        if not outlines or block.schema != outlines[-1].schema:
+            outlines.append(Outline.of_records(block))
         return block
 
     with opt.about(file), announce_compilation():
         records = read_records(file, fitted.family, reading, fitted.schema, allowed_threads())
-        parts = labelled(fitted, records.through(noting_absent))
+        parts = labelled(fitted, records.through(outlining))
         id_name = reading.sequence or reading.id
         counts = write_labels(
             output, parts, replace=force, n_labels=fitted.n_components, id_name=id_name
@@ -126,8 +128,8 @@ def label(
     show_table(f"{counts.sum():,} records", ["Label", "Records", "Share"], rows)
     if counts[-1]:
         say(f"Note: {counts[-1]:,} empty records are labelled -1.")
-    if absent and not fitted.family.has_terms(fitted.components):  # an absent term counts 0
-        say(f"Note: the file lacks {', '.join(absent)}; the labels rest on the other columns.")
+    for note in labelling_notes(fitted, outlines):
+        say(f"Note: {note}")
     say(f"The labels are in {output}")
 
 
@@ -198,10 +200,5 @@ def worker(
         name, absolute(data), reading, privacy, home, threads or allowed_threads(),
         ledger=ledger, max_releases=max_releases,
     )  # fmt: skip
-    serve(
-        replace(access, scheduler=address),
-        holding,
-        lambda: say(f"Site {name} is ready. Its labels and logs stay in {home}", stderr=True),
-        listen_address,
-        contact_address,
-    )
+    say(f"The home of site {name} is {home}", stderr=True)
+    serve(replace(access, scheduler=address), holding, listen_address, contact_address)

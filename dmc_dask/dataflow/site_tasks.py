@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dmc_dask.dataflow.owner import held_records, release_first, stamp
-from dmc_dask.dataflow.sites import Holding
+from dmc_dask.dataflow.sites import Holding, site_log
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.labels import Labelled, write_labels
@@ -44,6 +44,7 @@ def release_task(holding: Holding, request: Request, notes: Path | None) -> Answ
         write_text(
             notes / f"{holding.name}.json", json.dumps(asdict(withheld)) + "\n", replace=True
         )
+    site_log.info("Released a model of %s records.", release.n_records)
     return Answer(release, absent=absent)
 
 
@@ -61,6 +62,7 @@ def label_task(holding: Holding, model: Model, folder: Location, run: str | None
     records = held_records(holding, model.family, model.schema)
     with _LABELLING if holding.home else nullcontext():
         write_labels(target, labelled(model, records), replace=bool(run))
+    site_log.info("Wrote %s", shown)
     return shown
 
 

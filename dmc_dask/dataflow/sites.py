@@ -6,6 +6,7 @@ the records itself, and returns only what may leave.
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import re
@@ -28,6 +29,8 @@ from dmc_dask.privacy.release import check_site_name
 
 T = TypeVar("T")
 PLUGIN = "dmc-site"
+# Shown by `dmc worker`. Any client can have it forwarded, so it says only what leaves anyway.
+site_log = logging.getLogger("dmc_dask.site")
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,7 @@ def run_at_site(
         if not is_path(holding.data):
             raise  # the records are the caller's own
         kind, message = SiteError, _describe(error, holding)
+    site_log.info("A request failed. %s", message)
     # Raised out here, since even `from None` sends the original along as its context.
     raise kind(f"Site {name!r}: {message}")
 
@@ -165,7 +169,7 @@ def _held(name: str, reading: Reading) -> Holding:
     return replace(holding, reading=merged, own_reading=holding.reading)
 
 
-def _describe(error: Exception, holding: Holding) -> str:
+def _describe(error: BaseException, holding: Holding) -> str:
     if isinstance(error, OSError) and error.errno:
         return f"{os.strerror(error.errno)}."
     where = traceback.extract_tb(error.__traceback__)[-1]

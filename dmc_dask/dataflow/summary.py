@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
 from itertools import chain
@@ -15,6 +15,7 @@ import numpy as np
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.attendance import Attendance
+from dmc_dask.dataflow.notes import Outline, run_notes
 from dmc_dask.dataflow.refit import GlobalFit
 from dmc_dask.dataflow.settings import Settings
 from dmc_dask.io.formats import VERSION, release_json
@@ -45,7 +46,8 @@ def summarise(
         )
         for i in range(0, len(pairs), _SITES_PER_TASK)
     ]
-    sites = dict(chain.from_iterable(progress.gather("Comparing the sites", runner, pending)))
+    described = list(chain(*progress.gather("Comparing the sites", runner, pending)))
+    sites = {name: site for name, site, _ in described}
     total_weight = sum(report.weight for report in reports.values())
     extra: Counter[str] = Counter()
     for release in run.round_releases:
@@ -69,7 +71,7 @@ def summarise(
         }
         for j in range(model.n_components)
     ]
-    return {
+    summary = {
         "format": "dmc-run",
         "version": VERSION,
         "settings": settings.to_json(),
@@ -87,8 +89,9 @@ def summarise(
         "sites": sites,
         "left_out": left_out,
         "lost": lost,
-        "notes": _absences(left_out, lost) + _notes(model, settings, sites),
     }
+    outlines = {name: outline for name, _, outline in described}
+    return summary | {"notes": list(run_notes(replace(run, summary=summary), outlines))}
 
 
 @cache
@@ -99,10 +102,10 @@ def versions() -> dict[str, str]:
 
 def _describe(
     model: Model, pairs: Sequence[tuple[Release, Model]], seed: int
-) -> list[tuple[str, dict[str, Any]]]:
+) -> list[tuple[str, dict[str, Any], Outline]]:
     described = []
-    for release, local in pairs:
-        local = local.conform(model.schema)
+    for release, own in pairs:
+        local = own.conform(model.schema)
         kl, shares = compare(local, model, min(2000, 4 * release.n_records + 200), seed)
         site = {
             "records": release.n_records,
@@ -114,30 +117,5 @@ def _describe(
             "cluster_shares": shares.round(4).tolist(),
             "absent_columns": local.absent_columns(),
         }
-        described.append((release.site, site))
+        described.append((release.site, site, Outline.of_model(own)))
     return described
-
-
-def _absences(left_out: Mapping[str, str], lost: Mapping[str, str]) -> list[str]:
-    return [f"Site {name!r} is left out. {cause}" for name, cause in left_out.items()] + [
-        f"Site {name!r} was lost. Its release counts, but it has no labels. {cause}"
-        for name, cause in lost.items()
-    ]
-
-
-def _notes(model: Model, settings: Settings, sites: Mapping[str, Any]) -> list[str]:
-    notes = []
-    lacking: dict[str, list[str]] = {}
-    for name, site in sites.items():
-        for column in site["absent_columns"]:
-            lacking.setdefault(column, []).append(name)
-    for column, names in lacking.items():
-        where = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-        outcome = "plays no part" if len(names) == len(sites) else "is learned from the other sites"
-        notes.append(f"Column {column!r} is absent or too sparse at {where}, so it {outcome}.")
-    if settings.n_components != "auto" and model.n_components < int(settings.n_components):
-        notes.append(
-            f"The releases support only {model.n_components} of the {settings.n_components} "
-            "components asked for, so the model has fewer."
-        )
-    return notes

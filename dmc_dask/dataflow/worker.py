@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -16,7 +16,7 @@ from distributed.utils import get_ip
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.access import Access, host_and_port, refuse_plain_text, secured
-from dmc_dask.dataflow.sites import PLUGIN, Holding
+from dmc_dask.dataflow.sites import PLUGIN, Holding, site_log
 from dmc_dask.dataflow.watch import VERSION_FIELD, site_resource
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import sweep
@@ -59,11 +59,7 @@ def worker_options(sites: Sequence[str], threads: int) -> dict[str, Any]:
 
 
 def serve(
-    access: Access,
-    holding: Holding,
-    on_ready: Callable[[], None],
-    listen: str | None = None,
-    contact: str | None = None,
+    access: Access, holding: Holding, listen: str | None = None, contact: str | None = None
 ) -> None:
     """Run a site's worker until it is stopped or its scheduler closes.
 
@@ -71,6 +67,7 @@ def serve(
     contact: where others reach it, if that differs.
     """
     import_module("dmc_dask.dataflow.flow")  # a task's imports would hold up the heartbeat
+    _log_plainly()
     with dask.config.set(access.config()), serial_blas():
         scheduler, security = secured(access.scheduler or "", "worker")
         protocol = scheduler.partition("://")[0]
@@ -89,15 +86,14 @@ def serve(
         options |= {"host": f"[{host}]" if ":" in host else host, "port": port}
         if contact:
             options["contact_address"] = _full(contact, protocol)
+        site_log.info("Connecting to %s", scheduler)
         try:
-            asyncio.run(_work(scheduler, options, holding, on_ready))
+            asyncio.run(_work(scheduler, options, holding))
         except (TimeoutError, RuntimeError) as error:
             raise DmcError(_not_joined(holding.name, scheduler, error)) from None
 
 
-async def _work(
-    scheduler: str, options: dict[str, Any], holding: Holding, on_ready: Callable[[], None]
-) -> None:
+async def _work(scheduler: str, options: dict[str, Any], holding: Holding) -> None:
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task and holding.home
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -106,8 +102,22 @@ async def _work(
     with suppress(asyncio.CancelledError):
         async with PromptWorker(scheduler, **options) as worker:
             sweep(holding.home)
-            on_ready()
+            site_log.info("Site %s is ready. Its labels and logs stay in its home.", holding.name)
             await worker.finished()
+    site_log.info("The worker has stopped.")
+
+
+def _log_plainly() -> None:
+    """A line for each thing that the site does, and of Dask's own only the warnings."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    site_log.handlers = [handler]
+    site_log.setLevel(logging.INFO)
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    # That is a dump of an error which we log in a line, and which the coordinator gets anyway.
+    logging.getLogger("distributed.worker").addFilter(
+        lambda record: not str(record.msg).startswith("Compute Failed")
+    )
 
 
 def _full(address: str, protocol: str) -> str:

@@ -67,7 +67,12 @@ class Mixture(BaseMixture):
         if not (isinstance(self.tol, Real) and self.tol >= 0):
             raise DmcError(f"tol must be 0 or more; got {self.tol!r}.")
         family, seed = self._family(), as_seed(self.random_state)
-        block = as_block(checked(X, family), family)
+        try:
+            block = as_block(checked(X, family), family)
+        except DataError as error:
+            if "--ignore" in str(error):
+                error.add_note("Mixture has no --id or --ignore: drop such columns from X.")
+            raise
         family.check_columns(block.schema)
         if sample_weight is not None:
             block = replace(block, weights=_weights(sample_weight, len(block)))

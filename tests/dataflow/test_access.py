@@ -43,7 +43,7 @@ def test_a_malformed_address_is_explained(address):
 def test_a_worker_will_not_listen_beyond_loopback_in_plain_text(tmp_path):
     holding = Holding("north", "north.csv", home=tmp_path)
     with pytest.raises(DmcError, match="does not use TLS"):
-        serve(Access(f"tcp://127.0.0.1:{free_port()}", timeout=1), holding, print, "0.0.0.0:0")
+        serve(Access(f"tcp://127.0.0.1:{free_port()}", timeout=1), holding, "0.0.0.0:0")
 
 
 def access_of(folder, address):

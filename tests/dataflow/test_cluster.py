@@ -50,6 +50,7 @@ def test_fit_leaves_the_labels_at_the_sites(cluster, truth):
         assert adjusted_rand_score(truth[name], read_labels(store).labels) == 1
         sent = cluster.folder / f"{name}.dmc" / cluster.releases(name)[-1]["file"]
         assert sent.read_text() == (cluster.folder / f"run/releases/{name}.json").read_text()
+        cluster.workers[name].wait_for("Released a model of 400").wait_for(f"{name}.zarr")
     assert not list((cluster.folder / "run").rglob("*.zarr"))
     assert not leftovers(cluster.folder)
     until(lambda: not any(cluster.client.has_what().values()), "the results to be freed")
@@ -132,6 +133,7 @@ def test_a_marker_reaches_nothing_beyond_its_site(cluster, truth):
             mixture.fit(REMOTE)
         errors.append(caught.value)
     assert "'x1'" in str(errors[0]) and "10" in str(errors[0])
+    assert "Traceback" not in cluster.workers["north"].wait_for("A request failed. Column").output
 
     def exposed():
         pages = ["info/main/exceptions.html", "info/main/logs.html", "info/main/workers.html"]

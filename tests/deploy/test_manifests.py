@@ -20,11 +20,15 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 UNIT = DEPLOY / "systemd/dmc-site@.service"
-JOINED = "Registered to"
+JOINED, READY = "Registered to", "is ready"  # as Dask's worker and ours say it
 
 
 def run(*command, **options):
     return subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+
+
+def wait_until_joined(worker):
+    worker.wait_for(JOINED if "dask" in worker.popen.args else READY)
 
 
 def check_strictly(command, file, key, misspelt):
@@ -120,7 +124,7 @@ def test_compose(tmp_path, program):
 
         play("scheduler").wait_for("Scheduler at")
         for worker in [play(name) for name in ("compute", *SITES)]:
-            worker.wait_for(JOINED)
+            wait_until_joined(worker)
         play("coordinator").succeeds()
         host.check_run(tmp_path / "runs/first", {name: tmp_path / name / name for name in SITES})
 
@@ -186,7 +190,7 @@ def test_kubernetes_commands(tmp_path):
         play(cluster["scheduler"]["spec"]).wait_for("Scheduler at")
         groups = [cluster, *(manifests("site.yaml", name)[0]["spec"] for name in SITES)]
         for worker in [play(group["worker"]["spec"]) for group in groups]:
-            worker.wait_for(JOINED)
+            wait_until_joined(worker)
         play(manifests("run.yaml")[0]["spec"]["template"]["spec"]).succeeds()
         homes = {name: tmp_path / f"{name}-home" / name for name in SITES}
         host.check_run(tmp_path / "dmc-runs/first", homes)
@@ -235,7 +239,7 @@ def test_a_slurm_pool_with_a_systemd_site(tmp_path):
         env = {"PATH": f"{stubs}:/usr/bin:/bin"}
         pool = host.start(sys.executable, DEPLOY / "slurm.py", "certs", *options, env=env)
         pool.wait_for(f"tls://127.0.0.1:{host.port}")
-        site = play_unit(host, "north").wait_for(JOINED)
+        site = play_unit(host, "north").wait_for(READY)
         job = psutil.Process(int((tmp_path / "job.pid").read_text()))
         until(lambda: JOINED in (tmp_path / "job.log").read_text(), "the job to join")
         assert "#SBATCH --cpus-per-task=1" in (tmp_path / "job").read_text()

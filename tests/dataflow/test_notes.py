@@ -1,0 +1,63 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from dmc_dask import DistributedMixture, Gaussian, Mixed, Reading, Site
+from dmc_dask.cli import app
+
+FAMILY = Mixed(categorical=["smoker"])
+
+
+def clinic(seed, n=300):
+    rng = np.random.default_rng(seed)
+    ill = rng.random(n) < 0.4
+    columns = {"age": rng.normal(40 + 30 * ill, 8), "creatinine": rng.normal(1 + ill, 0.2)}
+    return pd.DataFrame(columns).assign(smoker=np.where(rng.random(n) < 0.4, "yes", "no"))
+
+
+def notes_of(sites, k=2, family=FAMILY, **settings):
+    with warnings.catch_warnings(action="ignore"):
+        return " ".join(DistributedMixture(k, family, **settings).fit(sites).summary_["notes"])
+
+
+CHANGES = [
+    (lambda frame: frame, ""),
+    (lambda frame: frame.assign(creatinine=88 * frame["creatinine"]), "'creatinine' is about"),
+    (lambda frame: frame.assign(age=frame["age"] / 12), "'age' is about"),
+    (lambda frame: frame.replace({"yes": "Y", "no": "N"}), "'smoker' has none of the levels"),
+]
+
+
+@pytest.mark.parametrize(("change", "note"), CHANGES)
+def test_a_site_that_writes_a_column_differently_is_named(change, note):
+    notes = notes_of([Site("north", clinic(0, 400)), Site("south", change(clinic(1)))])
+    assert note in notes and ("at south" in notes) == bool(note) == bool(notes)
+
+
+@pytest.mark.parametrize(("change", "note"), CHANGES)
+def test_a_file_that_is_written_unlike_the_model_is_noted(tmp_path, change, note):
+    DistributedMixture(2, FAMILY).fit([clinic(0)]).save(model := tmp_path / "model.json")
+    change(clinic(1)).to_csv(file := tmp_path / "new.csv", index=False)
+    result = CliRunner().invoke(app, ["label", str(model), str(file), "-o", f"{tmp_path}/o.csv"])
+    assert result.exit_code == 0 and note in result.stdout
+    assert ("Note" in result.stdout) == bool(note)
+
+
+def test_sites_with_different_clusters_are_no_cause_for_a_note():
+    rng = np.random.default_rng(0)
+    one = rng.normal(size=(300, 2))
+    assert not notes_of(
+        [one, rng.normal(size=(400, 2)) + 100 * rng.integers(3, size=(400, 1))], 3, Gaussian()
+    )
+
+
+def test_clusters_that_can_only_be_sites_are_noted():
+    assert "only tell the sites apart" in notes_of([clinic(seed, 15) for seed in range(3)])
+
+
+def test_real_sites_in_the_same_units_get_no_note(data):
+    files = sorted((data / "hipc_cytometry").glob("*.csv"))
+    assert not notes_of(files, 2, Gaussian(), reading=Reading(ignore="label"))
