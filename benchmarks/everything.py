@@ -2,8 +2,9 @@
 
     python benchmarks/everything.py [--sizes tiny,usual,large] [--only GROUP,...]
 
-Both sides get one thread. A ratio is the peer's time over ours, so above 1 we are faster. Memory
-is our peak: of NumPy's arrays in Python, and of the whole process on the command line.
+Both sides get one thread and, on Linux, one core. A ratio is the peer's time over ours, so above 1
+we are faster. Memory is our peak: of NumPy's arrays in Python, and of the whole process on the
+command line.
 """
 
 import argparse
@@ -18,11 +19,12 @@ import warnings
 from pathlib import Path
 
 import psutil
-from operations import GROUPS
+from federated import across_sites, commands
+from operations import consensus, gaussian, hmm, mixed, reading, vmf
 from threadpoolctl import threadpool_limits
 
+GROUPS = [gaussian, mixed, vmf, hmm, across_sites, consensus, reading, commands]
 SCALES = {"tiny": 0.003, "usual": 1, "large": 10}
-ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 
 
 def run(job):
@@ -30,16 +32,17 @@ def run(job):
     if callable(job):
         job()
         return None
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with psutil.Popen(
-        [sys.executable, *map(str, job)], env=os.environ | ONE_THREAD, **quiet
-    ) as child:
-        peak = 0
+    call, peak = [sys.executable, *map(str, job)], 0
+    with (
+        tempfile.TemporaryFile("w+") as said,
+        psutil.Popen(call, stdout=said, stderr=said) as child,
+    ):
         while child.poll() is None:
             peak = max(peak, child.memory_info().rss)
             time.sleep(0.01)
         if child.returncode:
-            raise SystemExit(child.stderr.read().decode())
+            said.seek(0)
+            raise SystemExit(said.read())
     return peak
 
 
@@ -78,6 +81,9 @@ def main():
     )
     options, rows = parser.parse_args(), []
     warnings.simplefilter("ignore")
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    if hasattr(os, "sched_setaffinity"):  # Dask and Arrow count the cores that they may use
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     logging.disable()
     for size in options.sizes.split(","):
         for group in GROUPS:

@@ -1,7 +1,8 @@
-"""What everything.py times. Each group yields (title, our job, the peers' jobs by name).
+"""The jobs on one machine that everything.py times.
 
-A job is a function, or the arguments of a Python process. A peer in brackets is a baseline.
-Fits run ten iterations from one start on both sides, unless the title says "default".
+Each group yields (title, our job, the peers' jobs by name). A job is a function, or the
+arguments of a Python process. A peer in brackets is a baseline. Fits run ten iterations from
+one start on both sides, unless the title says "default".
 """
 
 from functools import partial
@@ -122,31 +123,14 @@ def hmm(scale, _):
         yield f"predict {title}", partial(ours.predict, sequences), score
         yield f"score_samples {title}", partial(ours.score_samples, sequences), score
         if len(lengths) > 1:
-            peer = {"hmmlearn": partial(theirs.sample, sum(lengths))}
-            yield f"sample {title}", partial(ours.sample, len(lengths)), peer
+            few = lengths[: len(lengths) // 5]  # the peer is very slow
+            peer = {"hmmlearn": partial(theirs.sample, sum(few))}
+            yield f"sample {title}", partial(ours.sample, len(few)), peer
         yield (
             f"fit {title}",
             partial(ours.fit, sequences),
             {"hmmlearn": partial(theirs.fit, *steps)},
         )
-
-
-def across_sites(scale, folder):
-    records = overlapping(rows(200_000, scale), 12, 8, seed=1)
-    sites, ours = np.array_split(records, 4), dmc.DistributedMixture(8)
-    pooled = GaussianMixture(8, random_state=0)
-    peer = {"pooled scikit-learn": partial(pooled.fit, records)}
-    yield "default fit, four sites", partial(ours.fit, sites), peer
-
-    def sweep():
-        return min(GaussianMixture(k).fit(records).bic(records) for k in range(1, 13))
-
-    if scale <= 1:  # the peer would take many minutes
-        peer = {"pooled scikit-learn, k=1..12": sweep}
-        yield "choice of k", partial(dmc.DistributedMixture("auto").fit, sites), peer
-    fit = {"(the fit)": partial(ours.fit, sites)}
-    yield "report", partial(ours.report, folder / "report.html", replace=True), fit
-    yield "audit", partial(dmc.audit, ours.releases_[0], sites[0]), fit
 
 
 def noisy_labelings(n, n_labelings, k):
@@ -156,7 +140,7 @@ def noisy_labelings(n, n_labelings, k):
 
 
 def consensus(scale, _):
-    for n, n_labelings, k in (100_000, 15, 7), (100_000, 15, 2), (5_000, 500, 7), (10_000, 10, 500):
+    for n, n_labelings, k in (100_000, 15, 7), (100_000, 15, 2), (5_000, 500, 7), (2_000, 10, 500):
         labelings = noisy_labelings(rows(n, scale, 3 * k), n_labelings, k)
         for method in ("auto", "hbgf") if find_spec("ccHBGF") else ():
             ours, peer = (
@@ -203,57 +187,3 @@ def reading(scale, folder):
             return sum(map(len, read_records(path, family, dmc.Reading()).read()))
 
         yield f"read {suffix}", ours, {name: partial(read, path) for name, read in peers.items()}
-
-
-def commands(scale, folder):
-    frame = pd.DataFrame(overlapping(rows(200_000, scale), 12, 8, seed=1).round(5)).add_prefix("c")
-    files = [folder / f"{name}.csv" for name in "abcd"]
-    for i, file in enumerate(files):
-        frame[i::4].to_csv(file, index=False)
-    releases, run, out = (
-        [file.with_suffix(".json") for file in files],
-        folder / "run",
-        folder / "out.csv",
-    )
-
-    def ours(*arguments):
-        return ["-m", "dmc_dask", *arguments]
-
-    def script(code, *paths):
-        start = (
-            "import sys, pickle, pandas as pd; from sklearn.mixture import GaussianMixture as G;"
-            f"X = pd.concat(map(pd.read_csv, sys.argv[1:])); kept = {str(folder / 'model')!r};"
-            f"out = {str(out)!r};"
-        )
-        return ["-c", start + code, *paths]
-
-    label = "pd.Series(m.predict(X)).to_csv(out)"
-    fit = "m = G(8, random_state=0).fit(X); pickle.dump(m, open(kept, 'wb'));"
-    pooled = {"pandas and scikit-learn": script(fit + label, *files)}
-    yield "dmc fit", ours("fit", *files, "-k", 8, "-o", run, "--force"), pooled
-    peer = {
-        "pandas and scikit-learn": script("m = pickle.load(open(kept, 'rb'));" + label, files[0])
-    }
-    yield "dmc label", ours("label", run, files[0], "-o", out, "--force"), peer
-    alone = {"pandas and scikit-learn": script(fit, files[0])}
-    yield "dmc release", ours("release", files[0], "-k", 8, "-o", releases[0], "--force"), alone
-    yield (
-        "dmc audit",
-        ours("audit", releases[0], files[0]),
-        {"(a scikit-learn fit)": script(fit, files[0])},
-    )
-    released = sorted((run / "releases").iterdir())
-    merge = ours("merge", *released, "-k", 8, "-o", folder / "merged", "--force")
-    yield "dmc merge", merge, {"(a pooled scikit-learn fit)": script(fit, *files)}
-    if find_spec("ccHBGF"):
-        file = folder / "labelings.csv"
-        pd.DataFrame(noisy_labelings(len(frame), 15, 7)).add_prefix("c").to_csv(file, index=False)
-        code = "from ccHBGF import find_consensus as f; pd.Series(f(X.to_numpy(), 7)).to_csv(out)"
-        yield (
-            "dmc consensus",
-            ours("consensus", file, "-k", 7, "-o", out, "--force"),
-            {"pandas and ccHBGF": script(code, file)},
-        )
-
-
-GROUPS = [gaussian, mixed, vmf, hmm, across_sites, consensus, reading, commands]
