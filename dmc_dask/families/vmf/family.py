@@ -226,8 +226,8 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         rng: np.random.Generator,
     ) -> Resultants:
         assert isinstance(statistics, GroupSums)
-        means = protection.blur(counts, statistics, components.is_text, rng)
-        return Resultants(means * counts[:, None])
+        blur = protection.blur_terms if components.is_text else protection.blur_means
+        return Resultants(blur(counts, statistics, rng) * counts[:, None])
 
     def density_unit(self, schema: Schema) -> str:
         return "a patch of area 1 on the unit sphere"

@@ -24,13 +24,8 @@ def gather(block: Rows, groups: np.ndarray, k: int, text: bool) -> GroupSums:
     return GroupSums(parts.sum(axis=1), squares, parts, sizes)
 
 
-def blur(counts: np.ndarray, exact: GroupSums, text: bool, rng: np.random.Generator) -> np.ndarray:
-    """Each group's mean record, with one standard error of noise. Withheld terms stay zero."""
-    if text:
-        noisy = _blur_terms(counts, exact, rng)
-        noisy /= np.maximum(row_lengths(noisy) * (1 + 1 / counts), 1)[:, None]
-        return noisy
-
+def blur_means(counts: np.ndarray, exact: GroupSums, rng: np.random.Generator) -> np.ndarray:
+    """Each group's mean record, with one standard error of noise. Withheld cells stay zero."""
     sizes = counts[:, None]
     means, second = exact.sums / sizes, exact.squares / sizes
     held = second > 0
@@ -57,13 +52,14 @@ def blur(counts: np.ndarray, exact: GroupSums, text: bool, rng: np.random.Genera
     return directions * np.sqrt(np.abs(1 - slack))[:, None]
 
 
-def _blur_terms(counts: np.ndarray, exact: GroupSums, rng: np.random.Generator) -> np.ndarray:
+def blur_terms(counts: np.ndarray, exact: GroupSums, rng: np.random.Generator) -> np.ndarray:
+    """The same for text, whose means stay sparse."""
     held, means = np.nonzero(exact.squares > 0), np.zeros(exact.sums.shape)
     sums, errors = exact.sums[held], np.sqrt(exact.squares[held])
     noisy = rng.normal(sums, errors)
     # Terms near the threshold thus come and go, and one that appears does not mark a new record.
     means[held] = noisy * (noisy * np.sign(sums) > _FAINT * errors) / counts[held[0]]
-    return means
+    return means / np.maximum(row_lengths(means) * (1 + 1 / counts), 1)[:, None]
 
 
 def blur_frequencies(shares: np.ndarray, one: float, rng: np.random.Generator) -> np.ndarray:
