@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,14 +103,18 @@ def load_matrix(file: File) -> Any:
 def _load_market(file: File) -> Any:
     from scipy.io import mminfo, mmread
 
-    # Not the file itself: after an error, SciPy aborts the process if its stream is closed.
+    # Never an open file: after an error, SciPy aborts the process if its stream is closed.
     with file.open() as stream:
-        content = stream.read()
-    rows, columns, entries, *_ = mminfo(io.BytesIO(content))
+        content = stream.read() if file.fs or not file.path.endswith(".mtx") else None
+
+    def source() -> Any:
+        return file.path if content is None else io.BytesIO(content)
+
+    rows, columns, entries, *_ = mminfo(source())
     _check_sparse_shape((rows, columns))
-    if entries > len(content):
+    if entries > (os.path.getsize(file.path) if content is None else len(content)):
         raise EOFError
-    return mmread(io.BytesIO(content))
+    return mmread(source())
 
 
 def _check_sparse_shape(shape: Any) -> None:

@@ -1,5 +1,6 @@
 import functools
 import http.server
+import lzma
 import subprocess
 import sys
 import threading
@@ -222,8 +223,9 @@ def test_sparse_files(tmp_path, read, refusal):
     matrix = scipy.sparse.random_array((30, 8), density=0.3, rng=0, format="csr")
     scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
     scipy.io.mmwrite(tmp_path / "b.mtx", matrix)
+    (tmp_path / "c.mtx.xz").write_bytes(lzma.compress((tmp_path / "b.mtx").read_bytes()))
     found = read(tmp_path, VonMisesFisher()).matrix.toarray()
-    np.testing.assert_allclose(found, np.tile(matrix.toarray(), (2, 1)))
+    np.testing.assert_allclose(found, np.tile(matrix.toarray(), (3, 1)))
     assert "--names" in refusal(tmp_path, VonMisesFisher(), names=list("abcdefgh"))
     assert "--missing" in refusal(tmp_path, VonMisesFisher(), missing=-1)
     matrix.indices[0] = 4242
