@@ -77,8 +77,10 @@ def progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
 
 @contextmanager
 def announce_compilation() -> Iterator[None]:
-    """Say why the first run after installing is slow."""
+    """Start Numba, and say why the first run after installing is slow."""
     from numba.core.event import Listener, install_listener
+
+    from dmc_dask.families.jit import start_without_blas
 
     class Announcer(Listener):
         announced = False
@@ -92,6 +94,7 @@ def announce_compilation() -> Iterator[None]:
             pass
 
     with install_listener("numba:compile", Announcer()):
+        start_without_blas()
         yield
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.dataflow.owner import release_further
+from dmc_dask.dataflow.owner import release_further, stamp
 from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.refit import refit
 from dmc_dask.dataflow.resume import Journal, remembered
@@ -66,12 +66,12 @@ class Flow:
 
         run = Run(model, mean_model.conform(columns), list(releases), further, {})
         summary = summarise(run, reports, refitted, order, self.settings, self.attendance)
-        return replace(run, summary=summary | {"remote_labels": remote_labels})
+        return dataclasses.replace(run, summary=summary | {"remote_labels": remote_labels})
 
     def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
         """Of the sites that have one; the attendance notes why any other has none."""
         requests = {
-            site.name: replace(request, fitted=site.model)
+            site.name: dataclasses.replace(request, fitted=site.model)
             for site, request in zip(sites, self.settings.requests(len(sites)), strict=True)
         }
         notes = self.journal.withheld if self.journal else None
@@ -104,7 +104,8 @@ class Flow:
     def _label(self, sites: Sequence[Site], model: Model, folder: Path) -> dict[str, str]:
         """Returns where the remote sites keep their labels; the others' are in `folder`."""
         run = self.journal.run if self.journal else None
-        stores = label(self.attendance, model, sites, folder, run)
+        # All that there can be to replace is this run's own earlier attempt.
+        stores = label(self.attendance, model, sites, folder, replace=True, run=run)
         for site in sites:
             if site.data is None or site.name not in stores:
                 continue
@@ -125,11 +126,13 @@ def label(
     model: Model,
     sites: Sequence[Site],
     folder: Location,
+    replace: bool,
     run: str | None = None,
 ) -> dict[str, str]:
     """Each site labels its records into its own store; returns where, by site."""
+    given = (model, folder, run or stamp(), replace)
     return attendance.ask(
-        "Labelling at the sites", "label-site", sites, label_task, lambda _: (model, folder, run)
+        "Labelling at the sites", "label-site", sites, label_task, lambda _: given
     )
 
 

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dmc_dask.dataflow.owner import held_records, release_first, stamp
+from dmc_dask.dataflow.owner import held_records, release_first
 from dmc_dask.dataflow.sites import Holding, site_log
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.io.atomic import Location, write_text
@@ -48,20 +48,20 @@ def release_task(holding: Holding, request: Request, notes: Path | None) -> Answ
     return Answer(release, absent=absent)
 
 
-def label_task(holding: Holding, model: Model, folder: Location, run: str | None) -> str:
+def label_task(holding: Holding, model: Model, folder: Location, run: str, replace: bool) -> str:
     """Write the site's labels, and say where. Their counts have not passed the gate, so stay.
 
-    run: the id of an unfinished run, whose own earlier attempt at these labels is replaced.
+    run: an id, which names the folder at a remote site.
     """
     store = f"{holding.name}.zarr"
     if holding.home is None:
         target = shown = f"{str(folder).rstrip('/')}/{store}"
     else:  # a remote site writes only where its owner said
-        shown = f"labels/{check_site_name(run or stamp())}/{store}"
+        shown = f"labels/{check_site_name(run)}/{store}"
         target = str(holding.home / shown)
     records = held_records(holding, model.family, model.schema)
     with _LABELLING if holding.home else nullcontext():
-        write_labels(target, labelled(model, records), replace=bool(run))
+        write_labels(target, labelled(model, records), replace=replace)
     site_log.info("Wrote %s", shown)
     return shown
 

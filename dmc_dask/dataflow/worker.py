@@ -67,7 +67,6 @@ def serve(
     contact: where others reach it, if that differs.
     """
     import_module("dmc_dask.dataflow.flow")  # a task's imports would hold up the heartbeat
-    _log_plainly()
     with dask.config.set(access.config()), serial_blas():
         scheduler, security = secured(access.scheduler or "", "worker")
         protocol = scheduler.partition("://")[0]
@@ -86,6 +85,7 @@ def serve(
         options |= {"host": f"[{host}]" if ":" in host else host, "port": port}
         if contact:
             options["contact_address"] = _full(contact, protocol)
+        _log_plainly()
         site_log.info("Connecting to %s", scheduler)
         try:
             asyncio.run(_work(scheduler, options, holding))

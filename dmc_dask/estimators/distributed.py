@@ -13,7 +13,8 @@ from dmc_dask.dataflow.settings import Settings
 from dmc_dask.dataflow.sites import as_sites
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
-from dmc_dask.io.atomic import Location, absolute, check_target, write_text
+from dmc_dask.io.atomic import Location, absolute, check_target, holds, write_text
+from dmc_dask.io.labels import open_labels
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.starts import as_seed
@@ -130,7 +131,7 @@ class DistributedMixture(BaseMixture):
 
         return show_run(self.summary_, type(self).__name__) if hasattr(self, "summary_") else None
 
-    def label(self, sites: Any, folder: Location) -> dict[str, str]:
+    def label(self, sites: Any, folder: Location, replace: bool = False) -> dict[str, str]:
         """Have each site write <folder>/<site>.zarr, and return the stores by site.
 
         A remote site writes under its own `dmc worker --home` instead.
@@ -138,11 +139,13 @@ class DistributedMixture(BaseMixture):
         model, sites, folder = self._fitted(), as_sites(sites), absolute(folder)
         for site in sites:
             if site.data is not None:
-                check_target(f"{folder}/{site.name}.zarr")
+                check_target(store := f"{folder}/{site.name}.zarr", replace)
+                if holds(store):
+                    open_labels(store)  # only labels are replaced, never records
         with open_runner(self.timeout) as runner, Progress().on_dashboard("Labels") as progress:
             needed = self.min_sites and min(self.min_sites, len(sites))
             attendance = Attendance(runner, progress, self._reading(), needed)
-            stores = label(attendance, model, sites, folder)
+            stores = label(attendance, model, sites, folder, replace)
         for name, cause in attendance.missing.items():
             warn(f"Site {name!r} has no labels. {cause}")
         return stores

@@ -12,9 +12,11 @@ from dmc_dask.dataflow.settings import MAX_CLUSTERS, check_count
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.estimators.base import BaseMixture, checked, warn
 from dmc_dask.families.base import Family
-from dmc_dask.families.convert import as_block
+from dmc_dask.families.blocks import Block, Table
+from dmc_dask.families.convert import as_block, has_names
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.formats import read_model
+from dmc_dask.io.suspects import check_keys
 from dmc_dask.mixture.fitting import fit_source
 from dmc_dask.mixture.source import Source, allowed_threads
 from dmc_dask.mixture.starts import as_seed, stream
@@ -67,12 +69,7 @@ class Mixture(BaseMixture):
         if not (isinstance(self.tol, Real) and self.tol >= 0):
             raise DmcError(f"tol must be 0 or more; got {self.tol!r}.")
         family, seed = self._family(), as_seed(self.random_state)
-        try:
-            block = as_block(checked(X, family), family)
-        except DataError as error:
-            if "--ignore" in str(error):
-                error.add_note("Mixture has no --id or --ignore: drop such columns from X.")
-            raise
+        block = _block(X, family)
         family.check_columns(block.schema)
         if sample_weight is not None:
             block = replace(block, weights=_weights(sample_weight, len(block)))
@@ -98,6 +95,21 @@ def load(path: Location) -> Mixture:
     mixture = Mixture(model.n_components, model.family)
     mixture._adopt(model, 0)
     return mixture
+
+
+def _block(X: Any, family: Family) -> Block:
+    try:
+        block = as_block(checked(X, family), family)
+        if has_names(X) and isinstance(block, Table) and len(block):
+            check_keys(next(block.split()), ())
+    except DataError as error:
+        if "--ignore" in str(error):
+            error.add_note(
+                "Mixture has no reading options: drop such columns from X, or pass X.to_numpy() "
+                "to cluster on a key."
+            )
+        raise
+    return block
 
 
 def _weights(given: Any, n_records: int) -> np.ndarray:

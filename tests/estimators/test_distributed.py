@@ -35,6 +35,11 @@ def test_every_format_gives_the_same_model_and_labels_in_row_order(case, tmp_pat
         )
     with pytest.raises(DmcError, match="already exists"):
         fitted.label(files, tmp_path / "labels")
+    DistributedMixture(1).fit(files).label(files, tmp_path / "labels", replace=True)
+    assert not zarr.open_group(stores["a"])["labels"][:].any()
+    with pytest.raises(DmcError):
+        fitted.label(files, tmp_path, replace=True)  # where d.zarr holds records
+    assert zarr.open_array(files[3]).shape == frames[3].shape
 
 
 def test_the_order_of_sites_and_columns_does_not_matter(case):

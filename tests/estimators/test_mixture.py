@@ -94,3 +94,10 @@ def test_an_infinite_cell_is_located(blobs):
     blobs[0][6, 1] = np.inf
     with pytest.raises(DmcError, match="'x1', row 7 is infinite"):
         Mixture(2).fit(blobs[0])
+
+
+def test_a_frame_with_a_key_is_refused(blobs):
+    frame = pd.DataFrame(blobs[0], columns=["a", "b"]).assign(customer_id=range(200))
+    with pytest.raises(DmcError, match=r"(?s)'customer_id' looks like.*drop such columns"):
+        Mixture(2).fit(frame)
+    assert Mixture(2).fit(frame.to_numpy()).n_features_in_ == 3
