@@ -10,7 +10,6 @@ command line.
 import argparse
 import logging
 import os
-import subprocess
 import sys
 import tempfile
 import time

@@ -31,7 +31,8 @@ def families(scale):
 
     n, topics = rows(40_000, scale, 400), rng.dirichlet(np.full(10_000, 0.02), 8)
     terms = np.concatenate([rng.choice(10_000, n // 8 * 60, p=topic) for topic in topics])
-    texts = scipy.sparse.csr_array((np.ones(len(terms)), (np.arange(len(terms)) // 60, terms)))
+    cells = np.array([np.arange(len(terms)) // 60, terms], np.int32)
+    texts = scipy.sparse.csr_array((np.ones(len(terms)), tuple(cells)))
     yield dmc.VonMisesFisher(), ["--family", "vmf"], texts[rng.permutation(texts.shape[0])], 8
 
     for family in dmc.CategoricalHMM(pooled.N_STATES), dmc.GaussianHMM(pooled.N_STATES):
@@ -62,7 +63,8 @@ def across_sites(scale, folder):
 
         def theirs(name=name, model=model, sites=sites):
             for site in sites:
-                zarr.save_array(next(fresh), pooled.label(name, model, site))
+                labels = pooled.label(name, model, site)  # it is spared computing a confidence
+                zarr.save_group(next(fresh), labels=labels, confidence=labels.astype("f4"))
 
         yield f"label, {name}", label, {f"{peer} and zarr": theirs}
         report = partial(ours.report, folder / "report.html", replace=True)
@@ -89,10 +91,11 @@ def command(*arguments):
 
 
 def commands(scale, folder):
+    release, out = folder / "a.json", folder / "out.csv"
     for family, options, records, k in families(scale):
         name = family.name
         files = write_sites(records, folder / name)
-        run, release, out = folder / f"{name}-run", folder / "a.json", folder / "out.csv"
+        run = folder / f"{name}-run"
         reading = options[-2:] if family.sequential else []
 
         def script(job, files, k=k, name=name, baseline=False):

@@ -84,6 +84,8 @@ class Refit:
         return replace(fit, history=(*fit.history, score))
 
     def _excerpt(self, records: Block, k: int) -> Block:
+        enough = max(2000, 100 * k, 4 * self.n_records)
+        records = records[:enough] if self.n_virtual and enough < len(records) else records
         return self.base.family.excerpt(records, k, stream(self.virtual.seed, "excerpt"))
 
     @cached_property
