@@ -23,6 +23,7 @@ MAX_BYTES = 1 << 29
 MAX_CELLS = 20_000_000
 # A cell's place, such as B7. Cells that are only formatted close themselves, and take no room.
 _CELL = rb"""r=(?<=\sr=)["']%b%b["'][^<>/]*>"""
+_BEYOND_Z99999 = re.compile(rb"""r=["'][A-Z](?:[A-Z]|\d{6})""")  # most sheets end before that
 _TOO_LARGE = (
     f"The workbook unpacks to over {MAX_BYTES >> 20} MB, or a sheet spans over {MAX_CELLS:,} "
     "cells. Save the table as CSV or Parquet."
@@ -94,7 +95,7 @@ def _check_size(content: io.BytesIO) -> None:
     with zipfile.ZipFile(content) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
             raise DataError(_TOO_LARGE)
-        for xml in map(archive.read, archive.infolist()):
+        for xml in filter(_BEYOND_Z99999.search, map(archive.read, archive.infolist())):
             columns = set(re.findall(_CELL % (b"([A-Z]{1,5})", rb"\d+"), xml))
             width = max(map(_column_number, columns), default=1)
             height = MAX_CELLS // width

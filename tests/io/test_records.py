@@ -249,9 +249,15 @@ def test_workbooks(tmp_path, read, refusal):
     book.save(path)
     assert "--sheet" in refusal(path, id="id")
     assert len(read(path, id="id", sheet="1")) == len(read(path, id="id", sheet="sheet")) == 2
-    book.active["XFD1000000"] = 1
-    book.save(path)
-    assert "spans over" in refusal(path, sheet="1")
+
+
+@pytest.mark.parametrize("cells", [["XFD1000000"], ["Z1", "A1000000"], ["XFD1", "A2000"]])
+def test_far_cells_do_not_exhaust_the_memory(cells, tmp_path, refusal):
+    book = openpyxl.Workbook()
+    for cell in cells:
+        book.active[cell] = 1
+    book.save(tmp_path / "a.xlsx")
+    assert "spans over" in refusal(tmp_path / "a.xlsx")
 
 
 def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, refusal, monkeypatch):
