@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from timing import data_folder, seconds
 
 from dmc_dask import Consensus
-from dmc_dask.consensus.measures import nmi
+from dmc_dask.metrics import nmi
 
 POOLS = ("PD", "USPS", "LR", "MNIST", "LS", "ISOLET", "Texture", "ODR")
 EVEN, UNEVEN = [0.1] * 10, [0.5, 0.15, 0.15, 0.08] + [0.02] * 6
@@ -52,18 +52,27 @@ def speed():
 
 
 def pools():
-    """Ten ensembles per pool: labelings 0-9, 10-19 and so on."""
-    print(f"{'pool':>8} {'auto':>6} {'ccHBGF':>6}")
-    rows = []
+    """NMI and seconds, as means over ten ensembles per pool: labelings 0-9, 10-19 and so on."""
+
+    def measure(combine, labelings, truth):
+        start = time.perf_counter()
+        labels = combine(labelings, len(set(truth)))
+        return time.perf_counter() - start, nmi(labels, truth)
+
+    def show(name, row):
+        (own, quality), (theirs, their_quality) = row
+        print(f"{name:>8} {quality:>6.3f} {their_quality:>6.3f} {own:>8.3f} {theirs / own:>6.1f}")
+
+    print(f"{'pool':>8} {'auto':>6} {'ccHBGF':>6} {'seconds':>8} {'ratio':>6}")
+    methods, rows = (ours("auto"), peer), []
     for name in POOLS:
         pool = np.load(data_folder() / "ensembles_huang" / f"{name}.npz")
         truth, ensembles = pool["label"], np.split(pool["labelings"].T, 10, axis=1)
-        k = len(np.unique(truth))
-        rows.append(
-            [np.mean([nmi(f(each, k), truth) for each in ensembles]) for f in (ours("auto"), peer)]
-        )
-        print(f"{name:>8} {rows[-1][0]:>6.3f} {rows[-1][1]:>6.3f}")
-    print("{:>8} {:>6.3f} {:>6.3f}".format("mean", *np.mean(rows, axis=0)))
+        for combine in methods:
+            measure(combine, ensembles[0], truth)  # compiles
+        rows.append(np.mean([[measure(f, e, truth) for f in methods] for e in ensembles], axis=0))
+        show(name, rows[-1])
+    show("mean", np.mean(rows, axis=0))
 
 
 def noise():

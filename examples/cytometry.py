@@ -14,6 +14,8 @@ import pandas as pd
 from dmc_dask import DistributedMixture, Reading
 from dmc_dask.metrics import nmi
 
+if not os.environ.get("DMC_DATA"):
+    raise SystemExit("Set DMC_DATA to the folder that holds hipc_cytometry/.")
 files = sorted(Path(os.environ["DMC_DATA"], "hipc_cytometry").glob("*.csv"))
 mixture = DistributedMixture(10, reading=Reading(ignore=["label"])).fit(files)
 

@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.datasets import load_wine
 
 from dmc_dask import Consensus, Ensemble, Reading, Site
-from dmc_dask.consensus.measures import nmi
+from dmc_dask.metrics import nmi
 
 wines, cultivar = load_wine(return_X_y=True, as_frame=True)
 wines.index = cultivar.index = pd.Index([f"{i:03}" for i in wines.index], name="wine")

@@ -1,6 +1,9 @@
 """Topics of Reuters newswire held by five archives, none of which shares a document.
 
-DMC_DATA=... python examples/text.py
+    DMC_DATA=path/to/data python examples/text.py
+
+The data are re0, which G. Karypis prepared for CLUTO from Reuters-21578 (Reuters, Carnegie Group
+and D. Lewis). The topics are those of its indexers.
 """
 
 import os
@@ -9,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, load_npz
-from sklearn.metrics import normalized_mutual_info_score
 
 from dmc_dask import DistributedMixture, Mixture, VonMisesFisher
+from dmc_dask.metrics import nmi
 
 if "DMC_DATA" not in os.environ:
     raise SystemExit("Set DMC_DATA to the folder of public data sets.")
@@ -34,4 +37,4 @@ for cluster, traits in enumerate(family.profile(model.components, model.weights,
 
 pooled = Mixture(13, family).fit_predict(counts)
 for title, found in {"one round": labels, "pooled": pooled}.items():
-    print(f"NMI with the topics, {title}: {normalized_mutual_info_score(topics, found):.2f}")
+    print(f"NMI with the topics, {title}: {nmi(topics, found):.2f}")

@@ -40,6 +40,11 @@ Clusterer = Annotated[
         rich_help_panel="Model",
     ),
 ]
+_LEGEND = """\
+NMI: agreement with the result, from 0 to 1. ANMI: its mean over the labelings.
+Methods: hbgf is a spectral cut, lwea a linkage, greedy a search, and cspa, hgpa and mcla balanced
+cuts. +refine moves objects to raise ANMI; +vote puts each where its labels are likeliest.
+"""
 
 
 @with_cluster
@@ -67,7 +72,7 @@ def consensus(
     settings = Settings(opt.count(k), method.lower(), refine, seed)
     _check_output(output, force, files)
     labelings = open_labelings(files, reading)
-    with connected(access) if access.scheduler else nullcontext(), announce_compilation():
+    with announce_compilation(), connected(access) if access.scheduler else nullcontext():
         outcome = run_consensus(labelings, settings, _weights(weight), output, force)
     _finish(outcome.summary, output, force)
 
@@ -111,7 +116,7 @@ def ensemble(
     if clusterer:
         recipes = [replace(each, clusterer=_clusterer(clusterer, each.k)) for each in recipes]
     weights = _weights(weight)
-    with connected(access, views), announce_compilation(), progress_bars() as listener:
+    with announce_compilation(), connected(access, views), progress_bars() as listener:
         outcome = run_ensemble(
             views, recipes, old, reading, settings, weights, output, force, listener, min_sites
         )
@@ -133,7 +138,7 @@ def _show(summary: Mapping[str, Any]) -> None:
         f"{counted(len(inputs), 'labeling')}, with ANMI {summary['anmi']:.3f}.\n"
     )
     show_table(
-        "Candidates (ANMI: the mean agreement with the labelings, from 0 to 1)",
+        "Candidates",
         ["Method", "ANMI", ""],
         [
             (name, f"{anmi:.4f}", "chosen" * (name == summary["chosen"]))
@@ -156,6 +161,7 @@ def _show(summary: Mapping[str, Any]) -> None:
     )
     rows = [(label, f"{size:,}", f"{size / sum(sizes):.1%}") for label, size in enumerate(sizes)]
     show_table("Clusters", ["Label", "Objects", "Share"], rows)
+    say(_LEGEND)
     for note in summary["notes"]:
         say(f"Note: {note}")
 

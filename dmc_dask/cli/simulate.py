@@ -8,13 +8,22 @@ import typer
 
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.cluster import connected, with_cluster
-from dmc_dask.cli.display import announce_compilation, progress_bars, say, show_table
+from dmc_dask.cli.display import progress_bars, say, show_table
 from dmc_dask.cli.fit import run_folder
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
 
 _SWEPT = {"virtual": "n_virtual", "local_k": "local_components"}
+_TABLES = {
+    "Quality": ("log_likelihood", "nmi", "nmi_pooled", "kl"),
+    "Privacy and cost": ("log_privacy", "membership_auc", "bytes", "seconds"),
+}
+_LEGEND = """\
+Local: a site on its own. Mean model: all released components side by side, so more than k.
+Global: what the sites get by sharing releases. Pooled: one fit to all the records.
+NMI: agreement, from 0 to 1. Membership AUC: 0.5 if a release hides whose records it came from.
+"""
 
 
 def _option(metavar: str, text: str, *flags: str) -> Any:
@@ -92,7 +101,7 @@ def simulate(
     options = {"local_components": opt.local_counts(local_k), "sweep": sweep and _sweep(sweep)}
     n_components = opt.count(k)
     with run_folder(output, force) as folder, connected(access):
-        with announce_compilation(), progress_bars() as listener:
+        with progress_bars() as listener:
             found = simulation.simulate(
                 data, n_components, family, sites=sites, partition=partition, skew=skew,
                 n_records=records, trials=trials, held_out=held_out, rounds=rounds,
@@ -138,19 +147,20 @@ def _show(summary: Mapping[str, Any]) -> None:
         f"\n{summary['records']:,} records were dealt to the sites and {summary['held_out']:,} "
         f"held out. Means ± standard deviations of {summary['trials']} trials.\n"
     )
-    shown = [name for name in measures if name not in ("l1", "squared_l2")]
     for value in sweep["values"] if sweep else [None]:
         cells = {
             (row["model"], row["measure"]): _cell(row)
             for row in summary["results"]
             if not sweep or row[sweep["name"]] == value
         }
-        show_table(
-            f"With {sweep['name']} = {value}" if sweep else "Alone, together and pooled",
-            ["Model", *(measures[name]["title"] for name in shown)],
-            [[m, *(cells.get((m, name), "-") for name in shown)] for m in summary["models"]],
-        )
-    say("Local: a site on its own. Global: what the sites get by sharing releases.")
+        for title, names in _TABLES.items():
+            shown = [name for name in names if name in measures]
+            show_table(
+                f"{title}, with {sweep['name']} = {value}" if sweep else title,
+                ["Model", *(measures[name]["title"] for name in shown)],
+                [[m, *(cells.get((m, name), "-") for name in shown)] for m in summary["models"]],
+            )
+    say(_LEGEND)
     for note in summary["notes"]:
         say(f"Note: {note}")
 

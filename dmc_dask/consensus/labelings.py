@@ -11,6 +11,7 @@ import numpy as np
 from dmc_dask.errors import DataError, DmcError
 
 MAX_CLUSTERS = 10_000  # in one labeling
+_FEW = 20  # a list with more columns than this, and than rows, is taken to be transposed
 _MISSING = frozenset({-1, "", "-1", "-1.0", "nan", "NaN", b""})
 Cluster = tuple[int, Hashable]  # a labeling's column, and a label in it
 
@@ -33,7 +34,8 @@ class Coded:
 
 def as_matrix(labelings: Any) -> tuple[Any, list[str]]:
     """Anything with rows to slice, left unread if it is lazy, and the labelings' names."""
-    if not hasattr(labelings, "shape"):
+    listed = not hasattr(labelings, "shape")
+    if listed:
         labelings = np.array(labelings, dtype=object)  # so that 1 and "1" stay apart
     if len(labelings.shape) != 2 or hasattr(labelings, "tocsr"):
         raise DataError(
@@ -41,7 +43,13 @@ def as_matrix(labelings: Any) -> tuple[Any, list[str]]:
         )
     if 0 in labelings.shape:
         raise DataError("There are no labels to combine.")
-    names = [str(name) for name in getattr(labelings, "columns", range(labelings.shape[1]))]
+    n_objects, width = labelings.shape
+    if listed and width > max(n_objects, _FEW):
+        raise DataError(
+            f"This list reads as {n_objects:,} objects in {width:,} labelings. If each entry is a "
+            "labeling, pass np.column_stack(labelings); if it is an object, np.array(labelings)."
+        )
+    names = [str(name) for name in getattr(labelings, "columns", range(width))]
     if hasattr(labelings, "columns") or (
         isinstance(labelings, np.ndarray)
         and (labelings.dtype.kind not in "iu" or np.ma.isMaskedArray(labelings))

@@ -84,9 +84,9 @@ def _search(problem: Problem, k: int, seed: int) -> dict[str, np.ndarray]:
     if finer or len(tree.leaves) == len(problem):
         found |= {"lwea": linked, "lwea+refine": refine(problem, linked)}
     else:
-        voted, linked = revote(problem, refined), revote(problem, linked)
-        if _alike(voted, linked, problem.counts, k):
-            return found | {"hbgf+refine+vote": voted, "small-lwea": linked}
+        voted, found["small-lwea"] = revote(problem, refined), revote(problem, linked)
+        if _alike(voted, found["small-lwea"], problem.counts, k):
+            return found | {"hbgf+refine+vote": voted}
     rival = max(found.values(), key=lambda labels: _score(problem, labels).anmi)
     greedy = _greedy(tree, k, rival, seed)
     return found | {"greedy": greedy, "greedy+vote": revote(problem, greedy)}

@@ -216,6 +216,7 @@ def test_is_a_scikit_learn_estimator():
         (Consensus(2, method="best"), [[0], [1]], None, "no method 'best'"),
         (Consensus(0), [[0], [1]], None, "n_clusters|number of clusters"),
         (Consensus(2), [0, 1], None, "row for each object"),
+        (Consensus(2), [np.arange(600) % 2] * 3, None, "np.column_stack"),
         (Consensus(2), np.empty((0, 3)), None, "no labels"),
         (Consensus(2), [[-1], [-1]], None, "No object has a label"),
         (Consensus(2), [[0], [1]], [1, 2], "one finite weight"),
