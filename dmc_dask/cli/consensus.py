@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -167,13 +166,10 @@ def _show(summary: Mapping[str, Any]) -> None:
 
 
 def _check_output(output: str, force: bool, inputs: list[str]) -> None:
-    from dmc_dask.io.atomic import holds
-    from dmc_dask.io.labels import check_labels_target, open_labels
+    from dmc_dask.io.labels import check_labels_target
 
     opt.refuse_input_as_output(output, *inputs)
     check_labels_target(output, force)
-    if holds(output) and Path(output).suffix.lower() == ".zarr":
-        open_labels(output)  # --force replaces an earlier result, never other data
 
 
 def _weights(given: list[str] | None) -> dict[str, float]:

@@ -13,8 +13,8 @@ from dmc_dask.dataflow.settings import Settings
 from dmc_dask.dataflow.sites import as_sites
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
-from dmc_dask.io.atomic import Location, absolute, check_target, holds, write_text
-from dmc_dask.io.labels import open_labels
+from dmc_dask.io.atomic import Location, absolute, write_text
+from dmc_dask.io.labels import check_labels_target
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.starts import as_seed
@@ -139,9 +139,7 @@ class DistributedMixture(BaseMixture):
         model, sites, folder = self._fitted(), as_sites(sites), absolute(folder)
         for site in sites:
             if site.data is not None:
-                check_target(store := f"{folder}/{site.name}.zarr", replace)
-                if holds(store):
-                    open_labels(store)  # only labels are replaced, never records
+                check_labels_target(f"{folder}/{site.name}.zarr", replace)
         with open_runner(self.timeout) as runner, Progress().on_dashboard("Labels") as progress:
             needed = self.min_sites and min(self.min_sites, len(sites))
             attendance = Attendance(runner, progress, self._reading(), needed)

@@ -6,6 +6,7 @@ import csv
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.io.atomic import Location, check_target, staged
+from dmc_dask.io.atomic import Location, absolute, check_target, holds, staged
 
 FORMAT, VERSION = "dmc-labels", 1
 CHUNK = 1 << 18
@@ -33,6 +34,8 @@ def check_labels_target(path: Location, replace: bool = False) -> None:
     if Path(path).suffix.lower() not in _WRITERS:
         raise DmcError(f"{path} must end in .zarr, .csv or .parquet.")
     check_target(path, replace)
+    if replace and Path(path).suffix.lower() == ".zarr" and holds(path):
+        _open_ours(path)  # only labels are replaced, never records
 
 
 def write_labels(
@@ -113,12 +116,7 @@ def finish_store(path: Location) -> None:
 
 def open_labels(path: Location) -> Any:
     """The zarr group of a finished store."""
-    try:
-        group = _open(path, "r")
-    except (FileNotFoundError, ValueError):
-        raise DmcError(f"{path} is no store of labels.") from None
-    if group.attrs.get("format") != FORMAT:
-        raise DmcError(f"{path} is no store of labels.")
+    group = _open_ours(path)
     if group.attrs.get("version") != VERSION:
         raise DmcError(f"{path} was written by a newer version of dmc-dask. Upgrade to read it.")
     if not group.attrs.get("complete"):
@@ -132,10 +130,17 @@ def read_labels(path: Location) -> Labelled:
     return Labelled(group["labels"][:], group["confidence"][:], ids)
 
 
+def _open_ours(path: Location) -> Any:
+    with suppress(FileNotFoundError, ValueError):
+        if (group := _open(path, "r")).attrs.get("format") == FORMAT:
+            return group
+    raise DmcError(f"{path} is no store of labels.")
+
+
 def _open(path: Location, mode: Any) -> Any:
     import zarr
 
-    return zarr.open_group(os.fspath(path), mode=mode)
+    return zarr.open_group(absolute(path), mode=mode)
 
 
 def _arrays(part: Labelled) -> dict[str, np.ndarray]:

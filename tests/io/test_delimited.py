@@ -177,7 +177,7 @@ def test_chunks_and_threads_change_nothing(seed, write, read, monkeypatch):
     block = read(path, Mixed(categorical=["c"]), threads=1 + seed % 2, id="id")
     assert list(block.ids) == list(table["id"])
     np.testing.assert_array_equal(block.values[:, 0], table["v"])
-    assert list(block.to_data()["c"].fillna("")) == list(table["c"])
+    assert list(block.to_data()["c"].astype(object).fillna("")) == list(table["c"])
 
 
 def test_a_repeated_header_of_years_is_no_record(frame, write, read):

@@ -72,6 +72,13 @@ def test_a_failure_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_records_are_never_replaced_by_labels(tmp_path):
+    zarr.save_array(path := tmp_path / "a.zarr", np.ones((3, 2)))
+    with pytest.raises(DmcError, match="no store of labels"):
+        write_labels(path, [WHOLE], replace=True)
+    assert zarr.load(path).shape == (3, 2)
+
+
 def test_a_store_reads_only_once_it_is_whole(tmp_path):
     path = tmp_path / "a.zarr"
     create_store(path, 7, 4, with_ids=True)
