@@ -105,7 +105,7 @@ def show_run(summary: Mapping[str, Any]) -> None:
     if curve := summary["criterion"]:
         least = min(point["bic"] for point in curve)
         rows = [(p["k"], f"{p['bic'] - least:,.0f}", "chosen" * (p["bic"] == least)) for p in curve]
-        show_table("Choice of k (lower is better)", ["k", "BIC above the best", ""], rows)
+        show_table("Choice of k (lower is better)", ["k", "Criterion above the best", ""], rows)
     show_table(
         "Clusters",
         ["Label", "Share", "Records, about", "Stability", "What sets it apart (overall value)"],

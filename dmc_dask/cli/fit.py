@@ -99,7 +99,7 @@ def merge(
         _finish(run, folder)
     _show(run)
     say(f"The run is in {output}; open its report.html")
-    say(f"Each site labels its records with: dmc label {output}/model.json FILE -o labels.zarr")
+    say(f"Each site labels its records with: dmc label {output}/model.json FILE -o labels.csv")
 
 
 def chosen_sites(
@@ -147,7 +147,8 @@ def fit_and_label(
 def run_folder(output: str, force: bool) -> Iterator[Path]:
     from dmc_dask.io.atomic import holds, staged
 
-    if force and holds(output) and not holds(output, "summary.json"):
+    taken = force and (holds(output) or Path(output).is_file())
+    if taken and not (holds(output, "summary.json") and holds(output, "report.html")):
         raise DmcError(f"{output} is not a run, so --force will not replace it.")
     with staged(output, replace=force) as folder, announce_compilation():
         folder.mkdir()
@@ -159,9 +160,7 @@ def _show(run: "Run") -> None:
 
     show_run(run.summary)
     if apart := [each.site for each in disagreements(run) if each.stands_out]:
-        say(
-            f"Note: these sites differ from the rest, as the report shows: {', '.join(apart[:10])}."
-        )
+        say(f"Note: the report shows which sites differ from the rest: {', '.join(apart[:10])}.")
 
 
 def _finish(run: "Run", folder: Path) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,12 +66,12 @@ class Flow:
 
         run = Run(model, mean_model.conform(columns), list(releases), further, {})
         summary = summarise(run, reports, refitted, order, self.settings, self.attendance)
-        return dataclasses.replace(run, summary=summary | {"remote_labels": remote_labels})
+        return replace(run, summary=summary | {"remote_labels": remote_labels})
 
     def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
         """Of the sites that have one; the attendance notes why any other has none."""
         requests = {
-            site.name: dataclasses.replace(request, fitted=site.model)
+            site.name: replace(request, fitted=site.model)
             for site, request in zip(sites, self.settings.requests(len(sites)), strict=True)
         }
         notes = self.journal.withheld if self.journal else None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -114,7 +114,7 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         model, reading = self.model_, self._reading()
         is_table = getattr(X, "ndim", 0) == 2
         if is_path(X) or (is_table and (reading.missing or reading.sequence)):
-            reading = dataclasses.replace(reading, id=None)
+            reading = replace(reading, id=None)
             block = concatenate(list(read_records(X, model.family, reading, model.schema).read()))
         else:
             X = checked(X, model.family)

@@ -76,6 +76,7 @@ def test_label_knows_the_missing_codes_of_the_fit(folder, fitted):
     ("arguments", "cause"),
     [
         ("fit north.csv -k 2 -o run", "run already exists"),
+        ("fit north.csv -k 2 -o south.csv --force", "is not a run"),
         ("fit north.csv -k two -o new", "positive whole number"),
         ("fit west.csv -k 2 -o new", "'west'"),
         ("fit north.csv -k 2 --states 3 -o new", "--states does not apply"),
