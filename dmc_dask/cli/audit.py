@@ -5,15 +5,17 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask.cli import options as opt
+from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.cli.site import File
 
+_CURES = "fewer columns, --covariance diag for Gaussians, or --epsilon"
 _VERDICTS = (
     (0.55, "hardly better than guessing"),
     (0.65, "a little better than guessing"),
-    (0.8, "clearly better than guessing: consider a smaller --local-k, or --epsilon"),
-    (2.0, "reliably: do not send this; use a smaller --local-k, or --epsilon"),
+    (0.8, f"clearly better than guessing: consider {_CURES}"),
+    (2.0, f"reliably: do not send this; use {_CURES}"),
 )
 
 
@@ -34,7 +36,6 @@ def audit(
     reading: Any,
 ) -> None:
     """Tell a site's owner what a release reveals. The answer names records: keep it at the site."""
-    from dmc_dask.cli.display import announce_compilation, say, show_table
     from dmc_dask.estimators.auditing import audit as examine
 
     with opt.about(file if held_out is None else f"{file} or {held_out}"), announce_compilation():
@@ -54,17 +55,16 @@ def audit(
 
 def _holds(found: Any) -> list[str]:
     release, model = found.release, found.release.model
-    arrays = ", ".join(name for name, _ in model.components.items())
     n_levels = sum(map(len, model.schema.levels.values()))
     names = f"the names of {len(model.schema.columns):,} columns" if model.schema.named else ""
     levels = f"{n_levels:,} levels or symbols" if n_levels else ""
     parts = [f"a count of {release.n_records:,} records", names, levels]
     lines = [
         f"What leaves site {release.site}",
-        f"  {model.n_components} {model.family.name} components (weights, {arrays}), and "
-        f"{', '.join(filter(None, parts))}.",
-        f"  {protection(release.privacy)}",
-        f"  Smallest group: about {found.smallest_group:,} records.",
+        f"  The share, centre and spread of {counted(model.n_components, 'group')} of records "
+        f"({model.family.name} components), and {', '.join(filter(None, parts))}.",
+        f"  {protection(release)}",
+        f"  Smallest group: about {found.smallest_group:,} records, by its stated share.",
         f"  Size: {found.release_bytes:,} bytes, against {found.data_bytes:,} bytes of data "
         f"({found.release_bytes / found.data_bytes:.1%}).",
     ]
@@ -80,8 +80,8 @@ def _reveals(found: Any, refitted: bool) -> list[str]:
     worst, test = found.most_exposed[0], found.membership
     lines = [
         "\nWhat it reveals",
-        f"  Log-privacy: {found.log_privacy:.1f} bits. The release gives a typical record a chance "
-        f"of one in 2^{found.log_privacy:.1f}, where a hit is {found.unit}.",
+        f"  Log-privacy: {found.log_privacy:.1f} bits. Each bit doubles the guesses that it takes "
+        f"to hit a typical record from the release, where a hit is {found.unit}.",
         f"  Worst record: number {worst.row:,}, with {worst.bits:.1f} bits.",
     ]
     if test is None:

@@ -29,12 +29,21 @@ def _range(text: str) -> tuple[float, float]:
     return low, high
 
 
-def protection(privacy: Any) -> str:
-    """What a policy does for a release, in a sentence."""
+def protection(release: Any) -> str:
+    """What its policy does for a release, in a sentence or two."""
+    from dmc_dask.privacy.differential import records_needed
+
+    privacy = release.privacy
     if privacy.epsilon:
-        return (
+        promise = (
             f"It is differentially private, with epsilon {privacy.epsilon:g} and delta "
             f"{privacy.delta:g} for adding or removing a record."
+        )
+        if release.n_records >= (needed := records_needed(release.model, privacy)):
+            return promise
+        return (
+            f"{promise} It is mostly noise: at this epsilon, each cluster needs about "
+            f"{needed:,.0f} records. Use a larger epsilon or fewer columns."
         )
     if not privacy.gated:
         return "The gate is off: these parameters are exact, and may reveal records."

@@ -69,7 +69,7 @@ def release(
         f"{output} describes {the} {made.n_records:,} records of site {name} by "
         f"{counted(made.model.n_components, 'component')}, in {len(text.encode()) / 1000:,.1f} kB."
     )
-    say(protection(privacy))
+    say(protection(made))
     if balance:
         say(f"Of the budget of {balance.budget:g}, {balance.spent:g} is now spent.")
     if privacy.gated and not privacy.epsilon:

@@ -120,7 +120,7 @@ def _check_limits(holding: Holding, log: Path, entry: dict[str, Any]) -> None:
 
     A release that repeats an earlier one byte for byte tells nothing new, and is free.
     """
-    if holding.floor is None or not log.exists():
+    if holding.floor is None:
         return
     releases, rounds = set(), set[str]()
     for earlier in (e for e in [*_entries(log), entry] if "sha256" in e):  # not the labelings
@@ -136,6 +136,8 @@ def _check_limits(holding: Holding, log: Path, entry: dict[str, Any]) -> None:
 
 
 def _entries(log: Path) -> list[dict[str, Any]]:
+    if not log.exists():
+        return []
     try:
         return [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()]
     except ValueError:

@@ -216,14 +216,15 @@ class Family(ABC, Generic[B, C, S]):
         lowest = [fences(own[groups == j], support)[0] for j in range(len(components))]
         return lambda block, groups, own: block.reweighted(own >= np.array(lowest)[groups])
 
-    def remote(self, components: C, weights: np.ndarray, block: B, beyond: float) -> np.ndarray:
-        """The distances, in the mixture's deviations, of the records that lie more than `beyond`
-        from every component. A family that finds any also supplies `broadened`.
-        """
-        return np.zeros(0)
+    def deviations(self, components: C, weights: np.ndarray, block: B) -> np.ndarray:
+        """(records, columns): how many of the mixture's deviations each cell lies from its mean.
 
-    def broadened(self, components: C, weights: np.ndarray, factor: float) -> C:
-        """One component at the mixture's mean, with `factor` times its deviations."""
+        A family that gives any columns also supplies `broadened`.
+        """
+        return np.zeros((len(block), 0))
+
+    def broadened(self, components: C, weights: np.ndarray, factors: np.ndarray) -> C:
+        """One component at the mixture's mean, with `factors` times its columns' deviations."""
         raise NotImplementedError
 
     def reset(self, components: C, sample: B, groups: np.ndarray) -> C:

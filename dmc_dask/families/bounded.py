@@ -49,6 +49,10 @@ class BoundedSums(ABC, Generic[B, C]):
     def least_count(self, components: C, noise: float) -> float:
         """How many records a component needs to stand out from this noise."""
 
+    def within(self, components: C, limits: np.ndarray | None) -> C:
+        """Components that the noise has not carried beyond the public bounds."""
+        return components
+
     def without(self, components: C, absent: np.ndarray) -> C:
         """Components that say nothing of some columns, if the family allows missing cells."""
         return components

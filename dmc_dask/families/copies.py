@@ -19,13 +19,16 @@ def count_votes(block: Block) -> np.ndarray:
     prints = block.fingerprints()
     if np.diff(np.sort(prints)).all():
         return np.ones(len(prints))
-    _, first, inverse, copies = np.unique(prints, True, True, True)
+    order = np.argsort(prints)  # np.unique's stable sort takes five times as long
+    starts = np.flatnonzero(np.diff(prints[order], prepend=~prints[order[:1]]))
+    first, copies = np.minimum.reduceat(order, starts), np.diff(starts, append=len(order))
     shared = (copies >= _PATTERN * len(prints)) | ((copies == 1).sum() < len(prints) / 2)
     if shared.any():
         # So few different records can only be told from the levels of a code by their numbers.
         levels = (len(first) <= _FEW) & (copies > _FEW)
         shared &= levels | ~_personal(block[first])
-    votes = shared[inverse].astype(float)
+    votes = np.empty(len(prints))
+    votes[order] = shared.repeat(copies)
     votes[first] = 1
     return votes
 

@@ -43,7 +43,7 @@ def _of_sorted(columns: np.ndarray, least: int, widths: np.ndarray, reach: float
             else:
                 last -= 1
             radius = max(middle - ordered[first], ordered[last] - middle)
-            margin = (3 + 12 / (last + 1 - first)) * max(radius, widths[j] / 2)
+            margin = (3 + 250 / (last + 1 - first) ** 2) * max(radius, widths[j] / 2)
             if radius > 0 and max(below, above) > margin:
                 low, high = max(low, middle - margin), min(high, middle + margin)
         found[0, j], found[1, j], found[2, j] = low, high, middle

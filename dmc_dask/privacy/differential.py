@@ -45,18 +45,18 @@ def release_model(
         family, schema, np.ones(1), bounded.first(schema, limits, isinstance(head, SparseRows))
     )
 
-    doublings = (k - 1).bit_length()
-    stages = [_ZOOM, *[_GROW] * doublings, _SETTLE]
+    stages = _stages(k)
     allowance = _allowance(policy, sum(stages, _COLUMNS))
     observed = _observed(source, allowance) if family.allows_missing else None
     least = bounded.least_count(model.components, allowance.last_noise)
     totals, precisions = list[float](), list[float]()
     for stage, shares in enumerate(stages):
-        if 0 < stage <= doublings:
+        if 0 < stage < len(stages) - 1:
             so_far = float(np.average(totals, weights=precisions))
             model = _split(model, k, 0 if exactly else 2 * least / max(so_far, 1), limits, rng)
         for _ in shares:
             counts, error, components = _step(source, model, allowance)
+            components = bounded.within(components, limits)
             totals.append(counts.sum())
             precisions.append(1 / (len(counts) * error**2))
             model = Model.of_counts(family, schema, np.maximum(counts, error), components)
@@ -80,6 +80,16 @@ def release_round(
     counts, error, components = _step(source, model, _allowance(policy, (1.0,)))
     counts = np.where(counts >= max(3 * error, policy.min_records), counts.round(), 0)
     return RoundRelease(site, number, counts, implied_statistics(model, components, counts), policy)
+
+
+def records_needed(model: Model, policy: Privacy) -> float:
+    """About how many records one component needs to stand out from the noise of a release."""
+    noise = _allowance(policy, sum(_stages(model.n_components), _COLUMNS)).last_noise
+    return model.family.bounded_sums().least_count(model.components, noise)
+
+
+def _stages(k: int) -> list[tuple[float, ...]]:
+    return [_ZOOM, *[_GROW] * (k - 1).bit_length(), _SETTLE]
 
 
 def _allowance(policy: Privacy, shares: tuple[float, ...]) -> Allowance:

@@ -29,7 +29,7 @@ from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.privacy.sums import SiteRecords, Sums, secret_of, sum_groups
 
 _SCORED = 4000  # the most records behind the stated log-privacy
-_REMOTE = 10.0  # in the site's standard deviations, from every released component
+_REMOTE = 10.0  # in the site's standard deviations, from its mean
 _CLIP = 5.0  # no record counts as farther than this many times the min_records-th farthest
 _REACH_NOISE = 0.5  # on the log of their distance, which one clipped record moves by about as much
 
@@ -74,8 +74,11 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     rng, n_merged = sums.noise(), local.n_components - len(groups.sizes)
     groups = _cover_strays(records, local, groups, sums, policy, rng)
 
-    # The shares are of all the records, so that they do not tell how many were left out.
-    surplus = _noisy(groups.sizes, policy, rng) - policy.min_records + 0.5
+    # The shares are of all the records, so that they do not tell how many were left out. Those
+    # that no component covers count for the group that they were drawn for.
+    sizes, k = groups.sizes.astype(float), len(sums.sizes)
+    sizes[:k] += (sums.drawn - sums.sizes) * (1 - sizes[k:].sum() / max(sums.n_strays, 1))
+    surplus = _noisy(sizes, policy, rng) - policy.min_records + 0.5
     spare = n_records - len(surplus) * policy.min_records
     counts = policy.min_records + surplus / surplus.sum() * spare
     model = Model.of_counts(local.family, local.schema, counts, groups.components)
@@ -99,7 +102,7 @@ def release_round(
         nothing = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
         return RoundRelease(site, number, counts, nothing, policy), Withheld(records.n_records, k)
     per_record, sums = _mean_statistics(records, grouping, secret)
-    counts[grouping.kept] = _noisy(sums.sizes, policy, sums.noise())
+    counts[grouping.kept] = _noisy(sums.drawn, policy, sums.noise())
     statistics = per_record[grouping.position].scaled(counts)
     n_left_out = records.n_records - int(sums.sizes.sum())
     withheld = Withheld(n_left_out, k - len(sums.sizes), 0, int(sums.sizes.min()))
@@ -168,15 +171,19 @@ def _cover_strays(
             groups = groups.joined(more._replace(sizes=more.sizes * scale))
             strays = concatenate([strays[:0], *sums.strays])
 
-    # Of the remote ones, one broad component tells roughly how many they are and how far out.
+    # For the remote ones, one broad component tells roughly how many they are and how far out,
+    # and the columns in which several of them are remote; not their directions.
     weights = _noisy(groups.sizes, policy, rng)
     weights /= weights.sum()
-    distances = np.sort(family.remote(groups.components, weights, strays, _REMOTE))
+    deviations = family.deviations(groups.components, weights, strays)
+    columns = (deviations > _REMOTE).sum(axis=0) >= policy.support.site
+    distances = np.sort(deviations[:, columns].max(axis=1, initial=0))
+    distances = distances[distances > _REMOTE]
     if len(distances) < policy.min_records:
         return groups
     clipped = np.minimum(distances, _CLIP * distances[-policy.min_records])
     reach = np.sqrt(np.mean(clipped**2)) * rng.lognormal(0, _REACH_NOISE)
-    broad = family.broadened(groups.components, weights, reach)
+    broad = family.broadened(groups.components, weights, np.where(columns, reach, 1))
     return groups.joined(_Groups(broad, np.array([len(distances) * scale])))
 
 

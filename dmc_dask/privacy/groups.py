@@ -15,11 +15,12 @@ from dmc_dask.families.base import Screen, Support, fences
 from dmc_dask.families.blocks import Block, Sequences
 from dmc_dask.families.copies import count_votes
 from dmc_dask.families.hashing import scramble
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.posterior import posterior
+from dmc_dask.families.jit import kernel, plain
+from dmc_dask.families.posterior import normalise
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.support import Censor, censor
 
+_TILE = 128  # records whose posteriors stay in the cache
 _LEAST_NATS = 10.0  # so that the tail of a normal in one column is not cut
 
 
@@ -27,8 +28,8 @@ _LEAST_NATS = 10.0  # so that the tail of a normal in one column is not cut
 class Grouping:
     """The rule that sorts and screens records; it is made on a sample, and holds for them all.
 
-    model: draws the groups.
-    kept: which of its components are groups. Records drawn for another are left out.
+    model, log_weights: draw the groups.
+    kept: which of the components are groups. Records drawn for another are left out.
     lowest: the least log density, per step, at which a record counts for its group.
     copies: the sorted fingerprints of often repeated records, and the weight of each copy.
     members: the distinct records of the sample as they count, and their groups.
@@ -36,6 +37,7 @@ class Grouping:
     """
 
     model: Model
+    log_weights: np.ndarray
     kept: np.ndarray
     salt: np.uint64
     lowest: float
@@ -55,14 +57,16 @@ class Grouping:
         """The groups' members in the sample."""
         return np.bincount(self.members[1])
 
-    def __call__(self, block: Block) -> tuple[Block, np.ndarray]:
-        """The records as they may count, with weight 0 if left out, and their groups."""
+    def __call__(self, block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
+        """The records as they may count, with weight 0 if left out; their groups; and whether
+        each was drawn for a group at all.
+        """
         prints = block.fingerprints()
         if np.array_equal(prints, self.sampled[0]):  # a small site is its own sample
             drawn, own = self.sampled[1:]
         else:
             scores = self.model.family.log_density(self.model.components, block)
-            drawn, own = _draw(scores, self.model.log_weights, _uniforms(prints, self.salt))
+            drawn, own = _draw(plain(scores), self.log_weights, _uniforms(prints, self.salt))
         groups = self.position[drawn]
         weights = self.kept[drawn] * (_per_step(own, block) >= self.lowest)
         repeated, factors = self.copies
@@ -70,7 +74,7 @@ class Grouping:
             at = np.minimum(np.searchsorted(repeated, prints), len(repeated) - 1)
             weights = weights * np.where(repeated[at] == prints, factors[at], 1)
         block = self.screen(block.reweighted(weights), groups, own)
-        return self.censor(block, groups), groups
+        return self.censor(block, groups), groups, self.kept[drawn]
 
 
 def group(
@@ -82,16 +86,17 @@ def group(
     """
     prints, salt = sample.fingerprints(), np.uint64(int.from_bytes(secret[:8]))
     once, uniforms = count_votes(sample) > 0, _uniforms(prints, salt)
-    scores = model.family.log_density(model.components, sample)
+    scores = plain(model.family.log_density(model.components, sample))
     kept = np.ones(model.n_components, bool)
     while kept.any():
-        drawing = kept if merge else np.ones_like(kept)
-        drawn, own = _draw(scores[drawing], model.log_weights[drawing], uniforms)
-        groups = (np.cumsum(kept) - 1)[drawing][drawn]
+        log_weights = np.where(kept | (not merge), model.log_weights, -1e300)
+        drawn, own = _draw(scores, log_weights, uniforms)
+        groups = (np.cumsum(kept) - 1)[drawn]
         # A few far records could stretch the small group that they join, and so pass its screen.
-        density = _per_step(own, sample)
-        lowest = fences(density[once], support, _LEAST_NATS, reach=0.5 + 15 / once.sum())[0]
-        member = kept[drawing][drawn] & (density >= lowest)
+        density, lowest = _per_step(own, sample), -np.inf
+        if once.sum() > support.records + 1:  # else they are one group, with none to spare
+            lowest = fences(density[once], support, _LEAST_NATS, reach=0.5 + 15 / once.sum())[0]
+        member = kept[drawn] & (density >= lowest)
         sizes = np.bincount(groups[member & once], minlength=kept.sum())
         if sizes.min() >= support.records:
             counted = member & once
@@ -105,8 +110,9 @@ def group(
                 blank = censor(members, own_groups, len(sizes), support)
                 further = member & ~once
                 return Grouping(
-                    model=model[drawing],
-                    kept=kept[drawing],
+                    model=model,
+                    log_weights=log_weights,
+                    kept=kept,
                     salt=salt,
                     lowest=lowest,
                     screen=screen,
@@ -141,21 +147,28 @@ def _uniforms(prints: np.ndarray, salt: np.uint64) -> np.ndarray:
     return (scramble(prints ^ salt) >> np.uint64(11)) * 2.0**-53
 
 
+@kernel
 def _draw(
     scores: np.ndarray, log_weights: np.ndarray, uniforms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A component for each record, and the record's log density under it. Spoils `scores`."""
-    log_likelihood = posterior(scores, log_weights)
-    drawn = _invert_cumulative(scores, uniforms)
-    share = np.maximum(scores[drawn, np.arange(len(drawn))], 1e-300)
-    return drawn, log_likelihood + np.log(share) - log_weights[drawn]
-
-
-@kernel
-def _invert_cumulative(shares: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    drawn, below = np.zeros(len(uniforms), np.int64), np.zeros(len(uniforms))
-    for share in shares[:-1]:
-        for i in range(len(uniforms)):
-            below[i] += share[i]
-            drawn[i] += below[i] <= uniforms[i]
-    return drawn
+    """A component for each record, from its posterior, and the record's log density under it."""
+    k, n = scores.shape
+    drawn, own = np.zeros(n, np.int64), np.empty(n)
+    shares, left = np.zeros((k, _TILE)), np.zeros(_TILE)
+    for start in range(0, n, _TILE):
+        m = min(_TILE, n - start)
+        for j in range(k):
+            tile = scores[j, start : start + m]
+            for i in range(m):
+                shares[j, i] = tile[i]
+        normalise(shares, log_weights, left)
+        chosen, uniform = drawn[start : start + m], uniforms[start : start + m]
+        for i in range(m):
+            left[i] = uniform[i]
+        for j in range(k - 1):
+            for i in range(m):
+                left[i] -= shares[j, i]
+                chosen[i] += left[i] >= 0
+        for i in range(m):
+            own[start + i] = scores[chosen[i], start + i]
+    return drawn, own

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.families.base import Family
+from dmc_dask.families.base import Family, fences
 from dmc_dask.families.blocks import Block, Table
 from dmc_dask.families.copies import count_votes
 from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import sample_size, search, stream, survey
+from dmc_dask.mixture.starts import best, sample_size, search, start, stream, survey, trial
 from dmc_dask.privacy import differential
 from dmc_dask.privacy.gate import Withheld, record_bits, release_model, release_round
 from dmc_dask.privacy.policy import Privacy
@@ -62,19 +61,25 @@ def _gated_release(
     site: str, source: Source, request: Request, most: int
 ) -> tuple[Release, Withheld]:
     policy, family, rng = request.privacy, request.family, stream(request.seed, "site", site)
-    records = SiteRecords.sampled(site, source, sample_size(most), rng)
+    records = SiteRecords.sampled(site, source, sample_size(most), rng, policy)
     if records.n_records < policy.min_records:
         raise policy.too_few_records()
 
     schema = common_levels(records.sample, policy.support)
+    if policy.gated and not (schema.numeric or any(schema.levels.values())):
+        raise TooFewRecords(
+            f"No level or symbol is held by {policy.support.site} records, so there is nothing to "
+            "release. For free text, count its terms and use the vmf family."
+        )
     n_rare = len(records.sample.schema.slots) - len(schema.slots)
     base, sample = survey(family, records.sample.conform(schema.sorted()), policy.support.site)
     records = replace(records, source=source.through(base.prepare), sample=sample)
 
     if request.fitted is None:
+        inliers = _inliers(base, sample, policy)
         k = request.local_components or _resolution(base, sample, most, request)
         release, withheld = _finest(
-            lambda k: _fit(base, sample, k, request, rng, source.threads), k, records, policy
+            lambda k: _fit(base, inliers, k, request, rng, source.threads), k, records, policy
         )
     else:
         own = base.conform(schema).components
@@ -85,7 +90,7 @@ def _gated_release(
     if policy.gated and schema.named and family.has_terms(base.components):
         # A header may list the site's rare terms, which `prepare` has zeroed.
         assert isinstance(sample, Table)
-        held = set(compress(base.schema.columns, sample.values.any(axis=0)))
+        held = {base.schema.columns[j] for j in np.flatnonzero(sample.values.any(axis=0))}
         schema = replace(schema, columns=tuple(name for name in schema.columns if name in held))
     return replace(release, model=release.model.conform(schema)), replace(withheld, levels=n_rare)
 
@@ -98,7 +103,7 @@ def answer_round(
     if policy.epsilon:
         return differential.release_round(site, source, model, policy, number), Withheld()
     size, rng = sample_size(FINER * model.n_components), stream(seed, "round", number, site)
-    records = SiteRecords.sampled(site, source, size, rng, model.prepare)
+    records = SiteRecords.sampled(site, source, size, rng, policy, model.prepare)
     release, withheld = release_round(records, model, policy, number)
     if policy.min_bits is not None and release.counts.any():
         # The statistics amount to a local model, which may be finer than the owner allows.
@@ -116,22 +121,22 @@ def _finest(
     fit: Callable[[int], Model], most: int, records: SiteRecords, policy: Privacy
 ) -> tuple[Release, Withheld]:
     """The release of `most` components or, by bisection, of as many as `min_bits` allows."""
-    best, low, high, k = None, 0, most + 1, most
+    finest, low, high, k = None, 0, most + 1, most
     while high - low > 1:
         release, _ = made = release_model(records, fit(k), policy)
         bound, stated = policy.min_bits, release.log_privacy or 0.0
         # The stated figure leaves out far records, so that none can buy bits for the rest.
         if bound is None or min(stated, _log_privacy(release.model, records)) >= bound:
-            best, low = made, k
+            finest, low = made, k
         else:
             high = k
         k = (low + high) // 2
-    if best is None:
+    if finest is None:
         raise TooFewRecords(
             f"Even its coarsest model has less log-privacy than the min_bits of {bound:g}. "
             "Lower that bound, which depends on the columns' units."
         )
-    return best
+    return finest
 
 
 def _log_privacy(model: Model, records: SiteRecords) -> float:
@@ -141,6 +146,15 @@ def _log_privacy(model: Model, records: SiteRecords) -> float:
 
     bits, count = np.sum(list(records.source.map(sums)), axis=0)
     return float(bits / count)
+
+
+def _inliers(base: Model, sample: Block, policy: Privacy) -> Block:
+    """Without the few that lie far out in a column: components spent on them would be withheld."""
+    if not (policy.gated and isinstance(sample, Table)) or base.family.has_terms(base.components):
+        return sample
+    low, high = fences(sample.values, policy.support)
+    far = ((sample.values < low) | (sample.values > high)).any(axis=1)
+    return sample[~far] if 0 < far.mean() < 0.25 else sample
 
 
 def _resolution(base: Model, sample: Block, most: int, request: Request) -> int:
@@ -167,5 +181,9 @@ def _fit(
     # Which optimum a fine model finds hardly matters, since its components are merged anyway.
     n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else 4
     if base.family != family and k >= 8:
-        n_starts = min(n_starts, 2)  # the gate's noise on so many small groups hides the rest
-    return replace(search(base, sample, k, n_starts, rng, threads).model, family=family)
+        # The gate's noise on so many small groups hides what a longer search would gain.
+        starts = (start(base, sample, k, own) for own in rng.spawn(min(n_starts, 2)))
+        fit = best(trial(model, sample, threads, max_iter=3) for model in starts)
+    else:
+        fit = search(base, sample, k, n_starts, rng, threads)
+    return replace(fit.model, family=family)

@@ -24,7 +24,7 @@ def matched_models(releases: Sequence[Release], titles: Sequence[str]) -> list[M
             raise DmcError(f"{title} repeats site {release.site!r} from {seen[key]}. Use only one.")
         seen[key] = title
         # With noise, no two sites release the same numbers by chance.
-        numbers = b"".join(array.tobytes() for _, array in model.components.items())
+        numbers = release.log_privacy, *(array.tobytes() for _, array in model.components.items())
         if release.privacy.gated and contents.setdefault(hash(numbers), title) != title:
             raise DmcError(f"{title} repeats {contents[hash(numbers)]} under another site's name.")
         if model.family != reference.family:

@@ -46,12 +46,14 @@ class SiteRecords:
         source: Source,
         size: int,
         rng: np.random.Generator,
+        policy: Privacy,
         prepare: Callable[[Block], Block] = lambda block: block,
     ) -> SiteRecords:
         totals: list[int] = []
 
         def note(block: Block) -> Block:
-            totals.append(int(block.fingerprints().sum()))
+            if policy.gated:
+                totals.append(int(block.conform(block.schema.sorted()).fingerprints().sum()))
             return prepare(block)
 
         sample, n_records = source.through(note).sample(size, rng)
@@ -59,11 +61,15 @@ class SiteRecords:
 
 
 class Sums(NamedTuple):
-    """counts: the groups' weights. sizes: their records. strays: some of those left out."""
+    """counts: the groups' weights. sizes: their records. drawn: those, and their far ones.
+
+    strays: some of the records that were left out.
+    """
 
     counts: np.ndarray
     statistics: Statistics
     sizes: np.ndarray
+    drawn: np.ndarray
     secret: bytes
     strays: list[Block]
     n_strays: int
@@ -73,6 +79,7 @@ class Sums(NamedTuple):
             self.counts + other.counts,
             self.statistics + other.statistics,
             self.sizes + other.sizes,
+            self.drawn + other.drawn,
             _digest(self.secret, other.secret),
             self.strays + (other.strays if self.n_strays < _MAX_STRAYS else []),
             self.n_strays + other.n_strays,
@@ -99,9 +106,9 @@ def sum_groups(records: SiteRecords, grouping: Grouping, model: Model, secret: b
     steps = np.sqrt(max(_LASTING, per_column) / sizes).clip(max=0.5)
 
     def one_block(block: Block) -> Sums:
-        screened, groups = grouping(block)
-        counted = screened.record_weights() > 0
-        stray = np.flatnonzero(~counted & (block.record_weights() > 0))
+        screened, groups, drawn = grouping(block)
+        usable, counted = block.record_weights() > 0, screened.record_weights() > 0
+        stray = np.flatnonzero(usable & ~counted)
         if not sequential:  # no statistic holds a sequence to be read off
             screened = screened.reweighted(_lasting_weights(records, steps[groups]))
         # Two requests that sort one record differently must not share their noise.
@@ -110,6 +117,7 @@ def sum_groups(records: SiteRecords, grouping: Grouping, model: Model, secret: b
             np.bincount(groups, screened.record_weights(), k),
             model.family.group_statistics(model.components, screened, groups),
             np.bincount(groups[counted], minlength=k),
+            np.bincount(groups[usable & drawn], minlength=k),
             _digest(secret, sorting),
             [block[stray]] if len(stray) else [],
             len(stray),
@@ -137,7 +145,8 @@ def secret_of(records: SiteRecords, model: Model, policy: Privacy, number: int) 
     The model is part of it, since equal noise on two different answers would cancel. Its last
     bits, which may depend on the thread count, are not.
     """
-    settings = repr((records.site, records.checksum, model.family, model.schema, policy, number))
+    levels = list(model.schema.levels.values())  # else an equal answer would show that none is held
+    settings = repr((records.site, records.checksum, model.family, levels, policy, number))
     arrays = [model.weights, *(array for _, array in model.components.items())]
     values = np.concatenate([array.ravel() for array in arrays])
     held = np.flatnonzero(values != 0)

@@ -79,6 +79,8 @@ def test_rounds_are_counted_however_they_are_numbered(worker):
 
 
 def test_fresh_seeds_run_out_also_after_a_restart_but_a_repeat_is_free(worker):
+    with pytest.raises(DmcError, match="--max-releases"):
+        worker(max_releases=0)(release_task, ASKED, None)
     for seed in 0, 1, 0:
         worker(max_releases=2)(release_task, replace(ASKED, seed=seed), None)
     with pytest.raises(DmcError, match="--max-releases"):

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy, Site, VonMisesFisher
+from dmc_dask.cli.privacy import protection
 from dmc_dask.families.blocks import Table
 from dmc_dask.families.bounded import SENSITIVITY
 from dmc_dask.families.convert import as_block
@@ -167,6 +169,16 @@ def test_bounds_go_by_name_or_by_the_files_order_and_clip():
         made = release(frame, Gaussian(), 1, 1, Privacy(epsilon=1, bounds=bounds))
         assert made.model.components.means[0] == pytest.approx([5000, 0.5, 40], rel=0.02)
         assert np.sqrt(made.model.components.variances[0, :2]) == pytest.approx([100, 0.1], rel=0.2)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag", "spherical"])
+def test_noise_carries_no_component_beyond_the_bounds(covariance):
+    answers = np.random.default_rng(0).integers(1, 6, size=(30, 8))
+    made = release(answers, Gaussian(covariance), privacy=Privacy(epsilon=0.3, bounds=(1, 5)))
+    components = made.model.components
+    assert np.abs(components.means - 3).max() <= 2 and components.variances.max() < 4.001
+    assert "mostly noise" in protection(replace(made, n_records=30))
+    assert "mostly noise" not in protection(replace(made, n_records=30_000))
 
 
 def test_a_column_that_the_site_never_recorded_is_absent():

@@ -13,7 +13,7 @@ from dmc_dask.errors import TooFewRecords
 from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import Totals, m_step
 from tests.makers import MAKERS, make_case, take
-from tests.privacy.releasing import far_records, joined, release, round_release
+from tests.privacy.releasing import DEFAULT, far_records, joined, release, round_release
 
 OFF = Privacy.off()
 # Without numbers there is no far record, only rare levels, which have their own test.
@@ -41,9 +41,7 @@ def test_a_far_record_stays_unlikely_alone_in_copies_or_in_a_small_group(name, l
     unlikely = max(0.2 * absent, -1000)
     for copies in 1, 12, 50:
         assert with_planted(take(far, [0] * copies)) < unlikely < 0
-    # No direction is far enough to be screened once it makes up a quarter of a small component.
-    # It is then blended with the rest, and no likelier than they are.
-    assert with_planted(far) < (1 if name.startswith("vmf") else unlikely)
+    assert with_planted(far) < unlikely
     assert with_planted(take(far, [0] * 50), privacy=OFF) > 0.2 * absent
 
 
@@ -55,6 +53,65 @@ def test_copies_of_an_ordinary_record_do_not_make_it_stand_out(name):
             joined(case.data, take(case.data, [5] * copies)), case.family, 3, local
         ).model
         assert standing(model, case, take(case.data, [5])) < 2.5
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+@pytest.mark.parametrize(
+    "n, n_far, d, shift", [(14, 6, 4, 30), (12, 10, 4, 300), (20, 10, 1, 30), (60, 8, 16, 6)]
+)
+def test_similar_far_records_do_not_stretch_a_small_group(covariance, n, n_far, d, shift):
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        data = np.r_[rng.normal(size=(n, d)), shift + rng.normal(size=(n_far, d)) / 10]
+        gated, exact = (release(data, Gaussian(covariance), 1, 1, p) for p in (DEFAULT, OFF))
+        assert gated.model.components.variances.mean() < 3 < exact.model.components.variances.mean()
+
+
+@pytest.mark.parametrize("n, copies", [(60, [25] + [1] * 59), (15, 12), (40, 30)])
+def test_no_number_of_copies_gives_a_record_its_own_component(n, copies):
+    data = np.random.default_rng(0).normal(size=(n, 8))
+
+    def nearest(privacy):
+        means = release(data.repeat(copies, 0), Gaussian(), 8, 30, privacy).model.components.means
+        return np.linalg.norm(means[:, None] - data, axis=2).min()
+
+    assert nearest(DEFAULT) > 0.8 and nearest(OFF) < 0.01
+
+
+def test_a_few_people_do_not_make_a_site_by_their_copies():
+    with pytest.raises(TooFewRecords):
+        release(np.random.default_rng(0).normal(size=(5, 4)).repeat(6, axis=0), Gaussian())
+
+
+@pytest.mark.parametrize("d", [1, 4, 16, 60])
+@pytest.mark.parametrize("covariance", ["full", "spherical"])
+def test_eleven_ordinary_records_are_released(covariance, d):
+    for data in np.random.default_rng(0).normal(size=(25, 11, d)):
+        assert release(data, Gaussian(covariance)).n_records == 11
+
+
+def test_the_far_one_of_eleven_is_drawn_in():
+    data = np.random.default_rng(0).normal(size=(11, 2))
+    data[0] = 612.5, -405
+    components = release(data, Gaussian()).model.components
+    assert np.abs(components.means).max() < 2 and components.variances.max() < 6
+
+
+def test_two_clusters_of_eleven_stay_apart():
+    data = np.random.default_rng(0).normal(size=(22, 3)) + np.repeat([[0], [20]], 11, axis=0)
+    means = release(data, Gaussian(), k=2).model.components.means
+    np.testing.assert_allclose(np.sort(means.mean(axis=1)), [0, 20], atol=1)
+
+
+def test_an_answer_does_not_show_that_nobody_holds_a_level():
+    data = make_case("mixed", 300).data
+    model = release(data, make_case("mixed", 300).family).model
+    answers = set()
+    for guess in "leprosy", "plague":
+        levels = {**model.schema.levels, "c0": (*model.schema.levels["c0"][:-1], guess)}
+        asked = replace(model, schema=replace(model.schema, levels=levels))
+        answers.add(round_release(data, asked).statistics.first.tobytes())
+    assert len(answers) == 2
 
 
 def test_without_the_gate_copies_do_stand_out():
@@ -114,6 +171,24 @@ def test_a_column_of_ids_or_measurements_taken_for_categories_names_nothing():
     frame["name"] = [f"person{i}" for i in range(300)]
     levels = release(frame, Mixed(["a", "name"])).model.schema.levels
     assert levels == {"a": (), "name": ()}
+
+
+def test_a_level_is_not_named_for_the_copies_of_one_record():
+    case = make_case("mixed", 300)
+    case.data.loc[0, "c0"] = "leprosy"
+    data = joined(case.data, take(case.data, [0] * 20))
+    assert "leprosy" not in release_json(release(data, case.family))
+
+
+def test_a_lone_holder_of_a_withheld_level_leaves_no_share():
+    frame = pd.DataFrame({"a": np.random.default_rng(0).normal(size=100), "ill": "no"})
+    frame.loc[:1, "ill"] = "yes"
+    assert release(frame, Mixed(["ill"]), 1, 1).model.components.probabilities[0, 1] < 1e-9
+
+
+def test_a_site_of_free_text_has_nothing_to_release():
+    with pytest.raises(TooFewRecords, match="count its terms"):
+        release(pd.DataFrame({"text": [f"word{i}" for i in range(50)]}), Mixed(["text"]))
 
 
 def test_a_rare_symbol_is_not_named_however_often_one_sequence_repeats_it():

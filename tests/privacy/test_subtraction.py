@@ -1,11 +1,14 @@
 """Two answers that are one record apart do not give that record."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from dmc_dask import Gaussian, Privacy
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.mixture.em import Totals, m_step
+from dmc_dask.privacy import sums
 from tests.makers import MAKERS, make_case, take
 from tests.privacy.releasing import DEFAULT, joined, release, round_release
 
@@ -14,6 +17,20 @@ SLOW = pytest.mark.slow
 
 def first_releases(before, after, family, privacy):
     return [release(data, family, 1, 1, privacy).model for data in (before, after)]
+
+
+def many_requests(before, after, family, privacy):
+    """Each side is the mean of the answers to many requests, which all get noise of their own."""
+    models = []
+    for data in before, after:
+        asked = (replace(privacy, max_rounds=i) for i in range(25))
+        answers = [release(data, family, 1, 1, policy).model for policy in asked]
+        arrays = {
+            name: np.mean([getattr(model.components, name) for model in answers], axis=0)
+            for name in ("means", "covariances")
+        }
+        models.append(replace(answers[0], components=replace(answers[0].components, **arrays)))
+    return models
 
 
 def consecutive_rounds(before, after, family, privacy):
@@ -36,7 +53,7 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
             old, new = (
                 m.components for m in answers(data[:n], data, Gaussian(covariance), privacy)
             )
-        except TooFewRecords:  # one of exactly eleven was screened out
+        except TooFewRecords:  # a round has no record to spare in a group of eleven
             continue
         linear = (n + 1) * (new.means[0] - old.means[0])
         change = (n + 1) * new.covariances[0] - n * old.covariances[0]
@@ -77,6 +94,14 @@ def test_the_best_estimate_is_hardly_better_than_the_mean(answers, covariance, n
 @pytest.mark.parametrize("covariance", ["full", "spherical"])
 def test_nor_is_it_with_more_columns_than_records(covariance):
     assert error_ratio(first_releases, covariance, 11, 16) >= 0.95
+
+
+@SLOW
+@pytest.mark.parametrize("covariance, n, d", [("full", 12, 4), ("full", 30, 16), ("diag", 30, 16)])
+def test_many_requests_do_not_average_the_noise_away(covariance, n, d, monkeypatch):
+    assert error_ratio(many_requests, covariance, n, d, trials=40) >= 0.9
+    monkeypatch.setattr(sums, "_lasting_weights", lambda _, steps: np.ones(len(steps)))
+    assert error_ratio(many_requests, covariance, n, d, trials=15) < 0.87
 
 
 @pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])

@@ -120,6 +120,18 @@ class BoundedMoments(BoundedSums[Table, GaussianComponents]):
         d = components.means.shape[1]
         return 4 * noise * _radius(d) / _B * np.sqrt(d)
 
+    def within(
+        self, components: GaussianComponents, limits: np.ndarray | None
+    ) -> GaussianComponents:
+        assert limits is not None
+        low, high = limits
+        # No distribution within the bounds has a deviation of more than half their width.
+        factors = np.minimum((high - low) / 2 / np.sqrt(components.variances), 1)
+        if self.family.covariance == "spherical":
+            factors = factors.max(axis=1, keepdims=True)
+        covariances = components.covariances * squares(factors, components.correlated)
+        return replace(components, means=components.means.clip(low, high), covariances=covariances)
+
     def without(self, components: GaussianComponents, absent: np.ndarray) -> GaussianComponents:
         return components.without(np.broadcast_to(absent, components.means.shape))
 

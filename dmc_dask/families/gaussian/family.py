@@ -219,20 +219,21 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         fit = partial(shape._of_groups, components, groups=groups, k=k)
         return screening.screen(fit, components.floor, sample, groups, support.records)
 
-    def remote(
-        self, components: GaussianComponents, weights: np.ndarray, block: Table, beyond: float
+    def deviations(
+        self, components: GaussianComponents, weights: np.ndarray, block: Table
     ) -> np.ndarray:
         if self.covariance == "tied":  # no component may be broader than the others
-            return np.zeros(0)
-        units = np.sqrt(self.broadened(components, weights, 1.0).variances[0])
-        return screening.remote(block.values, components.filled[0], units, beyond)
+            return super().deviations(components, weights, block)
+        whole = self.broadened(components, weights, np.ones(1))
+        deviations = np.nan_to_num(np.abs(block.values - whole.means) / np.sqrt(whole.variances))
+        return deviations * (components.constant == 0)  # such a column has no scale
 
     def broadened(
-        self, components: GaussianComponents, weights: np.ndarray, factor: float
+        self, components: GaussianComponents, weights: np.ndarray, factors: np.ndarray
     ) -> GaussianComponents:
         means, covariances = components.filled
         centre, absent = weights @ means, np.atleast_2d(components.absent.all(axis=0))
-        variances = factor**2 * weights @ ((means - centre) ** 2 + diagonal(covariances))
+        variances = factors**2 * (weights @ ((means - centre) ** 2 + diagonal(covariances)))
         spread = self._independent(variances[None], components.floor)
         spread = floored(*self._constrained(components, np.ones(1), spread))
         return replace(components, means=centre[None], covariances=spread).without(absent)

@@ -14,6 +14,7 @@ from dmc_dask.families.gaussian.parameters import (
     squares,
 )
 from dmc_dask.families.jit import kernel, plain
+from dmc_dask.families.simd import LANES, item, load, splat, store
 
 _BORROWED = 3.0  # records' worth of the site's typical variance that a tighter group takes on
 
@@ -100,9 +101,10 @@ def group_moments(
 ) -> Moments:
     """Of complete rows that each belong to one group, at a cost that does not grow with k."""
     means, groups = plain(components.filled[0]), plain(groups, np.int64)
-    first, second = _group_sums(plain(values), plain(weights), groups, means, components.correlated)
-    counts = np.bincount(groups, weights, len(means))[:, None] * np.ones(means.shape)
-    return Moments(first, second if components.correlated else second[:, 0], counts)
+    (k, d), correlated = means.shape, components.correlated
+    first, second = _group_sums(plain(values), plain(weights), groups, means, correlated)
+    second = second[:, :, :d] if correlated else second[:, 0, :d]
+    return Moments(first, second, np.bincount(groups, weights, k)[:, None] * np.ones(d))
 
 
 @kernel
@@ -110,23 +112,21 @@ def _group_sums(
     values: np.ndarray, weights: np.ndarray, groups: np.ndarray, means: np.ndarray, correlated: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     k, d = means.shape
-    first, second, deviation = (
-        np.zeros((k, d)),
-        np.zeros((k, d if correlated else 1, d)),
-        np.empty(d),
-    )
+    width, height = d + -d % LANES, d if correlated else 1
+    first, second, deviation = np.zeros((k, d)), np.zeros((k, height, width)), np.zeros(width)
     for i in range(len(values)):
-        g, weight = np.uint64(groups[i]), weights[i]
+        g, weight = groups[i], weights[i]
         if weight == 0:
             continue
+        row, mean, total = values[i], means[g], first[g]
         for j in range(d):
-            deviation[j] = values[i, j] - means[g, j]
-            first[g, j] += weight * deviation[j]
-        for j in range(d):
-            if correlated:
-                own = deviation[j]
-                for p in range(d):
-                    second[g, j, p] += weight * (own * deviation[p])
-            else:
-                second[g, 0, j] += weight * deviation[j] ** 2
+            deviation[j] = row[j] - mean[j]
+            total[j] += weight * deviation[j]
+        for p in range(0, width, LANES):
+            some = load(deviation, p)
+            weighted = some * weight
+            for j in range(height):
+                other = splat(item(deviation, j)) if correlated else some
+                at = (g * height + j) * width + p
+                store(second, at, load(second, at) + weighted * other)
     return first, second

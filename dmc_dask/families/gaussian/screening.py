@@ -14,6 +14,7 @@ from dmc_dask.families.fences import fences_and_middles
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.gaussian.protection import shrink
 from dmc_dask.families.jit import kernel, plain
+from dmc_dask.families.simd import LANES, item, load, splat, total
 
 
 def screen(
@@ -32,7 +33,8 @@ def screen(
     (k, d), (means, covariances) = core.means.shape, core.filled
     counts = np.maximum(np.bincount(groups[in_core], minlength=k), 1.0)
     core = replace(core, covariances=shrink(covariances, counts, floor))
-    whiteners = plain(core.inverse_roots).reshape(k, d, d if core.correlated else 1)
+    whiteners = np.zeros((k, d if core.correlated else 1, d + -d % LANES))
+    whiteners[:, :, :d] = core.inverse_roots.mT if core.correlated else core.inverse_roots[:, None]
     rule = box, plain(means), whiteners, _distance_limits(counts, d, core.correlated)
 
     def leave_out(block: Table, groups: np.ndarray, _: np.ndarray) -> Table:
@@ -43,9 +45,11 @@ def screen(
         clipped = block.values.clip(means - reach, means + reach)
         return replace(block, values=np.where(near[:, None], block.values, clipped))
 
-    # A lone group with no record to spare keeps its one far record, as an ordinary one.
-    if len(sample) == least and _near(plain(sample.values), groups, *rule).sum() == least - 1:
-        return draw_in
+    # A lone group that cannot spare its one or two far records keeps them, as ordinary ones.
+    if len(sample) <= least + 1 and k == 1:
+        n_near = _near(plain(sample.values), groups, *rule).sum()
+        if len(sample) - 2 <= n_near < least:
+            return draw_in
     return leave_out
 
 
@@ -73,12 +77,12 @@ def _radii(values: np.ndarray, groups: np.ndarray, box: np.ndarray) -> np.ndarra
     """Each record's distance from its group's medians, in box widths; infinite outside the box."""
     radii = np.empty(len(values))
     for i in range(len(values)):
-        g, outside, total = groups[i], False, 0.0
+        g, outside, squares = groups[i], False, 0.0
         for j in range(values.shape[1]):
             outside |= (values[i, j] < box[g, 0, j]) | (values[i, j] > box[g, 1, j])
             z = (values[i, j] - box[g, 2, j]) / (box[g, 1, j] - box[g, 0, j])
-            total += 0.0 if np.isnan(z) else z * z
-        radii[i] = np.inf if outside else np.sqrt(total)
+            squares += 0.0 if np.isnan(z) else z * z
+        radii[i] = np.inf if outside else np.sqrt(squares)
     return radii
 
 
@@ -111,29 +115,20 @@ def _near(
     limits: np.ndarray,
 ) -> np.ndarray:
     """Whether each record lies within its group's box and distance limit."""
-    n, d = values.shape
-    inside, deviation = np.empty(n, np.bool_), np.empty(d)
+    (n, d), (_, height, width) = values.shape, whiteners.shape
+    inside, deviation = np.empty(n, np.bool_), np.zeros(width)
     for i in range(n):
-        g, outside, distance = np.uint64(groups[i]), False, 0.0
+        g, outside, squares = groups[i], False, splat(0.0)
+        row, mean, low, high = values[i], means[g], box[g, 0], box[g, 1]
         for j in range(d):
-            outside |= (values[i, j] < box[g, 0, j]) | (values[i, j] > box[g, 1, j])
-            deviation[j] = values[i, j] - means[g, j]
-        for j in range(d):
-            if whiteners.shape[2] == 1:
-                z = deviation[j] * whiteners[g, j, 0]
-            else:
-                z = 0.0
-                for p in range(d):
-                    z += deviation[p] * whiteners[g, j, p]
-            distance += 0.0 if np.isnan(z) else z * z  # a missing cell leaves only the box
-        inside[i] = not outside and distance <= limits[g]
+            outside |= (row[j] < low[j]) | (row[j] > high[j])
+            # Where columns are correlated, a missing cell leaves only the box.
+            deviation[j] = 0.0 if height == 1 and np.isnan(row[j]) else row[j] - mean[j]
+        for p in range(0, width, LANES):
+            z = splat(0.0)
+            for j in range(min(height, p + LANES)):
+                factor = splat(item(deviation, j)) if height > 1 else load(deviation, p)
+                z += factor * load(whiteners, (g * height + j) * width + p)
+            squares += z * z
+        inside[i] = not (outside or total(squares) > limits[g])
     return inside
-
-
-def remote(values: np.ndarray, means: np.ndarray, units: np.ndarray, beyond: float) -> np.ndarray:
-    """Each row's largest gap in any column to the nearest mean, if it exceeds `beyond` units."""
-    nearest = np.full(len(values), np.inf)
-    for mean in means:
-        gaps = np.fmax.reduce(np.abs(values - mean) / units, axis=1, initial=0)
-        values, nearest = values[gaps > beyond], np.minimum(nearest, gaps)[gaps > beyond]
-    return nearest

@@ -175,15 +175,15 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
     ) -> Screen[Table]:
         return self._numeric.screen(components, sample, groups, support)
 
-    def remote(
-        self, components: MixedComponents, weights: np.ndarray, block: Table, beyond: float
+    def deviations(
+        self, components: MixedComponents, weights: np.ndarray, block: Table
     ) -> np.ndarray:
-        return self._numeric.remote(components, weights, block, beyond)
+        return self._numeric.deviations(components, weights, block)
 
     def broadened(
-        self, components: MixedComponents, weights: np.ndarray, factor: float
+        self, components: MixedComponents, weights: np.ndarray, factors: np.ndarray
     ) -> MixedComponents:
-        broad = cast(MixedComponents, self._numeric.broadened(components, weights, factor))
+        broad = cast(MixedComponents, self._numeric.broadened(components, weights, factors))
         probabilities = components.normalised(weights @ components.probabilities)
         return replace(broad, probabilities=probabilities[None])
 
