@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -40,6 +39,11 @@ Clusterer = Annotated[
         rich_help_panel="Model",
     ),
 ]
+_LEGEND = """\
+NMI: agreement with the result, from 0 to 1. ANMI: its mean over the labelings.
+Methods: hbgf is a spectral cut, lwea a linkage, greedy a search, and cspa, hgpa and mcla balanced
+cuts. +refine moves objects to raise ANMI; +vote puts each where its labels are likeliest.
+"""
 
 
 @with_cluster
@@ -67,7 +71,7 @@ def consensus(
     settings = Settings(opt.count(k), method.lower(), refine, seed)
     _check_output(output, force, files)
     labelings = open_labelings(files, reading)
-    with connected(access) if access.scheduler else nullcontext(), announce_compilation():
+    with announce_compilation(), connected(access) if access.scheduler else nullcontext():
         outcome = run_consensus(labelings, settings, _weights(weight), output, force)
     _finish(outcome.summary, output, force)
 
@@ -111,7 +115,7 @@ def ensemble(
     if clusterer:
         recipes = [replace(each, clusterer=_clusterer(clusterer, each.k)) for each in recipes]
     weights = _weights(weight)
-    with connected(access, views), announce_compilation(), progress_bars() as listener:
+    with announce_compilation(), connected(access, views), progress_bars() as listener:
         outcome = run_ensemble(
             views, recipes, old, reading, settings, weights, output, force, listener, min_sites
         )
@@ -133,7 +137,7 @@ def _show(summary: Mapping[str, Any]) -> None:
         f"{counted(len(inputs), 'labeling')}, with ANMI {summary['anmi']:.3f}.\n"
     )
     show_table(
-        "Candidates (ANMI: the mean agreement with the labelings, from 0 to 1)",
+        "Candidates",
         ["Method", "ANMI", ""],
         [
             (name, f"{anmi:.4f}", "chosen" * (name == summary["chosen"]))
@@ -156,18 +160,16 @@ def _show(summary: Mapping[str, Any]) -> None:
     )
     rows = [(label, f"{size:,}", f"{size / sum(sizes):.1%}") for label, size in enumerate(sizes)]
     show_table("Clusters", ["Label", "Objects", "Share"], rows)
+    say(_LEGEND)
     for note in summary["notes"]:
         say(f"Note: {note}")
 
 
 def _check_output(output: str, force: bool, inputs: list[str]) -> None:
-    from dmc_dask.io.atomic import holds
-    from dmc_dask.io.labels import check_labels_target, open_labels
+    from dmc_dask.io.labels import check_labels_target
 
     opt.refuse_input_as_output(output, *inputs)
     check_labels_target(output, force)
-    if holds(output) and Path(output).suffix.lower() == ".zarr":
-        open_labels(output)  # --force replaces an earlier result, never other data
 
 
 def _weights(given: list[str] | None) -> dict[str, float]:
