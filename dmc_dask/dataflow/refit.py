@@ -18,6 +18,8 @@ from dmc_dask.mixture.rounds import Report
 from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE
 from dmc_dask.mixture.virtual import VirtualSample
 
+_FIRST_WAVE = 3  # one restart of each kind
+
 
 @dataclass(frozen=True, eq=False)
 class GlobalFit:
@@ -54,9 +56,7 @@ def refit(
     shared = prepare(k)
     if merged and not found and k > finest:  # further components could only fit the gate's noise
         k = min(k, max(finest, runner.submit("count-distinct", Refit.n_distinct, shared).result()))
-    starts = [(shared, k, i) for i in range(settings.n_init)]
-    pending = runner.spread("restart", Refit.restart, starts)
-    restarts = progress.gather("Searching for the best start", runner, pending)
+    restarts = _restarts(runner, shared, k, settings.n_init, progress)
     with progress.stage("Refitting on virtual records") as step:
         fit, n_virtual = runner.submit("converge", Refit.converge, shared, restarts, found).result()
         progress.board.refitted(fit.history, fit.model.weights)
@@ -80,6 +80,19 @@ def refit(
             fit = finish(fit.model, e_step, n_virtual)
         firmness = runner.submit("stability", Refit.stability, shared, fit.model, restarts).result()
     return GlobalFit(fit, n_virtual, firmness, criterion)
+
+
+def _restarts(runner: Runner, shared: Future, k: int, n_init: int, progress: Progress) -> list[Fit]:
+    """Up to n_init of them: the first few are enough if they find the same clusters."""
+    restarts: list[Fit] = []
+    with progress.stage("Searching for the best start") as step:
+        for wave in range(min(n_init, _FIRST_WAVE)), range(_FIRST_WAVE, n_init):
+            if restarts and runner.submit("compare-starts", Refit.agree, shared, restarts).result():
+                break
+            pending = runner.spread("restart", Refit.restart, [(shared, k, i) for i in wave])
+            restarts += runner.gather(pending)
+            step()
+    return restarts
 
 
 def _choose_k(

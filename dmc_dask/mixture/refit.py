@@ -119,6 +119,10 @@ class Refit:
     def stability(self, model: Model, restarts: Sequence[Fit]) -> np.ndarray:
         return stability(model, [fit.model for fit in restarts], self.pilot[:4000])
 
+    def agree(self, restarts: Sequence[Fit]) -> bool:
+        """Whether they all found the same clusters."""
+        return bool(self.stability(best(restarts).model, restarts).min() > 0.97)
+
     def _e_step(self) -> EStep:
         if self.n_virtual:
             return over(Source.of(self.pilot))
