@@ -1,4 +1,4 @@
-"""What a family of components supplies. To add one, subclass `Family`; see docs/families.md."""
+"""What a family of components supplies. To add one, subclass `Family`; see docs/architecture.md."""
 
 from __future__ import annotations
 

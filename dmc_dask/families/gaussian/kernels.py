@@ -91,8 +91,8 @@ def score_independent(
     """out = peak - sum(whitener * (x - mean)^2)"""
     means, whiteners, peaks = model
     stride, width = lanes.shape[1] * LANES, means.shape[1]
-    for k in some:
-        for v in range(0, TILE // LANES, 4):
+    for v in range(0, TILE // LANES, 4):
+        for k in some:
             s0 = s1 = s2 = s3 = splat(item(peaks, k))
             for j in range(d):
                 x, middle = v * stride + j * LANES, item(means, k * width + j)
