@@ -88,6 +88,10 @@ def membership():
         dealt(f"pendigits, {covariance}", features(table("pendigits")), request)
     exact = Request(Gaussian(), 10, 30, Privacy.off())
     dealt("pendigits, 30 full, no gate", features(table("pendigits")), exact)
+    wide = features(pd.read_csv(data_folder() / "mfeat/kar.csv"))
+    dealt("mfeat kar, full", wide, Request(Gaussian(), 10))
+    dealt("mfeat kar, one full component", wide, Request(Gaussian(), 10, 1))
+    dealt("mfeat kar, diag", wide, Request(Gaussian("diag"), 10))
     for name, k in ("classic4", 4), ("re0", 13), ("yahoo_k1", 20):
         dealt(f"{name}, tf-idf", text(name), Request(VonMisesFisher(tfidf=True), k))
     dealt("mvad", sequences("mvad"), Request(CategoricalHMM(5), 4), n_sites=3)
