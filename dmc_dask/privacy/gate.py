@@ -25,8 +25,9 @@ from dmc_dask.mixture.source import Source
 from dmc_dask.mixture.starts import search, start
 from dmc_dask.privacy.groups import Grouping, group
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.release import Release, RoundRelease
-from dmc_dask.privacy.sums import SiteRecords, Sums, secret_of, sum_groups
+from dmc_dask.privacy.sums import Sums, secret_of, sum_groups
 
 _SCORED = 4000  # the most records behind the stated log-privacy
 _REMOTE = 10.0  # in the site's standard deviations, from its mean
@@ -64,10 +65,10 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
         return Release(records.site, n_records, model, policy, float(bits.mean())), Withheld()
 
     secret = secret_of(records, local, policy, 0)
-    grouping = group(local, records.sample, policy.support, secret, merge=True)
+    grouping = group(local, records, policy.support, secret, merge=True)
     if grouping is None and local.n_components > 1:  # the last one left may not suit the others
         whole = start(local[np.arange(1)], records.sample, 1, np.random.default_rng(0))
-        grouping = group(whole, records.sample, policy.support, secret, merge=True)
+        grouping = group(whole, records, policy.support, secret, merge=True)
     if grouping is None:
         raise policy.too_few_records()
     groups, sums = _estimate(records, grouping, secret)
@@ -97,7 +98,7 @@ def release_round(
         return RoundRelease(site, number, totals.counts, totals.statistics, policy), Withheld()
 
     secret, counts = secret_of(records, model, policy, number), np.zeros(k)
-    grouping = group(model, records.sample, policy.support, secret, merge=False)
+    grouping = group(model, records, policy.support, secret, merge=False)
     if grouping is None:
         nothing = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
         return RoundRelease(site, number, counts, nothing, policy), Withheld(records.n_records, k)
@@ -165,8 +166,8 @@ def _cover_strays(
         base, secret = local[np.arange(1)], rng.bytes(32)
         k = int(np.clip(len(strays) // family.records_per_component(base.components), 1, 4))
         model = search(base, strays, k, 1, rng).model
-        if grouping := group(model, strays, stricter, secret, merge=True):
-            own = replace(records, source=Source.of(strays), sample=strays, n_records=len(strays))
+        own = replace(records, source=Source.of(strays), sample=strays, n_records=len(strays))
+        if grouping := group(model, own, stricter, secret, merge=True):
             more, sums = _estimate(own, grouping, secret)
             groups = groups.joined(more._replace(sizes=more.sizes * scale))
             strays = concatenate([strays[:0], *sums.strays])

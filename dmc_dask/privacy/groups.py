@@ -13,11 +13,11 @@ import numpy as np
 
 from dmc_dask.families.base import Screen, Support, fences
 from dmc_dask.families.blocks import Block, Sequences
-from dmc_dask.families.copies import count_votes
 from dmc_dask.families.hashing import scramble
 from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.posterior import normalise
 from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.support import Censor, censor
 
 _TILE = 128  # records whose posteriors stay in the cache
@@ -78,14 +78,15 @@ class Grouping:
 
 
 def group(
-    model: Model, sample: Block, support: Support, secret: bytes, merge: bool
+    model: Model, records: SiteRecords, support: Support, secret: bytes, merge: bool
 ) -> Grouping | None:
     """Groups that each keep enough of the sample after screening; None if there are none.
 
     With `merge`, the records of a component that is too small join others; else they are left out.
     """
-    prints, salt = sample.fingerprints(), np.uint64(int.from_bytes(secret[:8]))
-    once, uniforms = count_votes(sample) > 0, _uniforms(prints, salt)
+    sample, prints, once = records.sample, records.prints, records.counted
+    salt = np.uint64(int.from_bytes(secret[:8]))
+    uniforms = _uniforms(prints, salt)
     scores = plain(model.family.log_density(model.components, sample))
     kept = np.ones(model.n_components, bool)
     while kept.any():

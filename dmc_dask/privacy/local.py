@@ -11,7 +11,6 @@ import numpy as np
 from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.families.base import Family, fences
 from dmc_dask.families.blocks import Block, Table
-from dmc_dask.families.copies import count_votes
 from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.source import Source
@@ -19,8 +18,8 @@ from dmc_dask.mixture.starts import best, sample_size, search, start, stream, su
 from dmc_dask.privacy import differential
 from dmc_dask.privacy.gate import Withheld, record_bits, release_model, release_round
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.release import Release, RoundRelease
-from dmc_dask.privacy.sums import SiteRecords
 from dmc_dask.privacy.support import common_levels
 
 FINER = 3  # local components per global one, where the site has the records for them
@@ -66,18 +65,18 @@ def _gated_release(
         raise policy.too_few_records()
 
     schema = common_levels(records.sample, policy.support)
-    if policy.gated and not (schema.numeric or any(schema.levels.values())):
+    n_listed, n_common = (sum(map(len, s.levels.values())) for s in (records.sample.schema, schema))
+    if policy.gated and not n_common and len(schema.levels) == len(schema.columns):
         raise TooFewRecords(
             f"No level or symbol is held by {policy.support.site} records, so there is nothing to "
             "release. For free text, count its terms and use the vmf family."
         )
-    n_rare = len(records.sample.schema.slots) - len(schema.slots)
     base, sample = survey(family, records.sample.conform(schema.sorted()), policy.support.site)
     records = replace(records, source=source.through(base.prepare), sample=sample)
 
     if request.fitted is None:
         inliers = _inliers(base, sample, policy)
-        k = request.local_components or _resolution(base, sample, most, request)
+        k = request.local_components or _resolution(base, records, most, request)
         release, withheld = _finest(
             lambda k: _fit(base, inliers, k, request, rng, source.threads), k, records, policy
         )
@@ -92,7 +91,8 @@ def _gated_release(
         assert isinstance(sample, Table)
         held = {base.schema.columns[j] for j in np.flatnonzero(sample.values.any(axis=0))}
         schema = replace(schema, columns=tuple(name for name in schema.columns if name in held))
-    return replace(release, model=release.model.conform(schema)), replace(withheld, levels=n_rare)
+    release = replace(release, model=release.model.conform(schema))
+    return release, replace(withheld, levels=n_listed - n_common)
 
 
 def answer_round(
@@ -157,10 +157,10 @@ def _inliers(base: Model, sample: Block, policy: Privacy) -> Block:
     return sample[~far] if 0 < far.mean() < 0.25 else sample
 
 
-def _resolution(base: Model, sample: Block, most: int, request: Request) -> int:
+def _resolution(base: Model, records: SiteRecords, most: int, request: Request) -> int:
     """Finer than the global model, as far as each component still has records enough."""
     policy = request.privacy
-    n_records = int(count_votes(sample).sum()) if policy.gated else len(sample)
+    n_records = int(records.counted.sum()) if policy.gated else len(records.sample)
     fewest = max(policy.min_records * 3 // 2, 5)
     hidden = n_records // max(base.family.records_per_component(base.components), fewest)
     # Even a small site tries for the global resolution; the gate merges what is too small.

@@ -6,8 +6,7 @@ Nothing here may leave the site as it is: gate.py adds the noise.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -18,46 +17,12 @@ from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.families.copies import count_votes
 from dmc_dask.families.hashing import scramble
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.groups import Grouping
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.records import SiteRecords
 
 _MAX_STRAYS = 10_000
 _LASTING = 3.0  # the fewest records' worth of variance that lasting weights add to a sum, twice
-
-
-@dataclass(frozen=True, eq=False)
-class SiteRecords:
-    """A site's records, prepared for a model: all of them, and a sample of the usable ones.
-
-    checksum: of all the records as they were read, whatever the request.
-    """
-
-    site: str
-    source: Source
-    sample: Block
-    n_records: int
-    checksum: int
-
-    @classmethod
-    def sampled(
-        cls,
-        site: str,
-        source: Source,
-        size: int,
-        rng: np.random.Generator,
-        policy: Privacy,
-        prepare: Callable[[Block], Block] = lambda block: block,
-    ) -> SiteRecords:
-        totals: list[int] = []
-
-        def note(block: Block) -> Block:
-            if policy.gated:
-                totals.append(int(block.conform(block.schema.sorted()).fingerprints().sum()))
-            return prepare(block)
-
-        sample, n_records = source.through(note).sample(size, rng)
-        return cls(site, source.through(prepare), sample, n_records, sum(totals) % 2**64)
 
 
 class Sums(NamedTuple):
@@ -151,7 +116,7 @@ def secret_of(records: SiteRecords, model: Model, policy: Privacy, number: int) 
     values = np.concatenate([array.ravel() for array in arrays])
     held = np.flatnonzero(values != 0)
     rounded = held.tobytes(), (values[held].view(np.uint64) >> np.uint64(36)).tobytes()
-    return _digest(settings.encode(), records.sample.fingerprints().tobytes(), *rounded)
+    return _digest(settings.encode(), records.prints.tobytes(), *rounded)
 
 
 def _digest(*parts: bytes) -> bytes:
