@@ -13,10 +13,9 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
-import hmmlearn.hmm
 import numpy as np
 import pandas as pd
-from scipy.linalg import block_diag
+from pooled import fit as fit_pooled
 from sklearn.metrics import normalized_mutual_info_score as nmi
 from timing import data_folder, seconds, seconds_per_iteration
 
@@ -137,19 +136,6 @@ def speed():
     race(GaussianHMM(5, n_mix=4), [30] * 600, channels=4)
 
 
-def pooled_hmmlearn(family, k, sequences):
-    """A mixture of k models is one model of k blocks of states, between which it never moves."""
-    n, rng = family.n_states, np.random.default_rng(0)
-    settings = {"n_iter": 100, "tol": 1e-3 * len(sequences), "implementation": "scaling"}
-    if isinstance(family, CategoricalHMM):
-        model = hmmlearn.hmm.CategoricalHMM(k * n, init_params="e", random_state=0, **settings)
-    else:
-        model = hmmlearn.hmm.GaussianHMM(k * n, init_params="mc", random_state=0, **settings)
-    model.startprob_ = np.full(k * n, 1 / (k * n))
-    model.transmat_ = block_diag(*rng.dirichlet(np.ones(n), (k, n)))
-    return model.fit(*stacked(sequences))
-
-
 def across_sites(n=2000, k=4):
     """The default fit on four sites, beside hmmlearn on the pooled sequences at our tolerance."""
     for family in CategoricalHMM(4), GaussianHMM(4):
@@ -158,7 +144,7 @@ def across_sites(n=2000, k=4):
         sequences, fresh = draw(truth, rng.integers(10, 90, n), rng), draw(truth, [50] * 2000, rng)
         fitted, sites = DistributedMixture(k, family), [sequences[i::4] for i in range(4)]
         taken, began = seconds(partial(fitted.fit, sites), 2), time.perf_counter()
-        peer = pooled_hmmlearn(family, k, sequences)
+        peer = fit_pooled(family.name, sequences, k, family.n_states)
         theirs = time.perf_counter() - began
         scores = [fitted.score(fresh), peer.score(*stacked(fresh)) / len(fresh)]
         print(f"{family}: {taken:.2f} s, hmmlearn {theirs:.2f} s, {theirs / taken:.1f}x")

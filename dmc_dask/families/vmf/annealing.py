@@ -19,16 +19,16 @@ _HARD = np.full(1, 100.0)
 _SURPLUS = 2  # groups found for each one wanted
 _RESCUES = 2
 _HOLDERS = 5
-_LEAST_COOLED = 2000  # records
 _PROBED = 128  # records on which the spread is measured
 
 
-def anneal(sample: Rows, k: int, rng: np.random.Generator) -> np.ndarray:
+def anneal(sample: Rows, k: int, text: bool, rng: np.random.Generator) -> np.ndarray:
     """Groups 0, 1, ..., at most k of them."""
     if k == 1:
         return np.zeros(len(sample), np.intp)
-    # With a record per column, a group's direction is clear. Small clusters are rescued later.
-    most = max(_LEAST_COOLED, _SURPLUS * k * len(sample.schema.columns))
+    # A group's direction is clear from a record per column, or for text from some dozens.
+    # Cooling sees no more than that, and small clusters are rescued later.
+    most = max(4000, 150 * k) if text else max(2000, _SURPLUS * k * len(sample.schema.columns))
     # A rare term mostly ties a record to the group that it is already in.
     some = sample = rows.common_columns(sample, min(_HOLDERS, len(sample) // (4 * k) + 1))
     if len(sample) > most:

@@ -87,7 +87,7 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
     ) -> tuple[np.ndarray, VmfComponents]:
         d = base.n_columns
         if d > _FEW_COLUMNS:
-            groups = anneal(sample, k, rng)
+            groups = anneal(sample, k, base.is_text, rng)
         else:
             points = project(sample, np.eye(d), np.ones(d), np.zeros(d)).T
             groups = kmeans(points, sample.record_weights(), k, rng)
