@@ -59,13 +59,15 @@ def summarise(
 
     progress.board.refitted(result.fit.history, model.weights)
     n_records = sum(site["records"] for site in sites.values())
-    sizes = np.sum([s["records"] * np.array(s["cluster_shares"]) for s in sites.values()], axis=0)
+    sizes = n_records * model.weights
+    for site in sites.values():  # this corrects for a weight that is not the site's size
+        sizes += (site["records"] - n_records * site["weight"]) * np.array(site["cluster_shares"])
     profiles = model.family.profile(model.components, model.weights, model.schema)
     clusters = [
         {
             "label": j,
             "weight": float(model.weights[j]),
-            "records": round(sizes[j]),
+            "records": max(round(sizes[j]), 0),
             "stability": round(float(result.stability[order[j]]), 3),
             "traits": [trait._asdict() for trait in profiles[j]],
         }

@@ -26,6 +26,11 @@ def categories(probabilities: np.ndarray, n: int, rng: np.random.Generator) -> n
     return _search(cumulative / cumulative[-1], rng.random(n))
 
 
+def in_proportion(probabilities: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """n categories in order, each as often as expected but for the rounding, which is random."""
+    return np.searchsorted(np.cumsum(probabilities)[:-1], (np.arange(n) + rng.random()) / n)
+
+
 def outcomes(distributions: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """An outcome for each entry of `rows`, which number the distributions along the last axis."""
     return _outcomes(cumulated(distributions), rows.astype(np.int64), rng.random(len(rows)))

@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from dmc_dask.families.blocks import Block
+from dmc_dask.families.draws import in_proportion
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.mixture.em import Fit, Totals, m_step, run_em, tally
 from dmc_dask.mixture.model import Model
@@ -82,9 +83,7 @@ def thinned(mean_model: Model, most: int, rng: np.random.Generator) -> Model:
     """At most `most` components that stand for the mean model; none that is heavy is lost."""
     if mean_model.n_components <= most:
         return mean_model
-    marks = (np.arange(most) + rng.random()) / most
-    hit = np.searchsorted(np.cumsum(mean_model.weights)[:-1], marks)
-    chosen, hits = np.unique(hit, return_counts=True)
+    chosen, hits = np.unique(in_proportion(mean_model.weights, most, rng), return_counts=True)
     return replace(mean_model[chosen], weights=hits / most)
 
 

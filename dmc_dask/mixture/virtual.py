@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dmc_dask.families.blocks import BLOCK_CELLS, Block, concatenate
+from dmc_dask.families.draws import in_proportion
 from dmc_dask.mixture.em import Totals, expect, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import stream
@@ -32,7 +33,9 @@ class VirtualSample:
         """Some chunks of a sample of n records."""
         for index in indices:
             size = min(self.chunk_size, n - index * self.chunk_size)
-            yield self.mean_model.draw(size, stream(self.seed, purpose, index))[0]
+            model, rng = self.mean_model, stream(self.seed, purpose, index)
+            labels = rng.permutation(in_proportion(model.weights, size, rng))
+            yield model.family.sample(model.components, model.schema, labels, rng)
 
     def pilot(self, n: int, purpose: str = "refit") -> Block:
         """The first n records as one block, or as many as fit in bounded memory."""

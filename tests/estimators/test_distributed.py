@@ -208,3 +208,14 @@ def test_penguins_by_island(data):
     fits = (DistributedMixture(3, random_state=seed).fit(sites) for seed in range(10))
     agreement = [adjusted_rand_score(frame["label"], fit.predict(frame)) for fit in fits]
     assert np.mean(agreement) >= 0.94 and min(agreement) >= 0.9
+
+
+@pytest.mark.parametrize("weight", [None, 50])
+def test_cluster_sizes_count_records_whatever_the_sites_weigh(weight):
+    rng = np.random.default_rng(0)
+    sites = [
+        Site("large", rng.normal(size=(3000, 2)), weight=weight),
+        Site("small", rng.normal(20, size=(1000, 2)), weight=weight and 2 * weight),
+    ]
+    clusters = DistributedMixture(2).fit(sites).summary_["clusters"]
+    assert sorted(cluster["records"] for cluster in clusters) == pytest.approx([1000, 3000], 0.01)

@@ -47,3 +47,14 @@ def test_thinning_keeps_the_heavy_components_at_their_weight():
     )
     assert model.n_components <= 50 and model.components.means[-1] == 900
     assert model.weights[-1] == pytest.approx(0.1, abs=0.021)
+
+
+def test_held_out_components_favour_only_the_real_groups():
+    rng = np.random.default_rng(0)
+    means = np.repeat(10 * np.eye(3, 20), 7, axis=0) + rng.normal(size=(21, 20))
+    components = GaussianComponents(means, np.ones((21, 20)), np.zeros(20), np.zeros(20))
+    released = Model(Gaussian("spherical"), Schema.positional(20), np.full(21, 1 / 21), components)
+    bundles, base = Bundles.of(released, rng), released[np.arange(1)]
+    fits = {k: merge(bundles, base, k, rng, ward=True) for k in (2, 3, 6)}
+    assert max(fits, key=lambda k: fits[k].score) == 6
+    assert max(fits, key=lambda k: bundles.held_out_score(fits[k].model)) == 3

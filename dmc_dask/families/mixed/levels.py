@@ -62,7 +62,7 @@ def draw(
     codes = np.empty((len(labels), len(schema.categorical)), np.int32)
     for column, (first, end) in enumerate(pairwise(schema.slot_bounds)):
         chances = probabilities[:, first:end]
-        absent = ~chances.any(axis=1)
+        absent = chances.sum(axis=1) == 0
         codes[:, column] = first + outcomes(chances + absent[:, None], labels, rng)
         if absent.any():
             codes[absent[labels], column] = -1
