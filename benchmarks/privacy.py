@@ -1,6 +1,6 @@
 """What releases reveal, what differential privacy costs, and how long the gate takes.
 
-Name any of membership, differential and gate_time to run only those.
+Name any of membership, subtraction, differential and gate_time to run only those.
 """
 
 import sys
@@ -98,6 +98,39 @@ def membership():
     dealt("japanese_vowels", sequences("japanese_vowels"), Request(GaussianHMM(5), 9), n_sites=3)
 
 
+def averaged(records, columns):
+    """The mean and covariance of the first columns, over one release for each choice of them."""
+    found = []
+    for i, chosen in enumerate(columns):
+        request = Request(Gaussian(), 1, 1, Privacy(max_rounds=i))  # any setting changes the noise
+        made = release(block(records[:, chosen], Gaussian()), request).model.components
+        found.append(np.vstack([made.means[0], made.covariances[0]])[:-1, :-1])
+    mean = np.mean(found, axis=0)
+    return mean[0], mean[1:]
+
+
+def subtraction(n_requests=25):
+    print("Error of the best estimate of an added record, to the mean's: same columns, others")
+    # At one size, the added row's weight is fixed in part; at 30 it happens to be a high one.
+    for low, high, d in (20, 29, 4), (20, 29, 16), (30, 30, 12):
+        rng = np.random.default_rng(0)
+        ratios = []
+        for last in [d] * n_requests, range(d, d + n_requests):
+            columns, added, clues = [[*range(d), j] for j in last], [], []
+            for n in rng.integers(low, high + 1, 40):
+                records = rng.normal(size=(n + 1, d + n_requests))
+                old, new = averaged(records[:n], columns), averaged(records, columns)
+                linear = (n + 1) * (new[0] - old[0])
+                values, vectors = np.linalg.eigh((n + 1) * new[1] - n * old[1])
+                leading = vectors[:, -1] * np.sqrt(abs(values[-1]))
+                added.append(records[n, :d] - records[:n, :d].mean(axis=0))
+                clues.append(np.c_[linear, leading * np.sign(leading @ linear)])
+            added, clues = np.concatenate(added), np.concatenate(clues)
+            errors = added - clues @ np.linalg.lstsq(clues, added)[0]
+            ratios.append(f"{np.linalg.norm(errors) / np.linalg.norm(added):.2f}")
+        print(f"{f'{low} to {high} records, {d} columns':34}", *ratios, flush=True)
+
+
 def differential():
     print("Cytometry, k=10, five runs: mean NMI (range), and mean log-likelihood")
     frames = laboratories()
@@ -145,6 +178,6 @@ def gate_time():
 
 
 if __name__ == "__main__":
-    for benchmark in membership, differential, gate_time:
+    for benchmark in membership, subtraction, differential, gate_time:
         if benchmark.__name__ in sys.argv or len(sys.argv) == 1:
             benchmark()
