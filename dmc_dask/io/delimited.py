@@ -124,9 +124,14 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
     return " " if (has_numbers or file.suffix != ".csv") and support(" ") else ","
 
 
-def _decimal_mark(columns: Iterable[np.ndarray], separator: str) -> str | None:
+def _spellings(columns: Iterable[Any]) -> str:
+    """The distinct cells of the columns that are still text, one to a line."""
+    texts = (c for c in columns if isinstance(c, Factored) or c.dtype == object)
+    return "\n".join(cell.strip() for column in texts for cell in factorize(column)[0])
+
+
+def _decimal_mark(cells: str, separator: str) -> str | None:
     """The comma if some cell proves it, and else None: a point, with no grouping of digits."""
-    cells = "\n".join(map(str.strip, chain.from_iterable(columns)))
 
     def found(pattern: str) -> list[str]:
         return re.findall(rf"(?m)^[-+]?({pattern})(?:[eE][-+]?\d+)?$", cells)
@@ -161,28 +166,38 @@ class _Text:
 
     def read(self, chosen: dict[int, bool]) -> Iterator[Batch]:
         body, decimal = Body(self.layout, chosen, self.reading), self.reading.decimal
+        undecided = not decimal
+
+        def judged(batch: Batch) -> Batch:
+            """The head shows the decimal mark; among semicolons, the first batch with a mark."""
+            nonlocal decimal, undecided
+            if undecided:
+                cells = _spellings(compress(batch.columns, chosen.values()))
+                decimal = _decimal_mark(cells, self.separator)
+                undecided = self.separator == ";" and not re.search(r"[.,]\d", cells)
+            return batch._replace(decimal=decimal)
+
         rows = [row for row in self.head if row.line >= self.layout.start]
-        for batch in body.batch(rows, decimal):
-            numeric = compress(batch.columns, chosen.values())
-            decimal = decimal or _decimal_mark(numeric, self.separator)
-            yield batch._replace(decimal=decimal)
+        yield from map(judged, body.batch(rows, decimal))
         last, line = [row for row in rows if not row.empty][-1:], self.head_lines + 1
         with self.file.open_text(self.reading.encoding) as stream:
             for _ in range(self.head_lines):
                 stream.readline()
             while text := stream.read(CHUNK * min(self.threads, 4)):
                 text += next(_lines(stream), "")
-                if not body.gap and (parsed := self._parse(text, chosen, decimal)):
+                as_text = undecided and ("." in text or "," in text)
+                kinds = dict.fromkeys(chosen, False) if as_text else chosen
+                if not body.gap and (parsed := self._parse(text, kinds, decimal)):
                     columns, filled, count = parsed
-                    yield Batch(columns, line + filled, decimal)
+                    yield judged(Batch(columns, line + filled, decimal))
                     end = len(text.rstrip())
-                    final = text[text.rfind("\n", 0, end) + 1 : end]
-                    last = list(_rows([final], self.separator, line + filled[-1]))
+                    final = io.StringIO(text[text.rfind("\n", 0, end) + 1 : end])
+                    last = list(_rows(list(_lines(final)), self.separator, line + filled[-1]))
                 else:
                     lines = list(_lines(io.StringIO(text)))
                     pending = _rows(lines, self.separator, line, _lines(stream))
                     while rows := list(islice(pending, block_rows(4 * len(self.layout.names)))):
-                        yield from body.batch(rows, decimal)
+                        yield from map(judged, body.batch(rows, decimal))
                         last = [row for row in rows if not row.empty][-1:] or last
                     count = len(lines)
                 line += count

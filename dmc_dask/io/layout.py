@@ -216,9 +216,9 @@ class Body:
                 yield Row(row.line, [""] * width)
             elif len(cells) < least or (len(cells) > width and "".join(cells[width:]).strip()):
                 raise DataError(
-                    f"Line {row.line} has {len(cells)} cells, but there are {least} columns. "
-                    "Complete or remove the line, quote any cell that holds the separator, "
-                    "or check the --separator."
+                    f"Line {row.line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but there are "
+                    f"{least} columns. Complete or remove the line, quote any cell that holds the "
+                    "separator, or check the --separator."
                 )
             # Joined files repeat the header, but under a header of 0,1,2 that row is a record.
             elif cells != self.layout.header or not any(_is_word(as_text(c)) for c in cells):

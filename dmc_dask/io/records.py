@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from dmc_dask.families.base import Family
 from dmc_dask.families.blocks import Block, Table, concatenate
 from dmc_dask.families.cells import NotNumbers, check_levels, numbers, row_number, texts
 from dmc_dask.families.convert import Conversion, as_block, has_names, model_columns
-from dmc_dask.families.schema import Schema
+from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.arrays import load_matrix, open_in_memory
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
@@ -69,6 +70,14 @@ def read_records(
     if all(file.suffix in whole for file in files):
         return reader.of_memory(_stacked([file.safely(load_matrix, file) for file in files]))
     return reader.of_files(files)
+
+
+def has_column(path: str, reading: Reading, name: str) -> bool:
+    """Whether a site's first file is a table with that column."""
+    with suppress(DataError):
+        file = find_files(path)[0]
+        return column_key(name) in map(column_key, file.safely(open_grid, file, reading).names)
+    return False
 
 
 def _stacked(matrices: list[Any]) -> Any:
@@ -239,8 +248,11 @@ class _Reader:
             if not i:
                 self._check(block, first.columns)
             for name, levels in block.schema.levels.items():
-                seen.setdefault(name, set()).update(levels)
-                check_levels(name, len(seen[name]))
+                if not seen.setdefault(name, set()).issuperset(levels):
+                    seen[name].update(levels)
+                    check_levels(name, len(seen[name]))
+                    if self.schema is None:
+                        check_spellings({name: seen[name]}, first.columns.kept)
             yield block
 
     def _sequences(self, first: _Plan, each: _Each) -> Block:

@@ -214,3 +214,26 @@ def test_published_files_equal_their_tidy_copies(data, read):
     heart = read(data / "heart_disease/original", names=list(tidy), missing="chol=0")
     np.testing.assert_array_equal(heart.values[:, 4], tidy["chol"].replace(0, np.nan))
     np.testing.assert_array_equal(heart.values[:, 9:13], tidy.iloc[:, 9:13])
+
+
+@pytest.mark.parametrize("before", [500, 30_000])
+def test_the_decimal_mark_is_judged_where_the_first_one_stands(write, read, refusal, before):
+    whole = "day;age;income\n" + "01.02.2020;40;950\n" * before
+    for last in "1.200", "2.000":
+        file = write(f"{whole}01.02.2020;50;{last}\n")
+        assert "may group thousands" in refusal(file, ignore="day")
+        assert read(file, ignore="day", decimal=",").values[-1, 1] == 1000 * float(last)
+    for last in "12,5", "12.5":
+        file = write(f"{whole}01.02.2020;50;{last}\n" + "01.02.2020;40;950\n" * before)
+        assert read(file, ignore="day").values[before].tolist() == [50, 12.5]
+
+
+def test_a_long_line_that_ends_a_chunk_is_not_taken_for_an_open_quote(write, refusal):
+    text = "a,note\n" + "1.5,x\n" * 500 + "2.5," + "x" * (delimited.MAX_LINE + 1) + "\n"
+    assert "A line has over" in refusal(write(text), ignore="note")
+
+
+def test_a_level_spelled_anew_is_found_after_the_first_block(write, read, refusal):
+    file = write("a,sex\n" + "1.5,male\n" * 300_000 + "2.5,Male\n")
+    assert "differ only in case" in refusal(file, Mixed(["sex"]))
+    assert read(file, Mixed(["sex"]), keep="sex").schema.levels["sex"] == ("Male", "male")
