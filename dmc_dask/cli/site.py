@@ -13,7 +13,7 @@ from dmc_dask.cli.cluster import with_tls
 from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
-from dmc_dask.errors import DmcError
+from dmc_dask.errors import DataError, DmcError
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="The site's file or folder.")]
 
@@ -96,20 +96,21 @@ def label(
     """Label a file's records with a model."""
     from dmc_dask.dataflow.notes import Outline, labelling_notes
     from dmc_dask.dataflow.site_tasks import labelled
-    from dmc_dask.io.formats import missing_codes, read_model
+    from dmc_dask.io.formats import read_model, run_reading
     from dmc_dask.io.labels import write_labels
     from dmc_dask.io.records import read_records
+    from dmc_dask.io.suspects import respelled
     from dmc_dask.mixture.source import allowed_threads
 
     fitted = read_model(model)
-    if not reading.missing and (codes := missing_codes(model)):
-        reading = replace(reading, missing=codes)
-        say(f"Reading with --missing {','.join(codes)}, as the fit did.", stderr=True)
+    reading = _like_the_fit(reading, run_reading(model), file)
     opt.refuse_input_as_output(output, file)
     outlines: list[Outline] = []
 
     def outlining(block: Any) -> Any:
         if not outlines or block.schema != outlines[-1].schema:
+            if complaint := respelled(block, fitted.schema, reading.keep):
+                raise DataError(f"{complaint} Spell them alike, or keep them apart with --keep.")
             outlines.append(Outline.of_records(block))
         return block
 
@@ -131,6 +132,23 @@ def label(
     for note in labelling_notes(fitted, outlines):
         say(f"Note: {note}")
     say(f"The labels are in {output}")
+
+
+def _like_the_fit(reading: Any, fits: Any, file: str) -> Any:
+    """Add those of the fit's options without which the file would be misread, and say so."""
+    from dmc_dask.families.schema import column_key
+    from dmc_dask.io.records import has_column
+
+    taken = {"missing": fits.missing} if fits.missing and not reading.missing else {}
+    ignored = set(map(column_key, reading.ignore))
+    for role, own in ("sequence", reading.sequence or reading.id), ("step", reading.step):
+        name = getattr(fits, role)
+        if name and not own and column_key(name) not in ignored and has_column(file, reading, name):
+            taken[role] = name
+    if taken:
+        shown = (f"--{o} {v if isinstance(v, str) else ','.join(v)}" for o, v in taken.items())
+        say(f"Reading with {' '.join(shown)}, as the fit did.", stderr=True)
+    return replace(reading, **taken)
 
 
 @with_tls

@@ -12,6 +12,7 @@ from dmc_dask.families.blocks import Block, Table
 from dmc_dask.families.schema import Schema, column_key, positions, union
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.rounds import Report
 from dmc_dask.mixture.starts import stream
 
 _DRAWS = 200
@@ -86,6 +87,19 @@ def run_notes(run: Run, outlines: Mapping[str, Outline]) -> Iterator[str]:
         yield (
             "No site had the records for more than one component, so the clusters only tell the "
             f"sites apart{', or their noise. Try a larger epsilon' if noisy else ''}."
+        )
+
+
+def weight_notes(reports: Mapping[str, Report]) -> Iterator[str]:
+    """Whoever gives one site a weight of 2 hardly means it to count for two records."""
+    unweighted = [name for name, report in reports.items() if report.weight == report.n_records]
+    slight = [name for name, report in reports.items() if report.weight < report.n_records / 10]
+    if unweighted and slight:
+        total = sum(report.weight for report in reports.values())
+        share = sum(reports[name].weight for name in slight) / total
+        yield (
+            f"Only {share:.1%} of the weight lies with {_listed(slight)}, since a site without a "
+            f"weight counts its records. Give a weight to {_listed(unweighted)} too."
         )
 
 

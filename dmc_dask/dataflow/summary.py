@@ -15,7 +15,7 @@ import numpy as np
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.dataflow.notes import Outline, run_notes
+from dmc_dask.dataflow.notes import Outline, run_notes, weight_notes
 from dmc_dask.dataflow.refit import GlobalFit
 from dmc_dask.dataflow.settings import Settings
 from dmc_dask.io.formats import VERSION, release_json
@@ -93,7 +93,8 @@ def summarise(
         "lost": lost,
     }
     outlines = {name: outline for name, _, outline in described}
-    return summary | {"notes": list(run_notes(replace(run, summary=summary), outlines))}
+    notes = run_notes(replace(run, summary=summary), outlines)
+    return summary | {"notes": [*notes, *weight_notes(reports)]}
 
 
 @cache

@@ -23,6 +23,7 @@ from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.formats import model_json
 from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import read_records
+from dmc_dask.io.suspects import respelled
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic
 from dmc_dask.mixture.starts import stream
@@ -124,6 +125,8 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         if absent and not model.family.has_terms(model.components):  # an absent term counts 0
             names = ", ".join(map(repr, absent))
             warn(f"The records lack {names}, so the result rests on the other columns.", depth=2)
+        if complaint := respelled(block, model.schema, reading.keep):
+            warn(complaint, depth=2)
         return block
 
     def _check_width(self, X: Any) -> None:
@@ -141,6 +144,8 @@ def checked(X: Any, family: Family) -> Any:
     """Plain arrays get scikit-learn's checks and messages; anything richer gets our own."""
     if is_path(X):
         raise DmcError("Mixture fits records in memory. To fit files, use DistributedMixture.")
+    if hasattr(X, "to_delayed"):  # a Dask collection
+        X = X.compute()
     if family.sequential or hasattr(X, "columns") or hasattr(family, "categorical"):
         return X
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":

@@ -17,6 +17,7 @@ from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location, absolute, filesystem, holds, is_url, reaching
 from dmc_dask.io.files import read_up_to
+from dmc_dask.io.reading import Reading
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release, RoundRelease
 
@@ -55,14 +56,14 @@ def read_model(path: Location) -> Model:
     return _read(_model_file(path), "model", as_model)
 
 
-def missing_codes(path: Location) -> tuple[str, ...]:
-    """The --missing of the run to which a model belongs; none if the model stands alone."""
+def run_reading(path: Location) -> Reading:
+    """The reading options of the run to which a model belongs; none if the model stands alone."""
     file = _model_file(path)
     if os.path.basename(file) == "model.json":
         with suppress(DmcError, OSError, LookupError, TypeError):
             summary = _document(absolute(file.removesuffix("model.json") + "summary.json"), "run")
-            return tuple(map(str, summary["settings"]["reading"]["missing"]))
-    return ()
+            return Reading(**summary["settings"]["reading"])
+    return Reading()
 
 
 def _model_file(path: Location) -> str:

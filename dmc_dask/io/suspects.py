@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.blocks import Table
+from dmc_dask.families.blocks import Block, Table
 from dmc_dask.families.cells import MISSING, texts
+from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.columns import Columns
 
 _INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|\.\.\.\d+|")
@@ -101,12 +102,32 @@ def _is_key(name: str, values: np.ndarray) -> bool:
 
 
 def check_spellings(columns: Mapping[str, Iterable[str]], kept: Collection[str]) -> None:
-    """Short codes such as Aa and AA differ on purpose; Male and male hardly do."""
     for name, levels in columns.items():
-        words = [unicodedata.normalize("NFKC", level).casefold().rstrip(".") for level in levels]
-        words = [word for word in words if len(word) > 2]
+        words = _words(levels)
         if name not in kept and len(set(words)) < len(words):
             raise DataError(
                 f"Column {name!r} has levels that differ only in case or a final point. "
                 "Spell them alike, or keep them apart with --keep."
             )
+
+
+def respelled(block: Block, model: Schema, kept: Collection[str]) -> str | None:
+    """A complaint if records spell a level otherwise than a model, to which it is then unknown."""
+    if not isinstance(block, Table):  # the symbols of a sequence may well differ in case
+        return None
+    known = {column_key(name): levels for name, levels in model.levels.items()}
+    for name, levels in block.schema.levels.items():
+        theirs = known.get(column_key(name), ())
+        new = _words(set(levels).difference(theirs))
+        if new and column_key(name) not in map(column_key, kept) and {*new} & {*_words(theirs)}:
+            return (
+                f"Column {name!r} has a level that differs from one of the model's only in case "
+                "or a final point, and so counts as unknown."
+            )
+    return None
+
+
+def _words(levels: Iterable[str]) -> list[str]:
+    """Short codes such as Aa and AA differ on purpose; Male and male hardly do."""
+    words = [unicodedata.normalize("NFKC", level).casefold().rstrip(".") for level in levels]
+    return [word for word in words if len(word) > 2]

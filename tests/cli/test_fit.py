@@ -72,6 +72,25 @@ def test_label_knows_the_missing_codes_of_the_fit(folder, fitted):
     assert whole == gap != other
 
 
+def test_label_orders_steps_as_the_fit_did(tmp_path):
+    rng, restless = np.random.default_rng(0), np.arange(60) % 2
+    states = (rng.random((60, 30)) < np.where(restless, 0.9, 0.1)[:, None]).cumsum(axis=1) % 2
+    person, day = np.indices(states.shape).reshape(2, -1)
+    rows = pd.DataFrame({"person": person, "day": day, "hr": rng.normal(6 * states).ravel()})
+    rows.sample(frac=1, random_state=0).to_csv(tmp_path / "a.csv", index=False)
+    rows.drop(columns="day").to_csv(tmp_path / "ordered.csv", index=False)
+    options = "--family gaussian-hmm --states 2 --sequence person --step day -k 2 -o run"
+    assert not dmc("fit", "a.csv", *options.split(), cwd=tmp_path).returncode
+    for given, taken in (
+        ("a.csv --sequence person", "--step day"),
+        ("ordered.csv", "--sequence person"),
+    ):
+        result = dmc("label", "run", *given.split(), "-o", "out.csv", "--force", cwd=tmp_path)
+        assert f"with {taken}, as the fit did" in result.stderr
+        found = pd.read_csv(tmp_path / "out.csv")
+        assert adjusted_rand_score(restless[found["person"]], found["label"]) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from dmc_dask import DistributedMixture, Gaussian, Mixed, Reading, Site
+from dmc_dask import CategoricalHMM, DistributedMixture, Gaussian, Mixed, Mixture, Reading, Site
 from dmc_dask.cli import app
+from dmc_dask.errors import DmcWarning
 
 FAMILY = Mixed(categorical=["smoker"])
 
@@ -61,3 +62,29 @@ def test_clusters_that_can_only_be_sites_are_noted():
 def test_real_sites_in_the_same_units_get_no_note(data):
     files = sorted((data / "hipc_cytometry").glob("*.csv"))
     assert not notes_of(files, 2, Gaussian(), reading=Reading(ignore="label"))
+
+
+@pytest.mark.parametrize(
+    ("weights", "noted"), [((2, None), True), ((2, 1), False), ((600, None), False)]
+)
+def test_a_weight_that_is_dwarfed_by_record_counts_is_noted(weights, noted):
+    notes = notes_of([Site(f"s{i}", clinic(i), weight) for i, weight in enumerate(weights)])
+    assert ("Only 0.7% of the weight lies with s0" in notes) == noted == bool(notes)
+
+
+def test_a_level_that_is_spelled_unlike_the_models_does_not_pass_for_unknown(tmp_path):
+    fitted = DistributedMixture(2, FAMILY).fit([clinic(0)])
+    fitted.save(model := tmp_path / "model.json")
+    (new := clinic(1).replace({"yes": "Yes"})).to_csv(file := tmp_path / "new.csv", index=False)
+    command = ["label", str(model), str(file), "-o", f"{tmp_path}/o.csv"]
+    assert "'smoker' has a level that differs" in str(CliRunner().invoke(app, command).exception)
+    assert not (tmp_path / "o.csv").exists()
+    assert CliRunner().invoke(app, [*command, "--keep", "Smoker"]).exit_code == 0
+    with pytest.warns(DmcWarning, match="only in case"):
+        fitted.predict(new)
+
+
+def test_symbols_may_differ_in_case():
+    fitted = Mixture(1, CategoricalHMM(2)).fit([["the", "cat", "the"]] * 20)
+    with warnings.catch_warnings(action="error"):
+        assert fitted.predict([["The", "cat"]]) == [0]

@@ -101,3 +101,11 @@ def test_a_frame_with_a_key_is_refused(blobs):
     with pytest.raises(DmcError, match=r"(?s)'customer_id' looks like.*drop such columns"):
         Mixture(2).fit(frame)
     assert Mixture(2).fit(frame.to_numpy()).n_features_in_ == 3
+
+
+def test_a_dask_frame_gives_what_its_pandas_frame_gives():
+    import dask.dataframe as dd
+
+    frame = load_iris(as_frame=True).data
+    lazy = dd.from_pandas(frame, npartitions=3)
+    np.testing.assert_array_equal(Mixture(3).fit_predict(lazy), Mixture(3).fit_predict(frame))

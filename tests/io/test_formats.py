@@ -9,7 +9,7 @@ import pytest
 from dmc_dask.errors import DmcError
 from dmc_dask.io import formats
 from dmc_dask.io.atomic import write_text
-from dmc_dask.io.formats import missing_codes, model_json, read_model, read_release, release_json
+from dmc_dask.io.formats import model_json, read_model, read_release, release_json, run_reading
 from dmc_dask.mixture.merge import Bundles
 from tests.makers import MAKERS, make_case
 from tests.privacy.releasing import release
@@ -72,11 +72,11 @@ def test_a_run_gives_its_model_and_missing_codes(scheme, tmp_path):
     text = model_json(release(case.data, case.family, local=2).model)
     for name in ("model", "other"):
         write_text(f"{run}/{name}.json", text)
-    assert model_json(read_model(run)) == text and missing_codes(run) == ()
+    assert model_json(read_model(run)) == text and not run_reading(run).missing
     summary = {"format": "dmc-run", "version": 1, "settings": {"reading": {"missing": ["a=0"]}}}
     write_text(f"{run}/summary.json", json.dumps(summary))
-    assert missing_codes(run + "/") == missing_codes(f"{run}/model.json") == ("a=0",)
-    assert missing_codes(f"{run}/other.json") == ()
+    assert run_reading(run + "/").missing == run_reading(f"{run}/model.json").missing == ("a=0",)
+    assert not run_reading(f"{run}/other.json").missing
 
 
 def test_a_cut_file_a_model_and_an_oversized_file(tmp_path):
