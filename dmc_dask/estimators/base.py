@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, DensityMixin
@@ -33,6 +33,15 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
     family: Family | None
     random_state: Any
     feature_names_in_: np.ndarray
+
+    def set_params(self, **params: Any) -> Self:
+        """Also takes a family's settings, as in `family__covariance`, for a grid search."""
+        nested = [name for name in params if name.startswith("family__")]
+        settings = {name.removeprefix("family__"): params.pop(name) for name in nested}
+        super().set_params(**params)
+        if settings:
+            self.family = replace(self._family(), **settings)
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """Each record's most probable component; -1 for a record that says nothing."""

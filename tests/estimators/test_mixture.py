@@ -31,6 +31,13 @@ def test_a_grid_search_over_a_pipeline_finds_two_blobs(blobs):
     assert search.best_params_["mixture__n_components"] == 2
 
 
+def test_a_grid_search_reaches_the_familys_settings():
+    records = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.9], [0.9, 1]], 300)
+    family, grid = Gaussian("spherical"), {"family__covariance": ["diag", "full"]}
+    search = GridSearchCV(Mixture(family=family), grid).fit(records)
+    assert (search.best_estimator_.family, family) == (Gaussian("full"), Gaussian("spherical"))
+
+
 @pytest.mark.parametrize("covariance", ["full", "tied", "diag", "spherical"])
 def test_fits_are_as_good_as_scikit_learns(covariance):
     records = load_iris().data + np.random.default_rng(0).uniform(-0.05, 0.05, (150, 4))
