@@ -114,7 +114,7 @@ def _load_market(file: File) -> Any:
     _check_sparse_shape((rows, columns))
     if entries > (os.path.getsize(file.path) if content is None else len(content)):
         raise EOFError
-    return mmread(source())
+    return mmread(source(), spmatrix=False)
 
 
 def _check_sparse_shape(shape: Any) -> None:

@@ -130,3 +130,11 @@ def test_a_rare_cluster_at_a_large_site_is_released():
     records[rng.choice(len(records), 100, replace=False)] += 50
     model = DistributedMixture(2, n_init=2).fit([records])
     np.testing.assert_allclose(model.means_[1], 50, atol=2)
+
+
+@pytest.mark.parametrize("covariance", ["full", "tied", "diag"])
+def test_a_few_other_values_in_a_constant_column_do_not_sway_their_labels(fit, blobs, covariance):
+    records = np.c_[blobs[0], np.zeros(200)]
+    model = fit(records, covariance=covariance)
+    records[:, 2] = np.resize([-3, 0, 16], 200)
+    assert recovers(model, records, blobs[1])

@@ -14,7 +14,7 @@ from dmc_dask.families.blocks import BLOCK_CELLS, Table
 from dmc_dask.families.bounded import BoundedSums
 from dmc_dask.families.gaussian import distances, protection, sampling, screening, starts, sweep
 from dmc_dask.families.gaussian.bounded import BoundedMoments
-from dmc_dask.families.gaussian.floors import column_floors
+from dmc_dask.families.gaussian.floors import alike_where_constant, column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.schema import Schema
@@ -128,6 +128,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         shifts, covariances = protection.estimate(counts, statistics)
         covariances = floored(*self._constrained(components, counts, covariances))
         moved = replace(components, means=components.filled[0] + shifts, covariances=covariances)
+        if self.covariance != "spherical":
+            moved = alike_where_constant(moved)
         return moved.without(np.broadcast_to(components.absent.all(axis=0), shifts.shape))
 
     def _constrained(

@@ -4,10 +4,13 @@ A component that settles on a rounded or often repeated value would have a likel
 bound. The floor spreads such a value over the interval that it plausibly stands for.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from dmc_dask.families.base import Support, fences
 from dmc_dask.families.blocks import BLOCK_CELLS
+from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.hashing import hash_rows
 
 _COMMON = 0.05  # the share of a column from which one value counts as often repeated
@@ -30,8 +33,29 @@ def column_floors(values: np.ndarray, min_support: int = 0) -> tuple[np.ndarray,
     columns = np.sort(distinct.T, axis=1)
     floors = np.array([_floor(column[~np.isnan(column)]) for column in columns])
     # Any floor will do for a column that is constant, or so nearly that the excerpt is.
-    widths = np.where(high > low, high - low, 1e-3 * np.fmax(np.abs(high), 1))
+    widths = np.where(high > low, high - low, _token_width(high))
     return np.where(floors > 0, floors, widths**2 / 12), high == low
+
+
+def alike_where_constant(components: GaussianComponents) -> GaussianComponents:
+    """Components that agree exactly in each column that has one value at all sites.
+
+    Else their noise in it would decide the label of a record with another value.
+    """
+    constant = components.constant > 0.999
+    if not constant.any():
+        return components
+    means, floor = components.means, components.floor
+    centre = means.mean(axis=0)
+    spread = ((means - centre) ** 2 + components.variances).max(axis=0)
+    idle = constant & (spread < 10 * _token_width(centre) ** 2)
+    least = np.diag(floor) if components.correlated else floor
+    covariances = np.where(components.crossed(idle[None]), least, components.covariances)
+    return replace(components, means=np.where(idle, centre, means), covariances=covariances)
+
+
+def _token_width(values: np.ndarray) -> np.ndarray:
+    return 1e-3 * np.fmax(np.abs(values), 1)
 
 
 def _floor(ordered: np.ndarray) -> float:

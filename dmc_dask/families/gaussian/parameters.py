@@ -58,10 +58,10 @@ class GaussianComponents(Components):
         if not absent.any():
             return self
         means = np.where(absent, np.nan, self.means)
-        covariances = np.where(self._crossed(absent), np.nan, self.covariances)
+        covariances = np.where(self.crossed(absent), np.nan, self.covariances)
         return replace(self, means=means, covariances=covariances)
 
-    def _crossed(self, columns: np.ndarray) -> np.ndarray:
+    def crossed(self, columns: np.ndarray) -> np.ndarray:
         return columns[:, :, None] | columns[:, None, :] if self.correlated else columns
 
     @cached_property
@@ -74,7 +74,7 @@ class GaussianComponents(Components):
         variance = np.nansum(self.variances + (self.means - mean) ** 2, axis=0) / count
         variance[variance == 0] = 1
         stand_in = np.diag(variance) if self.correlated else variance
-        covariances = np.where(self._crossed(self.absent), stand_in, self.covariances)
+        covariances = np.where(self.crossed(self.absent), stand_in, self.covariances)
         return np.where(self.absent, mean, self.means), covariances
 
     @cached_property
