@@ -15,6 +15,7 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -55,11 +56,20 @@ def best_time(job, budget=1.0):
     return min(times)
 
 
+@cache
+def command_time(*arguments):
+    """Several of our commands share a baseline."""
+    return best_time(arguments)
+
+
 def measure(ours, peers):
     tracemalloc.start()
     peak = run(ours) or tracemalloc.get_traced_memory()[1]  # this run also compiles
     tracemalloc.stop()
-    theirs, name = min((best_time(job), name) for name, job in peers.items())
+    theirs, name = min(
+        (best_time(job) if callable(job) else command_time(*job), name)
+        for name, job in peers.items()
+    )
     return best_time(ours), theirs, name, peak
 
 

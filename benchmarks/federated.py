@@ -101,7 +101,7 @@ def commands(scale, folder):
         def script(job, files, k=k, name=name, baseline=False):
             peer = pooled.PEERS[name]
             call = [Path(pooled.__file__), job, name, k, folder / "model", out, *files]
-            return {f"(a {peer.strip('()')} fit)" if baseline else peer: call}
+            return {f"(a fit: {peer.strip('()')})" if baseline else peer: call}
 
         fit = command("fit", *files, *options, "-o", run, "--force", "-k")
         if scale <= 1 and name == "gaussian":
@@ -115,7 +115,7 @@ def commands(scale, folder):
         yield f"dmc audit, {name}", ours, script("fit", files[:1], baseline=True)
         releases = sorted((run / "releases").iterdir())
         ours = command("merge", *releases, "-k", k, "-o", folder / "merged", "--force")
-        yield f"dmc merge, {name}", ours, script("fit", files, baseline=True)
+        yield f"dmc merge, {name}", ours, script("both", files, baseline=True)
 
     if find_spec("ccHBGF"):
         file, labelings = folder / "labelings.csv", noisy_labelings(rows(200_000, scale), 15, 7)
