@@ -102,6 +102,19 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return (types.void(array, types.intp, Vec), build) if _is_flat(array) else None
 
 
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start to bring the 64 bytes at an address into the second cache. It need not be valid."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        pointer, flag = cgutils.voidptr_t, ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], pointer), flag(0), flag(2), flag(1)])
+
+    return types.void(types.intp), build
+
+
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         typed = zip(args, signature.args, strict=True)

@@ -6,12 +6,13 @@ LANES), with the records side by side in a vector. `width` is d rounded up to a 
 the spare column keeps the stride off a power of two, which the cache would punish.
 
 A kernel takes `some` components at once, since each call counts references to all its arrays.
+Scoring also fetches the next tile, at the address `ahead`, a little for each component.
 """
 
 import numpy as np
 
 from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, fold, gather, item, join, load, splat, sqrt, store, total
+from dmc_dask.families.simd import LANES, fold, gather, item, join, load, prefetch, splat, sqrt, store, total
 
 TILE = 128
 NEGLIGIBLE = 1e-13  # a share this far below its record's weight cannot move a sum
@@ -39,13 +40,15 @@ def load_lanes(rows: np.ndarray, start: int, d: int, lanes: np.ndarray) -> None:
 
 @kernel
 def score_correlated(
-    lanes: np.ndarray, d: int, model: Packed, some: range, out: np.ndarray
+    lanes: np.ndarray, d: int, model: Packed, some: range, ahead: int, out: np.ndarray
 ) -> None:
     """out = peak - |W (x - mean)|^2, for lower-triangular W packed four rows at a time."""
     means, whiteners, peaks = model
     for k in some:
         mean = k * means.shape[1]
         for v in range(TILE // LANES):
+            for line in range(v * d + k, (v + 1) * d, len(peaks)):
+                prefetch(ahead + 64 * line)
             score, w = splat(item(peaks, k)), k * whiteners.shape[1]
             for top in range(0, d, 4):
                 z0 = z1 = z2 = z3 = splat(0.0)
@@ -86,13 +89,15 @@ def pack_whiteners(inverses: np.ndarray) -> np.ndarray:
 
 @kernel
 def score_independent(
-    lanes: np.ndarray, d: int, model: Packed, some: range, out: np.ndarray
+    lanes: np.ndarray, d: int, model: Packed, some: range, ahead: int, out: np.ndarray
 ) -> None:
     """out = peak - sum(whitener * (x - mean)^2)"""
     means, whiteners, peaks = model
     stride, width = lanes.shape[1] * LANES, means.shape[1]
     for v in range(0, TILE // LANES, 4):
         for k in some:
+            for line in range(v * d + k, (v + 4) * d, len(peaks)):
+                prefetch(ahead + 64 * line)
             s0 = s1 = s2 = s3 = splat(item(peaks, k))
             for j in range(d):
                 x, middle = v * stride + j * LANES, item(means, k * width + j)

@@ -108,6 +108,7 @@ def _sweep(
             kernels.load_rows(values, start, n, copied)
             rows, top = copied, 0
         kernels.load_lanes(rows, top, d, lanes)
+        ahead = np.int64(values.ctypes.data) + 8 * (start + TILE) * d
         if missing is not None:
             n_cells, n_entries = gaps.find_gaps(rows, n, correlated and d > 1, found)
             cells = found[:n_cells]
@@ -117,9 +118,9 @@ def _sweep(
             if missing is not None:
                 gaps.fill_tile(cells, fills, c, lanes, rows)
             if correlated:
-                kernels.score_correlated(lanes, d, model, range(c, c + step), shares)
+                kernels.score_correlated(lanes, d, model, range(c, c + step), ahead, shares)
             else:
-                kernels.score_independent(lanes, d, model, range(c, c + step), shares)
+                kernels.score_independent(lanes, d, model, range(c, c + step), ahead, shares)
             if missing is not None:
                 for i in range(n):
                     shares[c, i] += extra[i, c]
