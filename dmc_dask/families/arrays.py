@@ -7,7 +7,7 @@ across sites, and checking an untrusted file are then written once, here.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields
 from itertools import compress
 from typing import Any, Self
 
@@ -46,7 +46,7 @@ class Arrays:
         return dict(self.items())  # without what the kernels have cached on it
 
     def _map(self, change: Callable[[Field, np.ndarray], np.ndarray]) -> Self:
-        return replace(self, **{f.name: change(f, getattr(self, f.name)) for f in fields(self)})
+        return type(self)(**{f.name: change(f, getattr(self, f.name)) for f in fields(self)})
 
     def check_shapes(self, n_components: int, schema: Schema) -> None:
         sizes = {"component": n_components, "column": len(schema.numeric)}

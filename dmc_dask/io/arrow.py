@@ -85,6 +85,8 @@ def _column(column: pa.Array, numeric: bool) -> Any:
 
 
 def _numbers(column: pa.Array) -> np.ndarray:
+    if pa.types.is_float16(column.type):  # older versions of Arrow lose its gaps
+        column = column.cast(pa.float32())
     if column.null_count:
         return pa.record_batch([column], [""]).to_tensor(null_to_nan=True).to_numpy()[:, 0]
     return np.from_dlpack(column)

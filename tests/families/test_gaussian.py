@@ -7,6 +7,7 @@ from sklearn.mixture import GaussianMixture
 
 from dmc_dask import Gaussian, Mixture
 from dmc_dask.families.blocks import Table
+from dmc_dask.families.gaussian.kernels import TILE
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.schema import Schema
 from dmc_dask.mixture.em import expect, m_step
@@ -75,7 +76,7 @@ def test_statistics_agree_with_a_centred_reference(covariance, missing, k, d, ap
     np.testing.assert_allclose(totals.statistics.observed, shares @ ~np.isnan(records), **close)
 
 
-@pytest.mark.parametrize("n", [1, 127, 128, 129, 135, 136, 256, 263, 128_000])
+@pytest.mark.parametrize("n", [1, *(TILE + more for more in (-1, 0, 1, 7, 8, TILE)), 1000 * TILE])
 @pytest.mark.parametrize("d", [1, 3, 8, 12])
 @pytest.mark.parametrize("gap", [False, True])
 def test_no_cell_beyond_the_records_counts(n, d, gap):

@@ -12,9 +12,21 @@ Scoring also fetches the next tile, at the address `ahead`, a little for each co
 import numpy as np
 
 from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, fold, gather, item, join, load, prefetch, splat, sqrt, store, total
+from dmc_dask.families.simd import (
+    LANES,
+    fold,
+    gather,
+    item,
+    join,
+    load,
+    prefetch,
+    splat,
+    sqrt,
+    store,
+    total,
+)
 
-TILE = 128
+TILE = 96
 NEGLIGIBLE = 1e-13  # a share this far below its record's weight cannot move a sum
 
 Packed = tuple[np.ndarray, np.ndarray, np.ndarray]  # as `GaussianComponents.packed`
@@ -131,7 +143,7 @@ def tally_correlated(
     It reads whole vectors, so up to LANES - 1 cells past the tile's last row.
     """
     (_, first, second), (active, roots, scaled) = sums, scratch
-    width, stride = means.shape[1], rows.shape[1]
+    width, stride, n_listed = means.shape[1], rows.shape[1], 0
     for k in some:
         n = 0
         for i in range(TILE):
@@ -139,32 +151,33 @@ def tally_correlated(
         if n == 0:
             continue
         if n > TILE * 7 // 8:  # picking out the few would cost more than it saves
-            n = TILE
-            for i in range(TILE):
+            for i in range(TILE if n_listed < TILE else 0):
                 active[i] = (start + i) * stride
-            for i in range(0, n, LANES):
-                store(roots, i, sqrt(load(shares, k * TILE + i)))
+            for i in range(0, TILE, LANES):
+                store(roots, i, load(shares, k * TILE + i))
+            n = TILE
         else:
             n = 0
             for i in range(TILE):
                 share = item(shares, k * TILE + i)
                 active[np.uint64(n)], roots[np.uint64(n)] = (start + i) * stride, share
                 n += share > least[i]
-            active[n], roots[n] = active[0], 0.0  # so that the records can be taken in pairs
-            for i in range(0, n, LANES):
-                store(roots, i, sqrt(load(roots, i)))
+            for i in range(n, n + LANES):  # so that the records can be taken in whole vectors
+                active[i], roots[i] = active[0], 0.0
+        n_listed = n
 
-        for left in range(0, width, LANES):
-            at = k * width + left
-            middle, even, odd = load(means, at), load(first, at), splat(0.0)
-            for i in range(0, n, 2):
-                c = (load(rows, active[np.uint64(i)] + left) - middle) * item(roots, i)
-                store(scaled, left * TILE + i * LANES, c)
-                even += c * item(roots, i)
-                c = (load(rows, active[np.uint64(i + 1)] + left) - middle) * item(roots, i + 1)
-                store(scaled, left * TILE + (i + 1) * LANES, c)
-                odd += c * item(roots, i + 1)
-            store(first, at, even + odd)
+        store(roots, 0, sqrt(load(roots, 0)))
+        for group in range(0, n, LANES):
+            # The next roots are taken early, since they are slow but need little of the processor.
+            store(roots, group + LANES, sqrt(load(roots, group + LANES)))
+            for left in range(0, width, LANES):
+                middle, summed = load(means, k * width + left), splat(0.0)
+                for lane in range(LANES):
+                    i = group + lane
+                    c = (load(rows, active[np.uint64(i)] + left) - middle) * item(roots, i)
+                    store(scaled, left * TILE + i * LANES, c)
+                    summed += c * item(roots, i)
+                store(first, k * width + left, load(first, k * width + left) + summed)
 
         for left in range(0, width, LANES):
             for top in range(left, d, 4):

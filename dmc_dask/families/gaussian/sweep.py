@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def _run(
     width, n_lanes = model[0].shape[1], k + -k % LANES
     n_products = width * width if correlated and mode != _SCORE else width
     values = plain(block.values)
-    weights = plain(block.record_weights())
+    weights = _NO_WEIGHTS if block.weights is None else plain(block.weights)
 
     def attempt(missing: Arrays | None) -> tuple[float, Arrays, Arrays | None]:
         sums = (np.zeros(k), np.zeros((k, width)), np.zeros((k, n_products)))
@@ -64,12 +65,17 @@ def _run(
     return attempt((*components.by_lane, spreads, np.zeros((d, n_lanes))))
 
 
+@lru_cache(maxsize=8)
+def _lower_triangle(d: int) -> np.ndarray:
+    return np.tri(d, dtype=bool)
+
+
 def _moments(components: GaussianComponents, sums: Arrays, missing: Arrays | None) -> Moments:
     (counts, first, second), (k, d) = sums, components.means.shape
     observed = np.repeat(counts[:, None], d, axis=1)
     if components.correlated:
         second = second.reshape(k, first.shape[1], first.shape[1])[:, :d, :d]
-        second = np.where(np.tri(d, dtype=bool), second, second.mT)
+        second = np.where(_lower_triangle(d), second, second.mT)
     else:
         second = second[:, :d]
     if missing is not None:
@@ -98,7 +104,7 @@ def _sweep(
     lanes, copied = np.zeros((TILE // LANES, width + 1, LANES)), np.zeros((TILE, width))
     shares = np.zeros((k, TILE))
     own, least, per_record = np.zeros(TILE), np.zeros(TILE), np.zeros(TILE)
-    scratch = (np.zeros(TILE + 1, np.int64), np.zeros(TILE + LANES), np.zeros(TILE * width))
+    scratch = (np.zeros(TILE + LANES, np.int64), np.zeros(TILE + LANES), np.zeros(TILE * width))
     step, log_likelihood = k, 0.0
     if missing is not None:  # each component fills the gaps in its own way
         step, found = 1, np.empty((TILE * d + 1, 5), np.int64)
@@ -137,7 +143,10 @@ def _sweep(
             continue
 
         for i in range(TILE):
-            own[i] = item(weights, start + i) if i < n else 0.0
+            own[i] = i < n
+        for i in range(n if len(weights) else 0):
+            own[i] = item(weights, start + i)
+        for i in range(TILE):
             least[i] = NEGLIGIBLE * own[i]
         if mode == _BOTH:
             normalise(shares, log_weights, per_record)
