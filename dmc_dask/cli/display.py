@@ -80,7 +80,7 @@ def announce_compilation() -> Iterator[None]:
     """Start Numba, and say why the first run after installing is slow."""
     from numba.core.event import Listener, install_listener
 
-    from dmc_dask.families.jit import start_without_blas
+    from dmc_dask.families.jit import start_lean
 
     class Announcer(Listener):
         announced = False
@@ -94,7 +94,7 @@ def announce_compilation() -> Iterator[None]:
             pass
 
     with install_listener("numba:compile", Announcer()):
-        start_without_blas()
+        start_lean()
         yield
 
 

@@ -31,19 +31,18 @@ def plain(array: np.ndarray, dtype: type = np.float64) -> np.ndarray:
     return np.array(array, dtype, order="C")
 
 
-def start_without_blas() -> None:
-    """Spare a command a tenth of a second. Call it before other threads may import SciPy.
+def start_lean() -> None:
+    """Spare a command a sixth of a second. Call it before other threads may import anything.
 
-    Numba's first call imports SciPy's linear algebra only to see whether it is there, and no
-    kernel uses it.
+    Numba's first call imports two libraries only to see whether they are there; we need neither.
     """
-    probed = "scipy.linalg.cython_blas"
-    if probed not in sys.modules:
-        sys.modules[probed] = None  # type: ignore[assignment]
-        try:
-            _nothing()
-        finally:
-            del sys.modules[probed]
+    hidden = [name for name in ("scipy.linalg.cython_blas", "cffi") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        _nothing()
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 @kernel

@@ -17,9 +17,13 @@ def draw(
     if not components.correlated:
         _scale(values, labels, means, np.ascontiguousarray(components.roots))
     elif d > 64:
+        from scipy.linalg.blas import dtrmm
+
         for j in np.unique(labels):
-            rows = np.flatnonzero(labels == j)
-            values[rows] = values[rows] @ components.roots[j].T + means[j]
+            members = np.flatnonzero(labels == j)
+            for rows in np.array_split(members, len(members) // 1000 + 1):  # to stay in the cache
+                product = dtrmm(1, components.roots[j].T, values[rows].T, trans_a=1, overwrite_b=1)
+                values[rows] = product.T + means[j]
     else:
         # Each component's mean and then the columns of its root, padded to whole vectors.
         packed = np.zeros((k, d + 1, d + -d % LANES))
