@@ -24,6 +24,7 @@ from dmc_dask.errors import DataError, DmcError, SiteError
 from dmc_dask.io.files import find_files
 from dmc_dask.io.ledger import Ledger
 from dmc_dask.io.reading import Reading
+from dmc_dask.mixture.source import serial_blas
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import check_site_name
 
@@ -123,7 +124,8 @@ def run_at_site(
     """Call task(holding, *args), and let only a safe message out if it fails."""
     holding = _held(name, reading) if data is None else _given(name, data, reading)
     try:
-        return task(replace(holding, threads=threads), *args)
+        with serial_blas():  # its idle threads spin, and would take the other workers' cores
+            return task(replace(holding, threads=threads), *args)
     except DmcError as error:
         kind, message = type(error), str(error)
         if isinstance(error, DataError) and holding.floor and holding.floor.epsilon:
