@@ -106,7 +106,7 @@ def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:
         heaviest = bundles.source.components[(shares * bundles.weights).argmax(axis=1)]
         model = replace(model, components=heaviest.sharing(base.components))
     model = m_step(model, bundles.totals(model, shares))
-    return run_em(model, bundles.e_step, max_iter=6, tol=1e-3)
+    return run_em(model, bundles.e_step, max_iter=10, tol=1e-3)
 
 
 def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
