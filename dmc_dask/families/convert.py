@@ -36,15 +36,17 @@ def as_table(data: Any, family: Family, schema: Schema | None = None) -> Table:
         names = list(data.columns)
         check_names(names)
         every, names = names, model_columns(names, named, schema)
-        floats = all(
-            isinstance(t, np.dtype) and t.kind == "f" for t in getattr(data, "dtypes", "?")
-        )
-        whole = floats and names == every  # one copy, not one for each column
+        whole = names == every and _one_float_type(data)  # one copy, not one for each column
         columns: Any = data.to_numpy().T if whole else [data[name] for name in names]
     else:
         columns = as_matrix(data).T
         names = list(Schema.positional(len(columns)).columns)
     return Conversion.of(names, named, family, schema).table(columns)
+
+
+def _one_float_type(frame: Any) -> bool:
+    """Among other types float32 would widen, and its levels be spelled differently."""
+    return set(map(str, getattr(frame, "dtypes", ()))) in ({"float32"}, {"float64"})
 
 
 def has_names(data: Any) -> bool:

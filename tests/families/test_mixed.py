@@ -200,3 +200,8 @@ def test_heart_disease_by_hospital(data):
     for fitted in (Mixture(2, family).fit(frame), DistributedMixture(2, family).fit(sites)):
         agreement = (fitted.predict(frame) == ill).mean()
         assert max(agreement, 1 - agreement) >= 0.78
+
+
+def test_float32_levels_keep_their_spelling_beside_float64_columns():
+    frame = pd.DataFrame({"size": np.arange(4.0), "dose": np.float32([0.1, 0.2, 0.1, 0.2])})
+    assert Mixture(1, Mixed(["dose"])).fit(frame).model_.schema.levels == {"dose": ("0.1", "0.2")}
