@@ -16,6 +16,7 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 from pooled import fit as fit_pooled
+from pooled import stacked
 from sklearn.metrics import normalized_mutual_info_score as nmi
 from timing import data_folder, seconds, seconds_per_iteration
 
@@ -52,10 +53,6 @@ def draw(truth, lengths, rng):
     truth = replace(truth, components=replace(truth.components, lengths=long_enough))
     sequences = truth.draw(len(lengths), rng)[0].to_data()
     return [own[np.arange(n) % len(own)] for own, n in zip(sequences, lengths, strict=True)]
-
-
-def stacked(sequences):
-    return np.concatenate([s.reshape(len(s), -1) for s in sequences]), list(map(len, sequences))
 
 
 def ours(family, sequences, k=1):

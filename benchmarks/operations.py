@@ -18,7 +18,8 @@ import scipy.sparse
 import zarr
 from consensus import peer as cchbgf
 from gaussian import overlapping
-from hmm import draw, random_truth, stacked
+from hmm import draw, random_truth
+from pooled import stacked
 from scipy.stats import vonmises_fisher
 from sklearn.mixture import GaussianMixture
 from sklearn.preprocessing import normalize

@@ -34,13 +34,17 @@ def read(family, files):
     return frame
 
 
+def stacked(sequences):
+    return np.concatenate([s.reshape(len(s), -1) for s in sequences]), list(map(len, sequences))
+
+
 def arguments(family, records):
     if family == "vmf":
         from sklearn.preprocessing import normalize
 
         return (normalize(records),)
     if family.endswith("hmm"):
-        return np.concatenate([s.reshape(len(s), -1) for s in records]), list(map(len, records))
+        return stacked(records)
     return (pd.get_dummies(records, dtype=float) if family == "mixed" else records,)
 
 

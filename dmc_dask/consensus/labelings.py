@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
+from dmc_dask.families.jit import plain
 
 MAX_CLUSTERS = 10_000  # in one labeling
 _FEW = 20  # a list with more columns than this, and than rows, is taken to be transposed
@@ -106,7 +107,7 @@ def _small_integers(block: np.ndarray) -> Coded | None:
     low, high = block.min(), block.max()
     if low < -1 or high >= min(MAX_CLUSTERS, max(256, len(block) // 8)):
         return None
-    codes = np.require(block, np.int32, ["C", "W"])
+    codes = plain(block, np.int32)
     if block.dtype.kind == "f" and not np.array_equal(codes, block):
         return None
     return Coded(codes, [range(int(high) + 1)] * block.shape[1])

@@ -86,7 +86,7 @@ def _restarts(runner: Runner, shared: Future, k: int, n_init: int, progress: Pro
     """Up to n_init of them: the first few are enough if they find the same clusters."""
     restarts: list[Fit] = []
     with progress.stage("Searching for the best start") as step:
-        for wave in range(min(n_init, _FIRST_WAVE)), range(_FIRST_WAVE, n_init):
+        for wave in filter(None, (range(n_init)[:_FIRST_WAVE], range(n_init)[_FIRST_WAVE:])):
             if restarts and runner.submit("compare-starts", Refit.agree, shared, restarts).result():
                 break
             pending = runner.spread("restart", Refit.restart, [(shared, k, i) for i in wave])
