@@ -24,8 +24,8 @@ from dmc_dask import CategoricalHMM, DistributedMixture, GaussianHMM, Mixture
 from dmc_dask.families.hmm import to_hmmlearn
 from dmc_dask.families.hmm.lengths import N_BINS, bins
 from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains
-from dmc_dask.families.schema import Schema
 from dmc_dask.mixture.model import Model
+from dmc_dask.records.schema import Schema
 from dmc_dask.simulation.splits import dirichlet, even
 
 

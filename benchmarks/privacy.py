@@ -24,9 +24,9 @@ from dmc_dask import (
 )
 from dmc_dask.dataflow.site_tasks import release_task
 from dmc_dask.dataflow.sites import Holding
-from dmc_dask.families.convert import as_block
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, fit_and_release
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.source import Source
 
 
 def table(name):

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from dmc_dask import DistributedMixture
-from dmc_dask.dataflow.progress import Progress
+from dmc_dask.coordinator.progress import Progress
 from dmc_dask.dataflow.runner import open_runner
 from tests.clusters import Cluster, Processes
 
@@ -87,8 +87,8 @@ def command(folder, n):
 
 
 def refit(folder, n_virtual):
-    from dmc_dask.dataflow.flow import Flow
-    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.coordinator.flow import Flow
+    from dmc_dask.coordinator.settings import Settings
 
     releases = DistributedMixture(K).fit(write_files(folder, 20)).releases_
     family, times, models = releases[0].model.family, [], []

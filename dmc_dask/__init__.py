@@ -17,7 +17,7 @@ _HOMES = {
     "Mixed": "families.mixed",
     "Mixture": "estimators.mixture",
     "Privacy": "privacy.policy",
-    "Reading": "io.reading",
+    "Reading": "records.reading",
     "Site": "dataflow.sites",
     "VonMisesFisher": "families.vmf",
     "audit": "estimators.auditing",

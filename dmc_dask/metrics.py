@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from dmc_dask.consensus.measures import anmi, nmi
-from dmc_dask.dataflow.settings import check_count
+from dmc_dask.coordinator.settings import check_count
 from dmc_dask.errors import DmcError
 from dmc_dask.mixture.divergences import Estimate, Pair
 from dmc_dask.mixture.model import Model

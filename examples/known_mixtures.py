@@ -9,9 +9,9 @@ from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, VonMisesFisher
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.hmm.lengths import N_BINS, bins
 from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains
-from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf.parameters import VmfComponents
 from dmc_dask.mixture.model import Model
+from dmc_dask.records.schema import Schema
 
 K, STATES, STEPS = 5, 5, 30
 

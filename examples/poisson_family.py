@@ -9,9 +9,9 @@ from sklearn.metrics import adjusted_rand_score
 from dmc_dask import DistributedMixture
 from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
+from dmc_dask.records.blocks import Table
 
 LEAST_RATE = 1e-3
 

@@ -27,7 +27,7 @@ def demo(
 
     from dmc_dask import Gaussian, Mixture
     from dmc_dask.cli.fit import fit_and_label
-    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.sites import as_sites
 
     say(

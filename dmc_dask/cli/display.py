@@ -77,10 +77,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
 
 @contextmanager
 def announce_compilation() -> Iterator[None]:
-    """Start Numba, and say why the first run after installing is slow."""
+    """Say why the first run after installing is slow."""
     from numba.core.event import Listener, install_listener
-
-    from dmc_dask.families.jit import start_lean
 
     class Announcer(Listener):
         announced = False
@@ -94,7 +92,6 @@ def announce_compilation() -> Iterator[None]:
             pass
 
     with install_listener("numba:compile", Announcer()):
-        start_lean()
         yield
 
 

@@ -18,7 +18,7 @@ from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
 
 if TYPE_CHECKING:
-    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.sites import Site
     from dmc_dask.io.runs import Run
 
@@ -51,7 +51,7 @@ def fit(
 
     For example: dmc fit north.csv south.csv -k 5 --id patient --ignore diagnosis -o run
     """
-    from dmc_dask.dataflow.settings import Settings
+    from dmc_dask.coordinator.settings import Settings
 
     sites = chosen_sites(files, site, access.scheduler)
     opt.refuse_input_as_output(output, *(files or ()))
@@ -78,10 +78,10 @@ def merge(
     force: opt.Force = False,
 ) -> None:
     """Combine the sites' releases into one model: the coordinator's half."""
-    from dmc_dask.dataflow.flow import Flow
-    from dmc_dask.dataflow.progress import Progress
+    from dmc_dask.coordinator.flow import Flow
+    from dmc_dask.coordinator.progress import Progress
+    from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.runner import open_runner
-    from dmc_dask.dataflow.settings import Settings
     from dmc_dask.dataflow.sites import Site
     from dmc_dask.io.formats import read_release
     from dmc_dask.privacy.matching import matched_models
@@ -117,8 +117,8 @@ def chosen_sites(
 def fit_and_label(
     sites: "list[Site]", settings: "Settings", output: str, force: bool, access: Any = None
 ) -> "Run":
-    from dmc_dask.dataflow.flow import Flow
-    from dmc_dask.dataflow.progress import Progress
+    from dmc_dask.coordinator.flow import Flow
+    from dmc_dask.coordinator.progress import Progress
     from dmc_dask.dataflow.resume import Journal
     from dmc_dask.dataflow.runner import open_runner
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dmc_dask.cli.options import option_group
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "id": (str, "COL", "A column that names each record; kept beside the labels."),

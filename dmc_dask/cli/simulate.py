@@ -117,7 +117,7 @@ def simulate(
 
 def _columns(file: str | None, names: dict[str, str | None]) -> dict[str, Any]:
     """The columns' names, or their values if they are in a file of their own."""
-    from dmc_dask.io.reading import Reading
+    from dmc_dask.records.reading import Reading
     from dmc_dask.simulation.datasets import read_column
 
     if file is None:

@@ -41,14 +41,14 @@ def release(
     reading: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
+    from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.owner import release_first
-    from dmc_dask.dataflow.settings import Settings
     from dmc_dask.dataflow.sites import Holding, Site, site_name
     from dmc_dask.io.atomic import check_target, write_text
     from dmc_dask.io.formats import release_json
     from dmc_dask.io.ledger import Ledger
     from dmc_dask.io.records import read_records
-    from dmc_dask.mixture.source import allowed_threads
+    from dmc_dask.kernels.threads import allowed_threads
 
     name = Site(site or site_name(file)).name
     settings = Settings(
@@ -94,13 +94,13 @@ def label(
     reading: Any,
 ) -> None:
     """Label a file's records with a model."""
-    from dmc_dask.dataflow.notes import Outline, labelling_notes
+    from dmc_dask.coordinator.notes import Outline, labelling_notes
     from dmc_dask.dataflow.site_tasks import labelled
     from dmc_dask.io.formats import read_model, run_reading
     from dmc_dask.io.labels import write_labels
     from dmc_dask.io.records import read_records
     from dmc_dask.io.suspects import respelled
-    from dmc_dask.mixture.source import allowed_threads
+    from dmc_dask.kernels.threads import allowed_threads
 
     fitted = read_model(model)
     reading = _like_the_fit(reading, run_reading(model), file)
@@ -136,8 +136,8 @@ def label(
 
 def _like_the_fit(reading: Any, fits: Any, file: str) -> Any:
     """Add those of the fit's options without which the file would be misread, and say so."""
-    from dmc_dask.families.schema import column_key
     from dmc_dask.io.records import has_column
+    from dmc_dask.records.schema import column_key
 
     taken = {"missing": fits.missing} if fits.missing and not reading.missing else {}
     ignored = set(map(column_key, reading.ignore))
@@ -203,7 +203,7 @@ def worker(
     from dmc_dask.dataflow.worker import serve
     from dmc_dask.io.atomic import absolute, is_url
     from dmc_dask.io.ledger import Ledger
-    from dmc_dask.mixture.source import allowed_threads
+    from dmc_dask.kernels.threads import allowed_threads
 
     gc.set_threshold(700)  # Python's own: a worker lives long, and must not keep records as garbage
     name = Site(site).name

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from dmc_dask.consensus.problem import Inputs
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.jit import kernel
 
 _NO_ENTROPY = 1e-12  # rounding; one object apart from a billion already gives 2e-8
 

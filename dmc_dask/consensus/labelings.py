@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.jit import plain
+from dmc_dask.kernels.jit import plain
 
 MAX_CLUSTERS = 10_000  # in one labeling
 _FEW = 20  # a list with more columns than this, and than rows, is taken to be transposed

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from dmc_dask.consensus.information import ratio, xlogx
 from dmc_dask.consensus.problem import Problem, compact
 from dmc_dask.consensus.votes import completed
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.jit import kernel
 
 MAX_NODES = 3000  # of a graph held as a matrix, which then takes 36 MB
 _THETA = 0.4  # as published

@@ -15,7 +15,7 @@ from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.spectral import hbgf
 from dmc_dask.consensus.votes import revote
 from dmc_dask.errors import DmcError
-from dmc_dask.mixture.starts import stream
+from dmc_dask.kernels.seeds import generator
 
 MAX_TABLE = 50_000_000  # input clusters times clusters
 _CUTS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla}
@@ -67,7 +67,7 @@ def _run(problem: Problem, method: str, k: int, seed: int) -> np.ndarray:
     if method == "lwea":
         return Tree.grow(problem).cut(k)
     if method == "hbgf":
-        return hbgf(problem, k, stream(seed, method))
+        return hbgf(problem, k, generator(seed, method))
     return _CUTS[method](problem, k)
 
 
@@ -94,7 +94,7 @@ def _search(problem: Problem, k: int, seed: int) -> dict[str, np.ndarray]:
 
 def _greedy(tree: Tree, k: int, rival: np.ndarray, seed: int) -> np.ndarray:
     """A search for the highest ANMI: coarsen a fine linkage, then random splits of the best."""
-    problem, rng = tree.problem, stream(seed, "greedy")
+    problem, rng = tree.problem, generator(seed, "greedy")
     best = coarsen(problem, tree.cut(k + min(3 * k, _MAX_SPARE)), k)
     top, rivals = _score(problem, best).anmi, _score(problem, rival).anmi
     other = rivals

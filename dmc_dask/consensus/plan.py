@@ -15,8 +15,8 @@ from dmc_dask.consensus.problem import add_counts, compact, first_members, ranks
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Catalogue, Survey, pose
 from dmc_dask.consensus.votes import Votes
-from dmc_dask.families.jit import kernel
-from dmc_dask.mixture.source import serial_blas
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.threads import serial_blas
 
 SUMMARY_VERSION = 1
 

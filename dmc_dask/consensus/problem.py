@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.jit import kernel
 
 NEVER = 1 << 62  # a position beyond every object
 

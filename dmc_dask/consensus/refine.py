@@ -6,7 +6,7 @@ import numpy as np
 
 from dmc_dask.consensus.information import Information, ratio, xlogx
 from dmc_dask.consensus.problem import Problem, compact
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.jit import kernel
 
 _SWEEPS = 30
 _ENOUGH = 1e-4  # a sweep that gains less ANMI is the last

@@ -8,8 +8,8 @@ from scipy.sparse import csr_array
 
 from dmc_dask.consensus.information import ratio
 from dmc_dask.consensus.problem import Problem, compact
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, load, splat, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, load, splat, store
 
 _DENSE_CLUSTERS = 300  # up to here, the clusters x clusters matrix is decomposed exactly
 _STRIP = 2 * LANES  # vectors that the kernel multiplies at a time

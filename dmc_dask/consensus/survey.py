@@ -14,9 +14,9 @@ import numpy as np
 from dmc_dask.consensus.labelings import Cluster, Coded, check_width
 from dmc_dask.consensus.problem import NEVER, Inputs, Problem, ranks
 from dmc_dask.errors import DataError
-from dmc_dask.families.hashing import scramble
-from dmc_dask.families.jit import kernel
-from dmc_dask.mixture.starts import stream
+from dmc_dask.kernels.hashing import scramble
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.seeds import generator
 
 
 def draw_sample(n_objects: int, k: int, seed: int) -> np.ndarray:
@@ -24,7 +24,7 @@ def draw_sample(n_objects: int, k: int, seed: int) -> np.ndarray:
     size = max(20_000, 50 * k)
     if n_objects <= size:
         return np.arange(n_objects)
-    return np.sort(stream(seed, "sample").choice(n_objects, size, replace=False))
+    return np.sort(generator(seed, "sample").choice(n_objects, size, replace=False))
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +135,7 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
         np.append(0, np.cumsum(widths[columns])), weights[columns] / weights[columns].mean()
     )
     rows = _renumber(survey.rows, columns, np.zeros(len(weights), np.int64), numbers)
-    salts = stream(seed, "salts").integers(1 << 64, size=inputs.n_clusters, dtype=np.uint64)
+    salts = generator(seed, "salts").integers(1 << 64, size=inputs.n_clusters, dtype=np.uint64)
     keys = _keys(rows, salts)
     labelled = np.flatnonzero(keys)
     keys, members, counts = np.unique(keys[labelled], return_inverse=True, return_counts=True)

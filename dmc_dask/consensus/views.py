@@ -10,13 +10,13 @@ import numpy as np
 from dmc_dask.consensus.information import ratio
 from dmc_dask.consensus.labelings import encode
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, Table, concatenate
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.mixture.fitting import CACHED_CELLS, fit_source
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE, bic
-from dmc_dask.mixture.source import Source
 from dmc_dask.mixture.starts import sample_size
+from dmc_dask.records.blocks import Block, Table, concatenate
+from dmc_dask.records.source import Source
 
 _FITS = 4  # per view: their local optima differ, and the consensus evens them out
 _TIED_AXES, _FULL_AXES = 20, 10

@@ -8,8 +8,8 @@ import numpy as np
 
 from dmc_dask.consensus.information import ratio
 from dmc_dask.consensus.problem import Problem
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, load, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, load, store
 
 _STRIDE = 2 * LANES  # the kernel adds this many votes at a time
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dmc_dask.dataflow.progress import Progress
+from dmc_dask.coordinator.progress import Progress
+from dmc_dask.coordinator.settings import check_count
 from dmc_dask.dataflow.runner import Runner
-from dmc_dask.dataflow.settings import check_count
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.errors import DmcError, SiteError
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 _NAMED = 10  # sites in one message
 

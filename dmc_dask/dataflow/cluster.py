@@ -17,7 +17,7 @@ from dmc_dask.dataflow.dashboard import PAGE, DashboardOnDemand, install
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.dataflow.worker import LOOPBACK, PromptWorker, worker_options
 from dmc_dask.errors import DmcError
-from dmc_dask.mixture.source import allowed_threads, serial_blas
+from dmc_dask.kernels.threads import allowed_threads, serial_blas
 
 MAX_EMBEDDED_WORKERS = 16
 MANY_SITES = 100  # from here, worker processes repay their start

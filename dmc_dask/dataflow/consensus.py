@@ -14,7 +14,7 @@ from dmc_dask.consensus.labelings import Coded, as_matrix, as_weights, encode
 from dmc_dask.consensus.plan import Verdict, add, count, judge, label, solve
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Survey, draw_sample, join
-from dmc_dask.dataflow.progress import Progress
+from dmc_dask.coordinator.progress import Progress
 from dmc_dask.dataflow.runner import FAN_IN, ClientRunner, Future, Runner, open_runner
 from dmc_dask.io.atomic import Location, refuse_credentials, staged
 from dmc_dask.io.labelings import Joined, store_summary

@@ -20,7 +20,7 @@ from tornado import web
 from tornado.ioloop import IOLoop
 
 if TYPE_CHECKING:
-    from dmc_dask.dataflow.progress import Board
+    from dmc_dask.coordinator.progress import Board
 
 TOPIC = PAGE = "dmc"
 EVENT_VERSION = 1

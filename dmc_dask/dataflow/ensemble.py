@@ -13,22 +13,22 @@ import numpy as np
 from dmc_dask.consensus.labelings import as_weights
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.views import Recipe, cluster_view
+from dmc_dask.coordinator.progress import Listener, Progress
+from dmc_dask.coordinator.settings import check_count, check_family, or_none
 from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.consensus import Outcome, combine
 from dmc_dask.dataflow.owner import check_labels_may_leave, held_records
-from dmc_dask.dataflow.progress import Listener, Progress
 from dmc_dask.dataflow.runner import Runner, open_runner
-from dmc_dask.dataflow.settings import check_count, check_family, or_none
 from dmc_dask.dataflow.sites import Holding, Site
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.labelings import Joined, Labelings, join_labelings, read_labelings
 from dmc_dask.io.labels import check_labels_target
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.fitting import CACHED_CELLS
-from dmc_dask.mixture.starts import stream
+from dmc_dask.records.reading import Reading
 
 
 def make_recipes(
@@ -119,7 +119,7 @@ def view_task(holding: Holding, recipe: Recipe, seed: int) -> Labelings:
     records = held_records(holding, recipe.family or Gaussian())
     source = records.cached(CACHED_CELLS)
     ids = [block.ids for block in source.read() if block.ids is not None]
-    codes = cluster_view(source, recipe, stream(seed, "view", holding.name))
+    codes = cluster_view(source, recipe, generator(seed, "view", holding.name))
     name, width = holding.name, codes.shape[1]
     names = [f"{name}:{i + 1}" for i in range(width)] if width > 1 else [name]
     labelings = Labelings(name, names, codes, np.concatenate(ids) if ids else None, records.absent)

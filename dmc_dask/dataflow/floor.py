@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from dmc_dask.errors import SiteError
-from dmc_dask.io.reading import Reading
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.records.reading import Reading
 
 # These only name columns. Every other option is compared with the cells, so an error, a count or
 # any change at all in the answer would show whether its value occurs.

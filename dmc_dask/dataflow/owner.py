@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from dmc_dask.dataflow.sites import Holding, is_path
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
-from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.atomic import append_line, write_text
 from dmc_dask.io.formats import release_json
 from dmc_dask.io.ledger import Balance, Ledger
@@ -25,11 +24,12 @@ from dmc_dask.io.records import Records, read_records
 from dmc_dask.io.suspects import named_like_key
 from dmc_dask.mixture.fitting import CACHED_CELLS
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.gate import Withheld
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.records.schema import Schema, column_key
+from dmc_dask.records.source import Source
 
 _LOGGING = threading.Lock()
 

@@ -23,9 +23,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from dmc_dask import __version__
+from dmc_dask.coordinator.progress import Progress
 from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.owner import stamp
-from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.site_tasks import Answer
 from dmc_dask.dataflow.sites import Holding, Site
 from dmc_dask.errors import DmcError, SiteError

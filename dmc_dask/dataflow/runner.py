@@ -16,8 +16,8 @@ from dmc_dask.dataflow.access import check_timeout, refuse_plain_text
 from dmc_dask.dataflow.sites import Site, is_path, run_at_site
 from dmc_dask.dataflow.watch import Watch, explained, on_version, site_resource
 from dmc_dask.io.atomic import absolute, refuse_credentials
-from dmc_dask.io.reading import Reading
-from dmc_dask.mixture.source import allowed_threads, serial_blas
+from dmc_dask.kernels.threads import allowed_threads, serial_blas
+from dmc_dask.records.reading import Reading
 
 FAN_IN = 8
 Future = Any  # of Dask or of concurrent.futures; both have result()

@@ -15,9 +15,9 @@ from dmc_dask.errors import TooFewRecords
 from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.labels import Labelled, write_labels
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request
 from dmc_dask.privacy.release import Release, check_site_name
+from dmc_dask.records.source import Source
 
 _LABELLING = threading.Lock()  # so that a killed client's task cannot overtake its successor's
 

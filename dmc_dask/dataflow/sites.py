@@ -23,10 +23,10 @@ from dmc_dask.dataflow.floor import agreed_reading
 from dmc_dask.errors import DataError, DmcError, SiteError
 from dmc_dask.io.files import find_files
 from dmc_dask.io.ledger import Ledger
-from dmc_dask.io.reading import Reading
-from dmc_dask.mixture.source import serial_blas
+from dmc_dask.kernels.threads import serial_blas
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import check_site_name
+from dmc_dask.records.reading import Reading
 
 T = TypeVar("T")
 PLUGIN = "dmc-site"

@@ -20,7 +20,7 @@ from dmc_dask.dataflow.sites import PLUGIN, Holding, site_log
 from dmc_dask.dataflow.watch import VERSION_FIELD, site_resource
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import sweep
-from dmc_dask.mixture.source import serial_blas
+from dmc_dask.kernels.threads import serial_blas
 
 LOOPBACK = "127.0.0.1"
 _CAPACITY = 1000  # a resource is also a semaphore, and this one is never meant to block
@@ -66,7 +66,7 @@ def serve(
     listen: by default any port of the interface that leads to the scheduler.
     contact: where others reach it, if that differs.
     """
-    import_module("dmc_dask.dataflow.flow")  # a task's imports would hold up the heartbeat
+    import_module("dmc_dask.coordinator.flow")  # a task's imports would hold up the heartbeat
     with dask.config.set(access.config()), serial_blas():
         scheduler, security = secured(access.scheduler or "", "worker")
         protocol = scheduler.partition("://")[0]

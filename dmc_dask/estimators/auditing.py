@@ -13,11 +13,10 @@ from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.files import find_files
 from dmc_dask.io.formats import read_release, release_json
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import read_records
+from dmc_dask.kernels.seeds import generator
+from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.mixture.fitting import CACHED_CELLS
-from dmc_dask.mixture.source import Source, allowed_threads
-from dmc_dask.mixture.starts import stream
 from dmc_dask.privacy.audit import (
     MAX_TESTED,
     Exposed,
@@ -27,6 +26,8 @@ from dmc_dask.privacy.audit import (
     membership_by_refitting,
 )
 from dmc_dask.privacy.release import Release
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.source import Source
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def audit(
         and had no part in the release. Without them, half of the site is released afresh.
     """
     made = release if isinstance(release, Release) else read_release(release)
-    model, rng = made.model, stream(random_state, "audited")
+    model, rng = made.model, generator(random_state, "audited")
 
     def read(data: Any) -> Source:
         source = read_records(

@@ -11,22 +11,22 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from dmc_dask.dataflow.settings import check_count, check_family
+from dmc_dask.coordinator.settings import check_count, check_family
 from dmc_dask.dataflow.sites import is_path
 from dmc_dask.errors import DataError, DmcError, DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, concatenate
-from dmc_dask.families.convert import as_block
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.formats import model_json
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import read_records
 from dmc_dask.io.suspects import respelled
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic
-from dmc_dask.mixture.starts import stream
+from dmc_dask.records.blocks import Block, concatenate
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.reading import Reading
 
 
 class BaseMixture(Displayed, DensityMixin, BaseEstimator):
@@ -111,7 +111,7 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
             del self.feature_names_in_
         if model.schema.named:
             self.feature_names_in_ = np.array(model.schema.columns, dtype=object)
-        self._sampler = stream(seed, "sample")
+        self._sampler = generator(seed, "sample")
 
     def _fitted(self) -> Model:
         check_is_fitted(self, "model_")

@@ -14,7 +14,7 @@ from dmc_dask.dataflow.consensus import Outcome, run_consensus
 from dmc_dask.errors import DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.io.atomic import Location, write_text
-from dmc_dask.mixture.starts import as_seed
+from dmc_dask.kernels.seeds import as_seed
 
 
 class BaseConsensus(Displayed, ClusterMixin, BaseEstimator):

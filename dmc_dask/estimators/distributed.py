@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
+from dmc_dask.coordinator.flow import Flow, label
+from dmc_dask.coordinator.progress import Progress
+from dmc_dask.coordinator.settings import Settings
 from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.dataflow.flow import Flow, label
-from dmc_dask.dataflow.progress import Progress
 from dmc_dask.dataflow.runner import open_runner
-from dmc_dask.dataflow.settings import Settings
 from dmc_dask.dataflow.sites import as_sites
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location, absolute, write_text
 from dmc_dask.io.labels import check_labels_target
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.runs import Run
-from dmc_dask.mixture.starts import as_seed
+from dmc_dask.kernels.seeds import as_seed
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.records.reading import Reading
 
 
 class DistributedMixture(BaseMixture):

@@ -9,7 +9,7 @@ from dmc_dask.dataflow.ensemble import make_recipes, run_ensemble
 from dmc_dask.dataflow.sites import as_sites
 from dmc_dask.estimators.consensus import BaseConsensus
 from dmc_dask.io.atomic import Location
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 
 class Ensemble(BaseConsensus):

@@ -8,18 +8,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from dmc_dask.dataflow.settings import MAX_CLUSTERS, check_count
+from dmc_dask.coordinator.settings import MAX_CLUSTERS, check_count
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.estimators.base import BaseMixture, checked, warn
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, Table
-from dmc_dask.families.convert import as_block, has_names
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.formats import read_model
 from dmc_dask.io.suspects import check_keys
+from dmc_dask.kernels.seeds import as_seed, generator
+from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.mixture.fitting import fit_source
-from dmc_dask.mixture.source import Source, allowed_threads
-from dmc_dask.mixture.starts import as_seed, stream
+from dmc_dask.records.blocks import Block, Table
+from dmc_dask.records.convert import as_block, has_names
+from dmc_dask.records.source import Source
 
 
 class Mixture(BaseMixture):
@@ -73,7 +74,7 @@ class Mixture(BaseMixture):
         family.check_columns(block.schema)
         if sample_weight is not None:
             block = replace(block, weights=_weights(sample_weight, len(block)))
-        source, rng = Source.of(block, allowed_threads()), stream(seed, "fit")
+        source, rng = Source.of(block, allowed_threads()), generator(seed, "fit")
         options = (self.n_init, self.max_iter, self.tol)
         fit = fit_source(source, family, self.n_components, rng, *options, max_cached_cells=np.inf)
         self._adopt(fit.model[fit.model.size_order()], seed)

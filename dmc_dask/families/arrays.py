@@ -14,8 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.blocks import select
-from dmc_dask.families.schema import Schema, positions
+from dmc_dask.records.blocks import select
+from dmc_dask.records.schema import Schema, positions
 
 
 def axes(*names: str, absent: float = 0.0) -> Any:

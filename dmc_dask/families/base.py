@@ -12,11 +12,11 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Components, Statistics
-from dmc_dask.families.blocks import Block
 from dmc_dask.families.bounded import BoundedSums
 from dmc_dask.families.fences import fences_and_middles
 from dmc_dask.families.posterior import one_hot, posterior
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.schema import Schema
 
 B = TypeVar("B", bound=Block)
 C = TypeVar("C", bound=Components)

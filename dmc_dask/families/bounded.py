@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from dmc_dask.families.arrays import Components
-from dmc_dask.families.blocks import Block
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.schema import Schema
 
 B = TypeVar("B", bound=Block)
 C = TypeVar("C", bound=Components)

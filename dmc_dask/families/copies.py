@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
+from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
 
 _PATTERN = 0.25  # the share of a site from which a repeated record may be a pattern
 _FEW = 10  # a column with no more values than this is a code, not a measurement

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.jit import kernel
 
 
 def fences_and_middles(

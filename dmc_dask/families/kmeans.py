@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel, plain
+from dmc_dask.kernels.jit import kernel, plain
 
 
 def kmeans(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, exp, load, log, maximum, splat, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, exp, load, log, maximum, splat, store
 
 
 @kernel

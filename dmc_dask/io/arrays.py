@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.convert import as_matrix, has_names
-from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid, block_rows, check_width
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.convert import as_matrix, has_names
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import Schema, column_key
 
 MAX_SPARSE_SHAPE = (100_000_000, 5_000_000)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from dmc_dask.families.cells import Factored
+from dmc_dask.records.cells import Factored
 
 
 def parse_csv(

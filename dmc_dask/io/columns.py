@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Sequence
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.cells import as_text
-from dmc_dask.families.schema import column_key
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.cells import as_text
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import column_key
 
 
 class Columns:

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.cells import MISSING_NUMBER, Factored, factorize, to_number
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid, block_rows
 from dmc_dask.io.layout import (
@@ -31,7 +30,8 @@ from dmc_dask.io.layout import (
     find_layout,
     usual_width,
 )
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.cells import MISSING_NUMBER, Factored, factorize, to_number
+from dmc_dask.records.reading import Reading
 
 MAX_LINE = 1 << 24
 HEAD = 1 << 17  # characters, after which a few rows of a wide table will do

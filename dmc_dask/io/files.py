@@ -18,8 +18,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.schema import natural_order
 from dmc_dask.io.atomic import Location, filesystem, is_url
+from dmc_dask.records.schema import natural_order
 
 T = TypeVar("T")
 _PACKED: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}

@@ -17,9 +17,9 @@ from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location, absolute, filesystem, holds, is_url, reaching
 from dmc_dask.io.files import read_up_to
-from dmc_dask.io.reading import Reading
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.records.reading import Reading
 
 VERSION = 1
 MAX_BYTES = 256 << 20
@@ -51,7 +51,7 @@ def _release_fields(release: Release | RoundRelease) -> dict[str, Any]:
 
 def read_model(path: Location) -> Model:
     """From its file, or from the folder of its run."""
-    from dmc_dask.io.validation import as_model
+    from dmc_dask.protocol.validation import as_model
 
     return _read(_model_file(path), "model", as_model)
 
@@ -73,13 +73,13 @@ def _model_file(path: Location) -> str:
 
 
 def read_release(path: Location) -> Release:
-    from dmc_dask.io.validation import as_release
+    from dmc_dask.protocol.validation import as_release
 
     return _read(path, "release", as_release)
 
 
 def read_round(path: Location, family: Family) -> RoundRelease:
-    from dmc_dask.io.validation import as_round
+    from dmc_dask.protocol.validation import as_round
 
     return as_round(_document(path, "round"), family)
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.blocks import BLOCK_CELLS, BLOCK_RECORDS
-from dmc_dask.families.cells import as_text, texts
-from dmc_dask.families.convert import check_names
+from dmc_dask.records.blocks import BLOCK_CELLS, BLOCK_RECORDS
+from dmc_dask.records.cells import as_text, texts
+from dmc_dask.records.convert import check_names
 
 MAX_COLUMNS = 200_000
 _TIDY = re.compile(r"[!-&(-~]*")  # ASCII without spaces or apostrophes, as most ids are

@@ -15,17 +15,17 @@ import numpy as np
 
 from dmc_dask.consensus.labelings import check_width
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.cells import MISSING, as_text, factorize, level_name
 from dmc_dask.io.arrays import open_in_memory
 from dmc_dask.io.atomic import Location, absolute, is_url
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.labels import Labelled, read_labels
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.suspects import check_spellings, check_unnamed, refuse_key
 from dmc_dask.io.tables import open_grid, same_columns
+from dmc_dask.records.cells import MISSING, as_text, factorize, level_name
+from dmc_dask.records.reading import Reading
 
 _OURS = ["label", "confidence"]  # the columns that `write_labels` leaves: one labeling
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")

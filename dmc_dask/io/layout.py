@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.cells import MISSING_NUMBER, as_text
-from dmc_dask.families.schema import column_key
 from dmc_dask.io.grid import Batch, check_width
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.cells import MISSING_NUMBER, as_text
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import column_key
 
 HEAD_ROWS = 200
 MAX_NAME = 500

@@ -8,7 +8,7 @@ from typing import Any
 
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid, block_rows
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 # pandas and Dask store an unnamed index under such a name, and hide it again when reading.
 _HIDDEN = ("__index_level_", "__null_dask")

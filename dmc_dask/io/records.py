@@ -13,19 +13,19 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, Table, concatenate
-from dmc_dask.families.cells import NotNumbers, check_levels, numbers, row_number, texts
-from dmc_dask.families.convert import Conversion, as_block, has_names, model_columns
-from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.arrays import load_matrix, open_in_memory
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Batch, Grid, block_rows
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.sequences import check_counters, gather, spelled_out, split_cells
 from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed, refuse_text
 from dmc_dask.io.tables import MATRICES, open_grid, same_columns
-from dmc_dask.mixture.source import Source
+from dmc_dask.records.blocks import Block, Table, concatenate
+from dmc_dask.records.cells import NotNumbers, check_levels, numbers, row_number, texts
+from dmc_dask.records.convert import Conversion, as_block, has_names, model_columns
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import Schema, column_key
+from dmc_dask.records.source import Source
 
 
 @dataclass(frozen=True)

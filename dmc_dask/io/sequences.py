@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.blocks import Sequences, Table
-from dmc_dask.families.cells import as_text, factorize, to_number
-from dmc_dask.families.convert import Conversion
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.suspects import refuse_key
+from dmc_dask.records.blocks import Sequences, Table
+from dmc_dask.records.cells import as_text, factorize, to_number
+from dmc_dask.records.convert import Conversion
 
 MIN_STRING = 30  # longer than any word that might be one symbol
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.cells import as_text
 from dmc_dask.io.files import File, read_up_to
 from dmc_dask.io.grid import Batch, Grid
 from dmc_dask.io.layout import HEAD_ROWS, Body, Row, check_last_row, find_layout
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.cells import as_text
+from dmc_dask.records.reading import Reading
 
 MAX_BYTES = 1 << 29
 MAX_CELLS = 20_000_000

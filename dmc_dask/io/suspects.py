@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.blocks import Block, Table
-from dmc_dask.families.cells import MISSING, texts
-from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.io.columns import Columns
+from dmc_dask.records.blocks import Block, Table
+from dmc_dask.records.cells import MISSING, texts
+from dmc_dask.records.schema import Schema, column_key
 
 _INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|\.\.\.\d+|")
 _KEY_NAME = re.compile(

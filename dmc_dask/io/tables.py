@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.schema import column_key
 from dmc_dask.io.arrays import load_matrix, open_in_memory, open_npy, open_zarr
 from dmc_dask.io.delimited import open_delimited
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.parquet import open_parquet
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.sheets import open_sheet
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import column_key
 
 MATRICES = (".npz", ".mtx")
 _OPENERS: dict[str, Callable[[File, Reading, int], Grid]] = {

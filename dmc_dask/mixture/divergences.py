@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.blocks import Block
-from dmc_dask.families.schema import union
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.starts import stream
 from dmc_dask.mixture.virtual import VirtualSample
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.schema import union
 
 _MOST_PAIRED = 1000  # components; a closed form over all pairs of more is slower than drawing
 
@@ -72,7 +72,7 @@ class Pair:
         p, q = self.p, self.q
         if p.family.closed_form and p.n_components == q.n_components == 1:
             # One component's log density is linear in the statistics that these records share.
-            records, _ = p.family.representatives(p.components, p.schema, stream(self.seed))
+            records, _ = p.family.representatives(p.components, p.schema, generator(self.seed))
             return Estimate(max(float(np.mean(self._log_ratios(records))), 0.0))
         return Estimate.mean_of(self._from_p[0] - self._from_p[1])
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.arrays import Statistics
-from dmc_dask.families.blocks import Block
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.source import Source
 
 _EMPTY = 1e-10  # a component with less than this share of the records is dropped
 

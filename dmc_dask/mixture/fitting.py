@@ -6,8 +6,8 @@ import numpy as np
 
 from dmc_dask.families.base import Family
 from dmc_dask.mixture.em import Fit, over, run_em
-from dmc_dask.mixture.source import Source
 from dmc_dask.mixture.starts import sample_size, search, start, survey
+from dmc_dask.records.source import Source
 
 CACHED_CELLS = 1 << 24  # a source up to this size is read once and kept
 

@@ -12,19 +12,19 @@ from functools import cached_property
 
 import numpy as np
 
-from dmc_dask.families.blocks import Block
-from dmc_dask.families.draws import in_proportion
 from dmc_dask.families.posterior import one_hot, posterior
+from dmc_dask.kernels.draws import in_proportion
 from dmc_dask.mixture.em import Fit, Totals, m_step, run_em, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import best
+from dmc_dask.records.blocks import Block
 
 _MOVES = 4
 _FOLDS = 11
 
 
 @dataclass(frozen=True, eq=False)
-class Bundles:
+class SigmaPoints:
     """The components of `source`, each as `size` consecutive records that go together."""
 
     source: Model
@@ -32,7 +32,7 @@ class Bundles:
     size: int
 
     @classmethod
-    def of(cls, source: Model, rng: np.random.Generator, n_records: float = 1.0) -> Bundles:
+    def of(cls, source: Model, rng: np.random.Generator, n_records: float = 1.0) -> SigmaPoints:
         """The records' weights sum to n_records, which matters to families with a prior."""
         records, size = source.family.representatives(source.components, source.schema, rng)
         return cls(
@@ -87,7 +87,7 @@ def thinned(mean_model: Model, most: int, rng: np.random.Generator) -> Model:
     return replace(mean_model[chosen], weights=hits / most)
 
 
-def merge(bundles: Bundles, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
+def merge(bundles: SigmaPoints, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
     """One local search for the k components closest to the bundles."""
     groups = _ward(bundles, k) if ward else _seeded(bundles, k, rng)
     fit = _settle(bundles, base, groups)
@@ -96,7 +96,7 @@ def merge(bundles: Bundles, base: Model, k: int, rng: np.random.Generator, ward:
     return fit
 
 
-def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:
+def _settle(bundles: SigmaPoints, base: Model, groups: np.ndarray) -> Fit:
     """EM from a grouping of the bundles."""
     groups = np.unique(groups, return_inverse=True)[1]
     shares = one_hot(groups, groups.max() + 1)
@@ -109,7 +109,7 @@ def _settle(bundles: Bundles, base: Model, groups: np.ndarray) -> Fit:
     return run_em(model, bundles.e_step, max_iter=10, tol=1e-3)
 
 
-def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
+def _seeded(bundles: SigmaPoints, k: int, rng: np.random.Generator) -> np.ndarray:
     """k-means++ over the components, with the divergence as the squared distance."""
     distances = bundles.distances
     seeds, nearest = list[int](), np.ones(len(distances))
@@ -119,7 +119,7 @@ def _seeded(bundles: Bundles, k: int, rng: np.random.Generator) -> np.ndarray:
     return distances[:, seeds].argmin(axis=1)
 
 
-def _ward(bundles: Bundles, k: int) -> np.ndarray:
+def _ward(bundles: SigmaPoints, k: int) -> np.ndarray:
     """Ward's method for weighted points, by the Lance-Williams update."""
     weights, groups = bundles.weights.copy(), np.arange(len(bundles.weights))
     costs = bundles.distances * np.outer(weights, weights) / np.add.outer(weights, weights)
@@ -135,7 +135,7 @@ def _ward(bundles: Bundles, k: int) -> np.ndarray:
     return groups
 
 
-def _relocate(bundles: Bundles, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:
+def _relocate(bundles: SigmaPoints, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:
     """A grouping that gives up a cheap component and splits one that fits badly."""
     scores = bundles.scores(model) + model.log_weights[:, None]
     groups = scores.argmax(axis=0)

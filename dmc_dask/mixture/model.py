@@ -11,12 +11,13 @@ import numpy as np
 
 from dmc_dask.families.arrays import Components
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block
-from dmc_dask.families.convert import as_block
-from dmc_dask.families.draws import categories
 from dmc_dask.families.posterior import posterior, winners
-from dmc_dask.families.schema import Schema, union
-from dmc_dask.mixture.source import Source, allowed_threads
+from dmc_dask.kernels.draws import categories
+from dmc_dask.kernels.threads import allowed_threads
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.schema import Schema, union
+from dmc_dask.records.source import Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,14 +9,15 @@ from functools import cached_property
 import numpy as np
 
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import EStep, Fit, over, run_em
-from dmc_dask.mixture.merge import Bundles, merge, thinned
+from dmc_dask.mixture.merge import SigmaPoints, merge, thinned
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic, stability
-from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import TRIAL_ITERATIONS, best, sample_size, start, stream, trial
+from dmc_dask.mixture.starts import TRIAL_ITERATIONS, best, sample_size, start, trial
 from dmc_dask.mixture.virtual import VirtualSample
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.source import Source
 
 TOLERANCE = 1e-4
 MAX_ITERATIONS = 100
@@ -35,7 +36,7 @@ class Refit:
 
     virtual: VirtualSample
     base: Model
-    bundles: Bundles
+    bundles: SigmaPoints
     pilot: Block
     n_virtual: int
     n_records: int
@@ -51,14 +52,14 @@ class Refit:
         n_records: int,
         merged: bool,
     ) -> Refit:
-        mean_model, rng = virtual.mean_model, stream(virtual.seed, "bundles")
+        mean_model, rng = virtual.mean_model, generator(virtual.seed, "bundles")
         few = virtual.pilot(min(2000, virtual.chunk_size), "survey")
         components = family.inherit(mean_model.components, mean_model.weights, few)
         base = Model(family, mean_model.schema, np.ones(1), components)
         if n_virtual is None:
             n_virtual = family.virtual_size(components[np.zeros(k, np.intp)])
             n_virtual = min(n_virtual, max(20_000, _PER_RECORD * n_records))
-        bundles = Bundles.of(thinned(mean_model, max(_SEARCHED, 4 * k), rng), rng, n_records)
+        bundles = SigmaPoints.of(thinned(mean_model, max(_SEARCHED, 4 * k), rng), rng, n_records)
         pilot = virtual.pilot(min(n_virtual, sample_size(k))) if n_virtual else bundles.records
         return cls(virtual, base, bundles, pilot, n_virtual, n_records, merged)
 
@@ -68,7 +69,7 @@ class Refit:
         It is scored on fresh virtual records: on its own, a component that had collapsed onto a
         few of them would win, and the size of the virtual sample would sway the choice of k.
         """
-        rng = stream(self.virtual.seed, "restart", k, index)
+        rng = generator(self.virtual.seed, "restart", k, index)
         sample = self._excerpt(self.pilot, k)
         # Even with merges at hand, some starts of another kind guard against their blind spots.
         if not self.merged or (index % 4 == 1 and self.n_virtual):
@@ -86,7 +87,7 @@ class Refit:
     def _excerpt(self, records: Block, k: int) -> Block:
         enough = max(2000, 100 * k, 4 * self.n_records)
         records = records[:enough] if self.n_virtual and enough < len(records) else records
-        return self.base.family.excerpt(records, k, stream(self.virtual.seed, "excerpt"))
+        return self.base.family.excerpt(records, k, generator(self.virtual.seed, "excerpt"))
 
     @cached_property
     def _fresh(self) -> Block:
@@ -126,8 +127,8 @@ class Refit:
     def _e_step(self) -> EStep:
         if self.n_virtual:
             return over(Source.of(self.pilot))
-        rng = stream(self.virtual.seed, "bundles")
-        return Bundles.of(self.virtual.mean_model, rng, self.n_records).e_step
+        rng = generator(self.virtual.seed, "bundles")
+        return SigmaPoints.of(self.virtual.mean_model, rng, self.n_records).e_step
 
 
 def finish(model: Model, e_step: EStep, n_virtual: int) -> Fit:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.families.arrays import Statistics
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, m_step, total
-from dmc_dask.mixture.merge import Bundles
+from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.starts import stream
 
 _MEMORY = 0.5  # what a gated round keeps of the last model; it cuts the variance to a third
 
@@ -49,7 +49,7 @@ def continue_em(
     memory = _MEMORY if model.family.closed_form else 0.0
     if not (memory or lacking.any()):
         return m_step(model, totals)
-    own = Bundles.of(model, stream(0, "remembered"))
+    own = SigmaPoints.of(model, generator(0, "remembered"))
     remembered = memory * before + (1 - memory) * lacking
     kept = own.totals(model, np.diag(remembered / model.weights))
     return m_step(model, totals.scaled(1 - memory) + kept)
@@ -64,5 +64,5 @@ def _completed(model: Model, site: Report, totals: Totals) -> Totals:
     if not withheld.any() or site.n_records - totals.counts.sum() < 1e-6 * site.n_records:
         return totals
     local = site.model.conform(model.schema)
-    implied = Bundles.of(local, stream(0, "withheld"), site.n_records).e_step(model)
+    implied = SigmaPoints.of(local, generator(0, "withheld"), site.n_records).e_step(model)
     return totals + Totals(implied.counts * withheld, 0.0, implied.statistics.scaled(withheld))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dmc_dask.families.blocks import Block
 from dmc_dask.mixture.model import Model
+from dmc_dask.records.blocks import Block
 
 MAX_CHOSEN = 50
 PATIENCE = 4  # how many further k must fail to improve the criterion

@@ -2,34 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block
 from dmc_dask.mixture.em import Fit, over, run_em
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.source import Source
 
 TRIAL_ITERATIONS = 20
 TRIAL_TOLERANCE = 1e-3
-
-
-def stream(seed: int, *path: str | int) -> np.random.Generator:
-    """An independent generator for each path, whatever the order in which they are asked for."""
-    digest = hashlib.sha256(repr((int(seed), *map(str, path))).encode()).digest()
-    return np.random.default_rng(int.from_bytes(digest))
-
-
-def as_seed(random_state: Any) -> int:
-    """An integer as it is; one drawn from a Generator or RandomState; for None, a fresh one."""
-    if isinstance(random_state, int | np.integer):
-        return int(random_state)
-    return int(np.random.default_rng(random_state).integers(1 << 31))
 
 
 def sample_size(k: int) -> int:

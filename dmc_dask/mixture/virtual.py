@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dmc_dask.families.blocks import BLOCK_CELLS, Block, concatenate
-from dmc_dask.families.draws import in_proportion
+from dmc_dask.kernels.draws import in_proportion
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, expect, total
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.starts import stream
+from dmc_dask.records.blocks import BLOCK_CELLS, Block, concatenate
 
 MAX_BATCHES = 32
 PILOT_CELLS = 1 << 23
@@ -26,14 +26,14 @@ class VirtualSample:
 
     @classmethod
     def of(cls, mean_model: Model, seed: int) -> VirtualSample:
-        probe, _ = mean_model.draw(16, stream(seed, "probe"))
+        probe, _ = mean_model.draw(16, generator(seed, "probe"))
         return cls(mean_model, seed, int(np.clip(16 * BLOCK_CELLS // probe.n_cells, 16, 8192)))
 
     def chunks(self, n: int, indices: Iterable[int], purpose: str = "refit") -> Iterable[Block]:
         """Some chunks of a sample of n records."""
         for index in indices:
             size = min(self.chunk_size, n - index * self.chunk_size)
-            model, rng = self.mean_model, stream(self.seed, purpose, index)
+            model, rng = self.mean_model, generator(self.seed, purpose, index)
             labels = rng.permutation(in_proportion(model.weights, size, rng))
             yield model.family.sample(model.components, model.schema, labels, rng)
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.families.blocks import Block
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import m_step, over
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import stream
 from dmc_dask.privacy.gate import record_bits
 from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.privacy.release import Release
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.source import Source
 
 MAX_TESTED = 100_000  # records in the membership test
 _ENOUGH = 4000  # smaller sites are split again and again, up to _MAX_SPLITS times
@@ -95,7 +95,7 @@ def membership_by_refitting(release: Release, records: Block, seed: int) -> Memb
         components = release.model.n_components
     policy = replace(release.privacy, min_bits=None)
     request = Request(release.model.family, clusters, components, policy, seed)
-    rng, tests = stream(seed, "audit"), []
+    rng, tests = generator(seed, "audit"), []
     for _ in range(min(-(-_ENOUGH // len(records)), _MAX_SPLITS)):
         half = rng.permutation(len(records)) % 2 == 0
         trial, _ = fit_and_release(release.site, Source.of(records[half]), request)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.schema import Schema, positions
+from dmc_dask.records.schema import Schema, positions
 
 
 def checked_bounds(bounds: Any) -> Any:

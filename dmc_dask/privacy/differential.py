@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, SparseRows, Table
 from dmc_dask.families.bounded import SENSITIVITY
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.bounds import column_bounds
 from dmc_dask.privacy.gate import implied_statistics
 from dmc_dask.privacy.noise import Allowance
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.records.blocks import Block, SparseRows, Table
+from dmc_dask.records.source import Source
 
 # Each query's share of the privacy loss: early steps have large groups, and so need less.
 _COLUMNS = (0.1,)

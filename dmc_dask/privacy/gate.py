@@ -17,17 +17,17 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics
-from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.mixture.em import m_step, over, tally
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
 from dmc_dask.mixture.starts import search, start
 from dmc_dask.privacy.groups import Grouping, group
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.privacy.sums import Sums, secret_of, sum_groups
+from dmc_dask.records.blocks import Block, concatenate
+from dmc_dask.records.source import Source
 
 _SCORED = 4000  # the most records behind the stated log-privacy
 _REMOTE = 10.0  # in the site's standard deviations, from its mean

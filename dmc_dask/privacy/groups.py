@@ -12,13 +12,13 @@ from functools import cached_property
 import numpy as np
 
 from dmc_dask.families.base import Screen, Support, fences
-from dmc_dask.families.blocks import Block, Sequences
-from dmc_dask.families.hashing import scramble
-from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.posterior import normalise
+from dmc_dask.kernels.hashing import scramble
+from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.support import Censor, censor
+from dmc_dask.records.blocks import Block, Sequences
 
 _TILE = 128  # records whose posteriors stay in the cache
 _LEAST_NATS = 10.0  # so that the tail of a normal in one column is not cut

@@ -10,17 +10,18 @@ import numpy as np
 
 from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.families.base import Family, fences
-from dmc_dask.families.blocks import Block, Table
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.source import Source
-from dmc_dask.mixture.starts import best, sample_size, search, start, stream, survey, trial
+from dmc_dask.mixture.starts import best, sample_size, search, start, survey, trial
 from dmc_dask.privacy import differential
 from dmc_dask.privacy.gate import Withheld, record_bits, release_model, release_round
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.privacy.support import common_levels
+from dmc_dask.records.blocks import Block, Table
+from dmc_dask.records.source import Source
 
 FINER = 3  # local components per global one, where the site has the records for them
 UNKNOWN_K = 12  # stands in for the number of global components while that is yet to be chosen
@@ -59,7 +60,7 @@ def fit_and_release(site: str, source: Source, request: Request) -> tuple[Releas
 def _gated_release(
     site: str, source: Source, request: Request, most: int
 ) -> tuple[Release, Withheld]:
-    policy, family, rng = request.privacy, request.family, stream(request.seed, "site", site)
+    policy, family, rng = request.privacy, request.family, generator(request.seed, "site", site)
     records = SiteRecords.sampled(site, source, sample_size(most), rng, policy)
     if records.n_records < policy.min_records:
         raise policy.too_few_records()
@@ -102,7 +103,7 @@ def answer_round(
         raise policy.too_many_rounds()
     if policy.epsilon:
         return differential.release_round(site, source, model, policy, number), Withheld()
-    size, rng = sample_size(FINER * model.n_components), stream(seed, "round", number, site)
+    size, rng = sample_size(FINER * model.n_components), generator(seed, "round", number, site)
     records = SiteRecords.sampled(site, source, size, rng, policy, model.prepare)
     release, withheld = release_round(records, model, policy, number)
     if policy.min_bits is not None and release.counts.any():

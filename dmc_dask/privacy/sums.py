@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.families.arrays import Statistics
-from dmc_dask.families.blocks import Block, concatenate
 from dmc_dask.families.copies import count_votes
-from dmc_dask.families.hashing import scramble
+from dmc_dask.kernels.hashing import scramble
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.groups import Grouping
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.records import SiteRecords
+from dmc_dask.records.blocks import Block, concatenate
 
 _MAX_STRAYS = 10_000
 _LASTING = 3.0  # the fewest records' worth of variance that lasting weights add to a sum, twice

@@ -12,9 +12,9 @@ from itertools import compress
 import numpy as np
 
 from dmc_dask.families.base import Support
-from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.families.copies import distinct
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
+from dmc_dask.records.schema import Schema
 
 Censor = Callable[[Block, np.ndarray], Block]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.mixture.merge import Bundles
+from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release
 
@@ -43,14 +43,14 @@ def component_map(model: Model, releases: Sequence[Release]) -> ComponentMap:
     """releases: with matched columns. Of more than it can show, the first are taken."""
     rng = np.random.default_rng(0)
     shown = model[np.arange(min(model.n_components, MAX_CLUSTERS))]
-    k, bundles = shown.n_components, Bundles.of(shown, rng)
+    k, bundles = shown.n_components, SigmaPoints.of(shown, rng)
     most = int(np.clip(_MAX_WORK // max(bundles.records.n_cells, 1), 20, MAX_LOCAL))
     divergences, owners, shares, weights = [], [], [], []
     n_sites = min(len(releases), MAX_SITES, most // 4)
     for release in releases[:n_sites]:
         local = release.model
         index = local.size_order()[: most // n_sites]
-        local_bundles = Bundles.of(local[index].conform(model.schema), rng)
+        local_bundles = SigmaPoints.of(local[index].conform(model.schema), rng)
         own = local_bundles.scores(local_bundles.source).diagonal()
         divergences.append(own[:, None] - local_bundles.scores(shown).T)
         owners += [release.site] * len(index)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
@@ -64,11 +62,9 @@ def listed(names: Sequence[Any], most: int = 5) -> str:
 
 @cache
 def _environment() -> Environment:
-    # Compiling takes far longer than filling, so the result is kept with Python's own bytecode.
-    folder = Path(__file__).with_name("__pycache__")
-    kept = FileSystemBytecodeCache(str(folder), f"%s-{__version__}.jinja")
+    # Compiling takes far longer than filling, so Jinja keeps the result in its own folder.
     environment = Environment(
-        bytecode_cache=kept if os.access(folder, os.W_OK) else None,
+        bytecode_cache=FileSystemBytecodeCache(pattern=f"dmc-{__version__}-%s.jinja"),
         loader=PackageLoader(__package__),
         autoescape=True,
         undefined=StrictUndefined,

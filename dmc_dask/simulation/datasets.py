@@ -11,16 +11,16 @@ import numpy as np
 from dmc_dask.dataflow.sites import is_path
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, concatenate
-from dmc_dask.families.cells import MISSING, as_text, factorize, level_name, texts
 from dmc_dask.io.arrays import open_in_memory
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import read_records
 from dmc_dask.io.tables import MATRICES, open_grid
 from dmc_dask.mixture.model import Model
+from dmc_dask.records.blocks import Block, concatenate
+from dmc_dask.records.cells import MISSING, as_text, factorize, level_name, texts
+from dmc_dask.records.reading import Reading
 
 MAX_CELLS = 1 << 28  # every running trial holds the records a few times over
 

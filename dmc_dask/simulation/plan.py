@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from dmc_dask.dataflow.settings import Settings, check_count
+from dmc_dask.coordinator.settings import Settings, check_count
 from dmc_dask.errors import DmcError
 from dmc_dask.simulation.splits import SPLITS
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dmc_dask.dataflow.summary import versions
+from dmc_dask.coordinator.summary import versions
 from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.io.formats import VERSION
 from dmc_dask.report.simulation import simulation_report

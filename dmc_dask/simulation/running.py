@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dmc_dask.dataflow.progress import Listener, Progress
+from dmc_dask.coordinator.progress import Listener, Progress
+from dmc_dask.coordinator.settings import Settings, check_count
 from dmc_dask.dataflow.runner import open_runner
-from dmc_dask.dataflow.settings import Settings, check_count
 from dmc_dask.dataflow.sites import is_path
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import absolute
-from dmc_dask.io.reading import Reading
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.records.reading import Reading
 from dmc_dask.simulation.datasets import Drawn, Given
 from dmc_dask.simulation.plan import Plan, Scenario, swept
 from dmc_dask.simulation.results import Simulation

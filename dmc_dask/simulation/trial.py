@@ -12,23 +12,24 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.consensus.measures import nmi
-from dmc_dask.dataflow.flow import Flow
-from dmc_dask.dataflow.progress import Progress
+from dmc_dask.coordinator.flow import Flow
+from dmc_dask.coordinator.progress import Progress
+from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.dataflow.runner import Runner
-from dmc_dask.dataflow.settings import Settings, or_none
 from dmc_dask.dataflow.sites import Site
 from dmc_dask.errors import DataError, TooFewRecords
-from dmc_dask.families.blocks import Block
 from dmc_dask.io.runs import Run
+from dmc_dask.kernels.seeds import generator
+from dmc_dask.kernels.threads import serial_blas
 from dmc_dask.mixture.divergences import Pair
 from dmc_dask.mixture.fitting import fit_source
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.refit import MAX_ITERATIONS, TOLERANCE
-from dmc_dask.mixture.source import Source, serial_blas
-from dmc_dask.mixture.starts import stream
 from dmc_dask.privacy.audit import exposure, membership
 from dmc_dask.privacy.local import UNKNOWN_K
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.source import Source
 from dmc_dask.simulation.datasets import Dataset, Drawn, Given
 from dmc_dask.simulation.plan import MAX_SITES, Plan, Scenario
 from dmc_dask.simulation.results import MEASURES, Outcome, Scores
@@ -45,9 +46,9 @@ class _Fitted(NamedTuple):
 
 def run_trial(source: Given | Drawn, plan: Plan, number: int) -> list[Outcome]:
     """An outcome for each scenario. They share their records, so differences are paired."""
-    seed = int(stream(plan.base.settings.seed, "trial", number).integers(2**31))
+    seed = int(generator(plan.base.settings.seed, "trial", number).integers(2**31))
     with serial_blas():
-        trial = _Trial(source.load(stream(seed, "records")), plan, seed)
+        trial = _Trial(source.load(generator(seed, "records")), plan, seed)
         return [trial.outcome(scenario) for scenario in plan.scenarios()]
 
 
@@ -64,7 +65,7 @@ class _Trial:
         n_held = round(self.plan.held_out * n)
         if not 1 < n_held < n - 1:
             raise DataError(f"{n} records are too few to hold {self.plan.held_out:.0%} out.")
-        return stream(self.seed, "held out").permutation(n) < n_held
+        return generator(self.seed, "held out").permutation(n) < n_held
 
     def outcome(self, scenario: Scenario) -> Outcome:
         settings, homes = replace(scenario.settings, seed=self.seed), self._homes(scenario)
@@ -109,7 +110,7 @@ class _Trial:
         elif classes is None:
             classes = np.zeros(len(self.held))
         skew = () if scenario.skew is None else (scenario.skew,)
-        return SPLITS[scenario.split](classes, stream(self.seed, "split"), scenario.sites, *skew)
+        return SPLITS[scenario.split](classes, generator(self.seed, "split"), scenario.sites, *skew)
 
     def _federate(
         self, settings: Settings, rows: dict[str, np.ndarray]
@@ -126,7 +127,7 @@ class _Trial:
         """Without a gate, and with as many starts and iterations as the global model gets."""
         if (key := (k, rows.tobytes())) not in self._fits:
             settings, start = self.plan.base.settings, time.thread_time()
-            source, rng = Source.of(self.data.records[rows]), stream(self.seed, "fit")
+            source, rng = Source.of(self.data.records[rows]), generator(self.seed, "fit")
             effort = (settings.n_init, MAX_ITERATIONS, TOLERANCE)
             fit = fit_source(source, settings.family, k, rng, *effort, max_cached_cells=np.inf)
             self._fits[key] = _Fitted(fit.model, time.thread_time() - start)
@@ -146,7 +147,7 @@ class _Trial:
 
     def _privacy(self, run: Run, homes: np.ndarray) -> Scores:
         """Means over the sites' records. A site's non-members are its held-out records."""
-        bits, tests, rng = [], [], stream(self.seed, "membership")
+        bits, tests, rng = [], [], generator(self.seed, "membership")
         for release in run.releases:
             home = homes == int(release.site)
             members, others = (np.flatnonzero(home & part) for part in (~self.held, self.held))

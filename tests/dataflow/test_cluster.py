@@ -19,7 +19,7 @@ from dmc_dask import DistributedMixture, Site
 from dmc_dask.errors import DataError, SiteError
 from dmc_dask.io.formats import model_json
 from dmc_dask.io.labels import read_labels
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 from tests.clusters import Cluster, leftovers, until, write_sites
 
 NAMES = ("north", "south")

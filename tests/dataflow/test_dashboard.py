@@ -13,10 +13,10 @@ import pytest
 from distributed import Client, SchedulerPlugin
 
 from dmc_dask import Consensus, DmcError, Site
+from dmc_dask.coordinator.progress import Board, Progress
 from dmc_dask.dataflow import dashboard
 from dmc_dask.dataflow.cluster import connect, dashboard_link
 from dmc_dask.dataflow.dashboard import EVENT_VERSION, TOPIC, latest_runs
-from dmc_dask.dataflow.progress import Board, Progress
 from dmc_dask.dataflow.site_tasks import Answer
 from dmc_dask.report.live import show_runs
 from tests.browser import SITE, open_page

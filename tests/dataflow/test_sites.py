@@ -5,7 +5,7 @@ import pytest
 from dmc_dask.dataflow import sites
 from dmc_dask.dataflow.sites import Holding, run_at_site
 from dmc_dask.errors import SiteError
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 CELL = "Zq9marker"
 

@@ -11,9 +11,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dmc_dask import DmcError, Gaussian, Mixture
 from dmc_dask.errors import DmcWarning
-from dmc_dask.families.blocks import Table
 from dmc_dask.mixture.fitting import fit_source
-from dmc_dask.mixture.source import Source
+from dmc_dask.records.blocks import Table
+from dmc_dask.records.source import Source
 
 
 @pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")

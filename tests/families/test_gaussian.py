@@ -6,12 +6,12 @@ from scipy.stats import multivariate_normal
 from sklearn.mixture import GaussianMixture
 
 from dmc_dask import Gaussian, Mixture
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian.kernels import TILE
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.schema import Schema
 from dmc_dask.mixture.em import expect, m_step
 from dmc_dask.mixture.model import Model
+from dmc_dask.records.blocks import Table
+from dmc_dask.records.schema import Schema
 
 TYPES = ["full", "tied", "diag", "spherical"]
 

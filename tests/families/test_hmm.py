@@ -12,11 +12,11 @@ from scipy.stats import norm
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 from dmc_dask import CategoricalHMM, DistributedMixture, DmcError, GaussianHMM, Mixture, Site, load
-from dmc_dask.families.convert import as_block
-from dmc_dask.families.hmm import sweep, to_hmmlearn
+from dmc_dask.families.hmm import estep, to_hmmlearn
 from dmc_dask.mixture.em import expect, m_step
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, fit_and_release
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.source import Source
 from tests.makers import make_case
 
 FAMILIES = [CategoricalHMM(3), CategoricalHMM(7), GaussianHMM(6), GaussianHMM(3, 2)]
@@ -60,7 +60,7 @@ def test_a_step_is_hmmlearns(family, segmented, monkeypatch):
     sequences = noise(family, [1, 2, 64, 65, 128, 500, 2001, *range(30, 130, 9)])
     model = rough(family, sequences).model_
     if segmented:
-        monkeypatch.setattr(sweep, "_BUFFER_CELLS", 0)
+        monkeypatch.setattr(estep, "_BUFFER_CELLS", 0)
     totals = expect(model, model.prepare(as_block(sequences, family)))
     (ours,), (theirs,) = to_hmmlearn(m_step(model, totals)), to_hmmlearn(model)
     assert totals.log_likelihood == pytest.approx(theirs.score(*stacked(sequences)), rel=1e-11)
@@ -100,9 +100,9 @@ def test_a_relay_gives_the_sums_of_a_plain_pass(family, moving, monkeypatch):
             *(s for _, s in sums),
         ]
 
-    assert sweep._n_relays(block.lengths) == 3
+    assert estep._n_relays(block.lengths) == 3
     relayed = results()
-    monkeypatch.setattr(sweep, "_n_relays", lambda _: 0)
+    monkeypatch.setattr(estep, "_n_relays", lambda _: 0)
     for found, expected in zip(relayed, results(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 

@@ -13,7 +13,7 @@ from sklearn.metrics import adjusted_rand_score
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Mixed, Mixture, Privacy, load
 from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import m_step, tally
-from dmc_dask.mixture.merge import Bundles
+from dmc_dask.mixture.merge import SigmaPoints
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FAMILY = Mixed(["colour", "size"])
@@ -85,7 +85,7 @@ def test_samples_follow_the_probabilities():
 
 def test_representatives_are_exact():
     model = Mixture(2, FAMILY).fit(table()[0]).model_
-    records = Bundles.of(model, np.random.default_rng(0), 1e9).records
+    records = SigmaPoints.of(model, np.random.default_rng(0), 1e9).records
     again = m_step(model, tally(model, records, np.eye(2).repeat(len(records) // 2, axis=1)))
     for (_, ours), (_, theirs) in zip(
         again.components.items(), model.components.items(), strict=True

@@ -14,9 +14,9 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, DmcError, Mixture, VonMisesFisher, load
-from dmc_dask.families.convert import as_block
 from dmc_dask.families.vmf import annealing, bessel, products, rows
 from dmc_dask.families.vmf.sampling import draw
+from dmc_dask.records.convert import as_block
 from tests.makers import make_case, split
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

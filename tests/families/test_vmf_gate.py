@@ -8,12 +8,12 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, Privacy, VonMisesFisher
-from dmc_dask.families.convert import as_block
-from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf.sampling import draw
 from dmc_dask.io.formats import release_json
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.schema import Schema
+from dmc_dask.records.source import Source
 from tests.makers import make_case
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -4,9 +4,9 @@ import pytest
 
 from dmc_dask import Gaussian
 from dmc_dask.errors import DataError
-from dmc_dask.families.blocks import concatenate
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import read_records
+from dmc_dask.records.blocks import concatenate
+from dmc_dask.records.reading import Reading
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.io import formats
 from dmc_dask.io.atomic import write_text
 from dmc_dask.io.formats import model_json, read_model, read_release, release_json, run_reading
-from dmc_dask.mixture.merge import Bundles
+from dmc_dask.mixture.merge import SigmaPoints
 from tests.makers import MAKERS, make_case
 from tests.privacy.releasing import release
 
@@ -170,4 +170,4 @@ def test_any_wrong_value_anywhere_is_refused_or_gives_a_working_model(name, tmp_
                 model = read_release(file).model
             except DmcError:
                 continue
-            assert np.isfinite(Bundles.of(model, rng).divergences).all(), (path, value)
+            assert np.isfinite(SigmaPoints.of(model, rng).divergences).all(), (path, value)

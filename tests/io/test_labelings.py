@@ -5,7 +5,7 @@ import pytest
 from dmc_dask.errors import DmcError
 from dmc_dask.io.labelings import open_labelings, read_labelings
 from dmc_dask.io.labels import Labelled, write_labels
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from dmc_dask.io.labels import (
     write_chunk,
     write_labels,
 )
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 IDS = np.array(["007", "=1+1", "-5", "@a", "'=b", 'x,"y"', "é"], object)
 WHOLE = Labelled(np.array([0, 2, -1, 2, 0, 0, 0]), np.linspace(0, 1, 7), IDS)

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.errors import DmcError
-from dmc_dask.io.reading import Reading
+from dmc_dask.records.reading import Reading
 
 
 def test_every_field_is_an_option():

@@ -17,12 +17,12 @@ import zarr
 
 from dmc_dask import Gaussian, Mixed, VonMisesFisher
 from dmc_dask.errors import DataError
-from dmc_dask.families import cells
-from dmc_dask.families.convert import as_block
-from dmc_dask.families.schema import Schema
-from dmc_dask.io.reading import Reading
 from dmc_dask.io.records import read_records, refuse_absent
-from dmc_dask.mixture.source import Source
+from dmc_dask.records import cells
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import Schema
+from dmc_dask.records.source import Source
 
 
 def blocks(data, family, threads=1, **options):

@@ -5,9 +5,9 @@ import pytest
 
 from dmc_dask import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.schema import Schema
-from dmc_dask.mixture.merge import Bundles, merge, thinned
+from dmc_dask.mixture.merge import SigmaPoints, merge, thinned
 from dmc_dask.mixture.model import Model
+from dmc_dask.records.schema import Schema
 
 
 def line_model(means, variances, weights):
@@ -19,7 +19,7 @@ def test_divergences_are_the_closed_form():
     rng = np.random.default_rng(0)
     m, v = rng.normal(size=5), rng.uniform(0.5, 2, 5)
     expected = 0.5 * (np.log(v / v[:, None]) + (v[:, None] + (m[:, None] - m) ** 2) / v - 1)
-    found = Bundles.of(line_model(m, v, np.ones(5)), rng).divergences
+    found = SigmaPoints.of(line_model(m, v, np.ones(5)), rng).divergences
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
@@ -36,7 +36,9 @@ def test_the_search_is_as_good_as_the_best_of_all_groupings(seed):
 
     best = max(score(np.array(g)) for g in product(range(3), repeat=7) if len(set(g)) == 3)
     model = line_model(m, v, w)
-    fits = [merge(Bundles.of(model, rng), model[np.arange(1)], 3, rng, i == 0) for i in range(8)]
+    fits = [
+        merge(SigmaPoints.of(model, rng), model[np.arange(1)], 3, rng, i == 0) for i in range(8)
+    ]
     assert max(fit.score for fit in fits) > best - 1e-3
 
 
@@ -54,7 +56,7 @@ def test_held_out_components_favour_only_the_real_groups():
     means = np.repeat(10 * np.eye(3, 20), 7, axis=0) + rng.normal(size=(21, 20))
     components = GaussianComponents(means, np.ones((21, 20)), np.zeros(20), np.zeros(20))
     released = Model(Gaussian("spherical"), Schema.positional(20), np.full(21, 1 / 21), components)
-    bundles, base = Bundles.of(released, rng), released[np.arange(1)]
+    bundles, base = SigmaPoints.of(released, rng), released[np.arange(1)]
     fits = {k: merge(bundles, base, k, rng, ward=True) for k in (2, 3, 6)}
     assert max(fits, key=lambda k: fits[k].score) == 6
     assert max(fits, key=lambda k: bundles.held_out_score(fits[k].model)) == 3

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from dmc_dask import DistributedMixture, Mixture
-from dmc_dask.families.convert import as_block
 from dmc_dask.mixture.em import expect, m_step
 from dmc_dask.mixture.rounds import Report, continue_em
+from dmc_dask.records.convert import as_block
 from tests.makers import MAKERS, make_case, take
 
 

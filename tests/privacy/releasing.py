@@ -5,9 +5,9 @@ import pandas as pd
 from scipy.sparse import csr_array, issparse, vstack
 
 from dmc_dask import Privacy
-from dmc_dask.families.convert import as_block
-from dmc_dask.mixture.source import Source
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.source import Source
 
 DEFAULT = Privacy()
 

@@ -11,11 +11,11 @@ from sklearn.mixture import GaussianMixture
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy, Site, VonMisesFisher
 from dmc_dask.cli.privacy import protection
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.bounded import SENSITIVITY
-from dmc_dask.families.convert import as_block
 from dmc_dask.io.formats import read_release, release_json
 from dmc_dask.privacy import noise
+from dmc_dask.records.blocks import Table
+from dmc_dask.records.convert import as_block
 from tests.makers import MAKERS, make_case, split, take
 from tests.privacy.releasing import joined, release, round_release
 

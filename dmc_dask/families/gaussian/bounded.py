@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.blocks import BLOCK_CELLS, Table
 from dmc_dask.families.bounded import SENSITIVITY, BoundedSums
 from dmc_dask.families.gaussian.parameters import (
     GaussianComponents,
@@ -22,7 +21,8 @@ from dmc_dask.families.gaussian.parameters import (
     per_component,
     squares,
 )
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.blocks import BLOCK_CELLS, Table
+from dmc_dask.records.schema import Schema
 
 if TYPE_CHECKING:
     from dmc_dask.families.gaussian.family import Gaussian

@@ -10,14 +10,14 @@ import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, top_traits
-from dmc_dask.families.blocks import BLOCK_CELLS, Table
 from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.gaussian import distances, protection, sampling, screening, starts, sweep
+from dmc_dask.families.gaussian import distances, estep, protection, sampling, screening, starts
 from dmc_dask.families.gaussian.bounded import BoundedMoments
 from dmc_dask.families.gaussian.floors import alike_where_constant, column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
 from dmc_dask.families.kmeans import kmeans
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.blocks import BLOCK_CELLS, Table
+from dmc_dask.records.schema import Schema
 
 COVARIANCES = ("full", "tied", "diag", "spherical")
 MAX_CORRELATED_COLUMNS = 2000
@@ -110,17 +110,17 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         return variances[:, :, None] * np.eye(len(floor)) if self.correlated else variances
 
     def log_density(self, components: GaussianComponents, block: Table) -> np.ndarray:
-        return sweep.score(components, block)
+        return estep.score(components, block)
 
     def statistics(
         self, components: GaussianComponents, block: Table, shares: np.ndarray
     ) -> Moments:
-        return sweep.tally(components, block, shares)
+        return estep.tally(components, block, shares)
 
     def expect(
         self, components: GaussianComponents, log_weights: np.ndarray, block: Table
     ) -> tuple[np.ndarray, float, Moments]:
-        return sweep.expect(components, log_weights, block)
+        return estep.expect(components, log_weights, block)
 
     def maximise(
         self, components: GaussianComponents, counts: np.ndarray, statistics: Moments

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from dmc_dask.families.base import Support, fences
-from dmc_dask.families.blocks import BLOCK_CELLS
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.hashing import hash_rows
+from dmc_dask.kernels.hashing import hash_rows
+from dmc_dask.records.blocks import BLOCK_CELLS
 
 _COMMON = 0.05  # the share of a column from which one value counts as often repeated
 

@@ -8,8 +8,8 @@ The conditioning runs over LANES components at once, so these arrays put the com
 import numpy as np
 
 from dmc_dask.families.gaussian.kernels import TILE
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, item, load, log, splat, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, item, load, log, splat, store
 
 # Of one tile: each missing cell's row and column, where its row of the conditional covariance
 # starts in `spreads`, how long that row is, and at which cell that row begins.

@@ -11,8 +11,8 @@ Scoring also fetches the next tile, at the address `ahead`, a little for each co
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import (
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import (
     LANES,
     fold,
     gather,

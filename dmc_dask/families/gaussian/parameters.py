@@ -11,8 +11,8 @@ import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics, axes
 from dmc_dask.families.gaussian.kernels import pack_whiteners
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES
 
 _WIDE = 100  # columns from which LAPACK beats our plain loops
 _ROUNDING = 1e-13  # the share of a variance below which a pivot means nothing

@@ -13,8 +13,8 @@ from dmc_dask.families.gaussian.parameters import (
     per_component,
     squares,
 )
-from dmc_dask.families.jit import kernel, plain
-from dmc_dask.families.simd import LANES, item, load, splat, store
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, item, load, splat, store
 
 _BORROWED = 3.0  # records' worth of the site's typical variance that a tighter group takes on
 

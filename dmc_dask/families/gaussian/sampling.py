@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from dmc_dask.families.draws import normals
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, item, load, store
+from dmc_dask.kernels.draws import normals
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, item, load, store
 
 
 def draw(

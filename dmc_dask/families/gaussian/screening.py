@@ -9,12 +9,12 @@ from itertools import pairwise
 import numpy as np
 
 from dmc_dask.families.base import Screen
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.fences import fences_and_middles
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.gaussian.protection import shrink
-from dmc_dask.families.jit import kernel, plain
-from dmc_dask.families.simd import LANES, item, load, splat, total
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, item, load, splat, total
+from dmc_dask.records.blocks import Table
 
 
 def screen(

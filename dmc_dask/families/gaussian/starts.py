@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.jit import kernel, plain
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.records.blocks import Table
 
 
 def features(base: GaussianComponents, sample: Table, tame: bool, scaled: bool) -> np.ndarray:

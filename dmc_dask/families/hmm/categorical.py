@@ -8,10 +8,9 @@ import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Trait, top_traits
-from dmc_dask.families.blocks import Sequences, Table
-from dmc_dask.families.draws import outcomes
 from dmc_dask.families.hmm import exchange, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov
+from dmc_dask.families.hmm.estep import Packed, Sums
 from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.parameters import (
     SymbolChains,
@@ -22,9 +21,10 @@ from dmc_dask.families.hmm.parameters import (
 )
 from dmc_dask.families.hmm.protection import blur_counts
 from dmc_dask.families.hmm.recursions import LEAST
-from dmc_dask.families.hmm.sweep import Packed, Sums
-from dmc_dask.families.jit import plain
-from dmc_dask.families.schema import Schema
+from dmc_dask.kernels.draws import outcomes
+from dmc_dask.kernels.jit import plain
+from dmc_dask.records.blocks import Sequences, Table
+from dmc_dask.records.schema import Schema
 
 MAX_SYMBOLS = 100_000
 

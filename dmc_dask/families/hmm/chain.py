@@ -11,9 +11,8 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, fences
-from dmc_dask.families.blocks import BLOCK_CELLS, Sequences, Table
-from dmc_dask.families.draws import outcomes
 from dmc_dask.families.hmm import lengths
+from dmc_dask.families.hmm.estep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Packed, Sums, sweep
 from dmc_dask.families.hmm.parameters import (
     ChainCounts,
     Chains,
@@ -23,10 +22,11 @@ from dmc_dask.families.hmm.parameters import (
 )
 from dmc_dask.families.hmm.protection import Ratios, blur_counts, jitter
 from dmc_dask.families.hmm.sampling import walk
-from dmc_dask.families.hmm.sweep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Packed, Sums, sweep
-from dmc_dask.families.jit import plain
 from dmc_dask.families.posterior import one_hot
-from dmc_dask.families.schema import Schema
+from dmc_dask.kernels.draws import outcomes
+from dmc_dask.kernels.jit import plain
+from dmc_dask.records.blocks import BLOCK_CELLS, Sequences, Table
+from dmc_dask.records.schema import Schema
 
 MAX_STATES = 256
 _MOST_VIRTUAL_STEPS = 4_000_000

@@ -6,8 +6,8 @@ Lane i holds counts[i] steps, from step firsts[i] of the block. `row` is the siz
 import numpy as np
 
 from dmc_dask.families.hmm.recursions import RUN
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, exp, item, load, maximum, splat, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, exp, item, load, maximum, splat, store
 
 
 @kernel

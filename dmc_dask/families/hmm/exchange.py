@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.cells import level_name
 from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains, distributions
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.cells import level_name
+from dmc_dask.records.schema import Schema
 
 
 def export_symbols(component: SymbolChains, schema: Schema) -> Any:

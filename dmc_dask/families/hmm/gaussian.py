@@ -8,12 +8,11 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
-from dmc_dask.families.blocks import Sequences, Table
-from dmc_dask.families.draws import outcomes
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.hmm import exchange, lengths, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov, check_size
+from dmc_dask.families.hmm.estep import Packed, Sums
 from dmc_dask.families.hmm.overlaps import log_overlaps
 from dmc_dask.families.hmm.parameters import (
     NormalChains,
@@ -27,10 +26,11 @@ from dmc_dask.families.hmm.parameters import (
 )
 from dmc_dask.families.hmm.protection import blur_counts, blur_moments
 from dmc_dask.families.hmm.recursions import LEAST
-from dmc_dask.families.hmm.sweep import Packed, Sums
-from dmc_dask.families.jit import plain
 from dmc_dask.families.posterior import one_hot
-from dmc_dask.families.schema import Schema
+from dmc_dask.kernels.draws import outcomes
+from dmc_dask.kernels.jit import plain
+from dmc_dask.records.blocks import Sequences, Table
+from dmc_dask.records.schema import Schema
 
 MAX_MIX = 64
 _STEPS = Gaussian("diag")  # what holds for its rows holds for steps: floors, units, absent columns

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.blocks import Sequences
+from dmc_dask.records.blocks import Sequences
 
 # Exact up to 7, then four bins to an octave. The last also takes all that is longer.
 EDGES = np.unique([1, 2, 3, *(np.arange(4, 8) << np.arange(18)[:, None]).ravel(), 1 << 20])

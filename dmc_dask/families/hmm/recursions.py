@@ -7,8 +7,8 @@ goes on with likelihood 1, and `live`, (steps + 1, LANES), marks the steps that 
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, item, load, log, splat, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, item, load, log, splat, store
 
 BAND = 5
 RUN = 32  # steps whose buffers stay in the first-level cache while they are summed

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dmc_dask.families.draws import cumulated, outcome
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.draws import cumulated, outcome
+from dmc_dask.kernels.jit import kernel
 
 
 def walk(

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmc_dask.families.blocks import Sequences
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.hmm.parameters import NormalChains, SymbolChains, distributions, divide
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
+from dmc_dask.records.blocks import Sequences
 
 _FREQUENT = 12  # symbols whose pairs describe a sequence for the start
 _BUCKETS = 256  # rarer symbols share a feature

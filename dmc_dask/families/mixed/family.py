@@ -11,13 +11,13 @@ import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, top_traits
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.mixed import levels
 from dmc_dask.families.mixed.parameters import MixedComponents, MixedMoments, other_slots
 from dmc_dask.families.posterior import one_hot
-from dmc_dask.families.schema import Schema, column_key
+from dmc_dask.records.blocks import Table
+from dmc_dask.records.schema import Schema, column_key
 
 # Records' worth of all components' levels that each component takes on.
 _FALLBACK = 1e-3  # in an M-step; it matters only where a component's records lack a column

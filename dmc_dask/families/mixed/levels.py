@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
-from dmc_dask.families.blocks import Index, Table
-from dmc_dask.families.draws import outcomes
-from dmc_dask.families.jit import kernel, plain
-from dmc_dask.families.schema import Schema
+from dmc_dask.kernels.draws import outcomes
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.records.blocks import Index, Table
+from dmc_dask.records.schema import Schema
 
 _START_LEVELS = 200  # a start looks at this many of the commonest levels
 

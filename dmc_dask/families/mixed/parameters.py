@@ -10,7 +10,7 @@ import numpy as np
 
 from dmc_dask.families.arrays import axes
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
-from dmc_dask.families.schema import Schema
+from dmc_dask.records.schema import Schema
 
 _UNLISTED = 0.005  # the share of a column given to the levels that only other sites list
 _UNSEEN = 1e-6  # the probability spread evenly over a column, so that no level is impossible

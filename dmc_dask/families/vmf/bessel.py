@@ -8,7 +8,7 @@ recurrence, which is stable in this direction, then steps down to a low one.
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from dmc_dask.families.jit import kernel
+from dmc_dask.kernels.jit import kernel
 
 _HIGH_ORDER = 30  # from here the expansion is exact to rounding
 _N_TERMS = 10

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dmc_dask.families.bounded import SENSITIVITY, BoundedSums
-from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import rows
 from dmc_dask.families.vmf.parameters import Resultants, VmfComponents
 from dmc_dask.families.vmf.products import Rows
+from dmc_dask.records.schema import Schema
 
 if TYPE_CHECKING:
     from dmc_dask.families.vmf.family import VonMisesFisher

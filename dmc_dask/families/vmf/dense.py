@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
 from dmc_dask.families.posterior import normalise
-from dmc_dask.families.simd import LANES, item, load, splat, store
 from dmc_dask.families.vmf.memory import filled, prefetch
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, item, load, splat, store
 
 NEGLIGIBLE = 1e-14  # a share this far below its record's whole weight cannot move a sum
 _ROWS = 6  # multiplied at once; more would not fit in the registers of AVX2

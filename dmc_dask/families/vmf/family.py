@@ -8,17 +8,17 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
-from dmc_dask.families.blocks import SparseRows, Table
 from dmc_dask.families.bounded import BoundedSums
 from dmc_dask.families.copies import count_votes
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
-from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import bessel, protection, rows, sampling
 from dmc_dask.families.vmf.annealing import anneal
 from dmc_dask.families.vmf.bounded import BoundedResultants
 from dmc_dask.families.vmf.parameters import GroupSums, Resultants, VmfComponents
 from dmc_dask.families.vmf.products import Rows, expect, project, weighted_sums
+from dmc_dask.records.blocks import SparseRows, Table
+from dmc_dask.records.schema import Schema
 
 CONCENTRATIONS = ("auto", "shared", "separate")
 _TEXT_DENSITY = 0.25  # records with a smaller share of non-zero cells are taken for text

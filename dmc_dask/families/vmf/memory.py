@@ -7,7 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dmc_dask.families.simd import LANES, intrinsic
+from dmc_dask.kernels.simd import LANES, intrinsic
 
 
 def aligned(*shape: int) -> np.ndarray:

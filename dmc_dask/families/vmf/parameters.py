@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics, axes
-from dmc_dask.families.blocks import Block, SparseRows
-from dmc_dask.families.schema import Schema
 from dmc_dask.families.vmf import bessel
 from dmc_dask.families.vmf.memory import filled, is_aligned
+from dmc_dask.records.blocks import Block, SparseRows
+from dmc_dask.records.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.blocks import SparseRows, Table
-from dmc_dask.families.jit import plain
 from dmc_dask.families.posterior import posterior
 from dmc_dask.families.vmf import dense, sparse
 from dmc_dask.families.vmf.memory import filled
+from dmc_dask.kernels.jit import plain
+from dmc_dask.records.blocks import SparseRows, Table
 
 Rows = Table | SparseRows
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.blocks import SparseRows
-from dmc_dask.families.jit import kernel, plain
-from dmc_dask.families.schema import Schema
-from dmc_dask.families.simd import item
 from dmc_dask.families.vmf import sparse
 from dmc_dask.families.vmf.memory import aligned
 from dmc_dask.families.vmf.products import Rows
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import item
+from dmc_dask.records.blocks import SparseRows
+from dmc_dask.records.schema import Schema
 
 _TERMS = 32  # taken at once from vectors that lie in memory term by term
 

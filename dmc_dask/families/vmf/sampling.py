@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dmc_dask.families.draws import normals
-from dmc_dask.families.jit import kernel, plain
+from dmc_dask.kernels.draws import normals
+from dmc_dask.kernels.jit import kernel, plain
 
 
 def draw(

@@ -6,9 +6,9 @@ thus run on into the next term's values, which changes nothing; at the array's e
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, item, load, splat, store
 from dmc_dask.families.vmf.memory import prefetch
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, item, load, splat, store
 
 _AHEAD = 32  # cells between asking for a term's values and using them
 

@@ -10,9 +10,9 @@ from typing import Any
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.io.formats import family_fields
-from dmc_dask.io.reading import Reading
 from dmc_dask.privacy.local import Request
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.records.reading import Reading
 
 MAX_CLUSTERS = 5000
 

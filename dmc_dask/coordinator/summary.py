@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from dmc_dask import __version__
+from dmc_dask.coordinator.notes import Outline, run_notes, weight_notes
+from dmc_dask.coordinator.refit import GlobalFit
+from dmc_dask.coordinator.settings import Settings
 from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.dataflow.notes import Outline, run_notes, weight_notes
-from dmc_dask.dataflow.refit import GlobalFit
-from dmc_dask.dataflow.settings import Settings
 from dmc_dask.io.formats import VERSION, release_json
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import compare

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.hashing import hash_rows, hash_runs, scramble
-from dmc_dask.families.schema import Schema, positions, union
+from dmc_dask.kernels.hashing import hash_rows, hash_runs, scramble
+from dmc_dask.records.schema import Schema, positions, union
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -8,8 +8,8 @@ Every repeat makes one more lane exact, so a chain that never forgets is slower,
 import numpy as np
 
 from dmc_dask.families.hmm.recursions import backward, forward
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, load, splat, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, load, splat, store
 
 _MATCH = 1e-13  # relative, in every state
 

@@ -5,21 +5,28 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.base import Family
-from dmc_dask.families.blocks import Block, Sequences, SparseRows, Table
-from dmc_dask.families.cells import MISSING, Where, encode, numbers, row_number
-from dmc_dask.families.jit import kernel, plain
-from dmc_dask.families.schema import Schema, column_key
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
+from dmc_dask.records.cells import MISSING, Where, encode, numbers, row_number
+from dmc_dask.records.schema import Schema, column_key
 
 MAX_MAGNITUDE = 1e100  # squares and their sums stay far from overflow
 
 
-def as_block(data: Any, family: Family, schema: Schema | None = None) -> Block:
+class Layout(Protocol):
+    """What a family says about the records that it takes."""
+
+    sequential: ClassVar[bool]
+
+    def is_categorical(self, column: str) -> bool: ...
+
+
+def as_block(data: Any, family: Layout, schema: Schema | None = None) -> Block:
     """Check and wrap in-memory data. With a model's `schema`, read only its columns."""
     if isinstance(data, Block):
         return data
@@ -30,7 +37,7 @@ def as_block(data: Any, family: Family, schema: Schema | None = None) -> Block:
     return as_table(data, family, schema)
 
 
-def as_table(data: Any, family: Family, schema: Schema | None = None) -> Table:
+def as_table(data: Any, family: Layout, schema: Schema | None = None) -> Table:
     named = has_names(data)
     if named:
         names = list(data.columns)
@@ -98,7 +105,7 @@ class Conversion:
 
     @classmethod
     def of(
-        cls, names: Sequence[str], named: bool, family: Family, schema: Schema | None
+        cls, names: Sequence[str], named: bool, family: Layout, schema: Schema | None
     ) -> Conversion:
         known = names if schema is None or (named and schema.named) else schema.columns
         if len(known) != len(names):
@@ -194,7 +201,7 @@ def _is_clean(cells: np.ndarray, terms: np.ndarray, bounds: np.ndarray) -> bool:
     return faults == 0
 
 
-def _sequences(data: Any, family: Family, schema: Schema | None) -> Sequences:
+def _sequences(data: Any, family: Layout, schema: Schema | None) -> Sequences:
     if hasattr(data, "columns") or hasattr(data, "tocsr") or not hasattr(data, "__len__"):
         raise DataError("Expected a list of sequences, or a table with `sequence` named.")
     parts = [_steps(part) for part in data]

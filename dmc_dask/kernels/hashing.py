@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel, plain
+from dmc_dask.kernels.jit import kernel, plain
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _UNSIGNED = np.uint64(2**63 - 1)

@@ -1,8 +1,8 @@
 import numpy as np
 from scipy.stats import kstest
 
-from dmc_dask.families.blocks import Table
-from dmc_dask.mixture.source import Source
+from dmc_dask.records.blocks import Table
+from dmc_dask.records.source import Source
 
 
 def numbered(n, step):

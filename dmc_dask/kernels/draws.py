@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from dmc_dask.families.jit import kernel
-from dmc_dask.families.simd import LANES, load, log, splat, sqrt, store
+from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.simd import LANES, load, log, splat, sqrt, store
 
 # The series of sin(pi x) / x and of cos(pi x) in x^2, highest term first, for |x| <= 1/2.
 _SINE = tuple(

@@ -7,13 +7,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from dmc_dask.families.blocks import Table
 from dmc_dask.families.gaussian import gaps, kernels
 from dmc_dask.families.gaussian.kernels import NEGLIGIBLE, TILE
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
-from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.posterior import normalise
-from dmc_dask.families.simd import LANES, item, load, splat, store, total
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, item, load, splat, store, total
+from dmc_dask.records.blocks import Table
 
 _SCORE, _TALLY, _BOTH = range(3)
 _NO_SHARES, _NO_WEIGHTS = np.empty((0, 0)), np.empty(0)

@@ -3,9 +3,9 @@ import pytest
 from scipy.special import logsumexp, softmax
 from scipy.stats import kstest
 
-from dmc_dask.families.draws import categories, normals
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import posterior
+from dmc_dask.kernels.draws import categories, normals
 
 
 @pytest.mark.parametrize("n", [1, 8, 1003])

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, family_named
-from dmc_dask.families.schema import Schema, column_key
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease, check_site_name
+from dmc_dask.records.schema import Schema, column_key
 
 MAX_NUMBERS = 1 << 26  # in one array
 MAX_COMPONENTS = 100_000

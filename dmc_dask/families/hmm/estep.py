@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.families.blocks import Sequences
 from dmc_dask.families.hmm import emissions
+from dmc_dask.families.hmm.chunked import relay_backward, relay_forward
 from dmc_dask.families.hmm.parameters import Chains
 from dmc_dask.families.hmm.recursions import BAND, LEAST, backward, forward, tally_moves
-from dmc_dask.families.hmm.relay import relay_backward, relay_forward
-from dmc_dask.families.jit import kernel, plain
 from dmc_dask.families.posterior import normalise
-from dmc_dask.families.simd import LANES, load, splat, store, total
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, load, splat, store, total
+from dmc_dask.records.blocks import Sequences
 
 SCORE, TALLY, BOTH, APART = range(4)
 NEGLIGIBLE = 1e-13  # a share this far below its sequence's weight cannot move a sum

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.families.blocks import Block, concatenate
-from dmc_dask.families.schema import union
+from dmc_dask.kernels.threads import serial_blas
+from dmc_dask.records.blocks import Block, concatenate
+from dmc_dask.records.schema import union
 
 T = TypeVar("T")
 
@@ -93,38 +89,3 @@ class Source:
         if len(keys) > size:
             sample = sample[keys < np.partition(keys, size)[size]]
         return sample.conform(schema), n_records
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def allowed_threads() -> int:
-    """As many as BLAS may use, so that the usual ways to limit threads also limit ours."""
-    counts = [library.num_threads for library in _blas().lib_controllers]
-    return min(counts, default=os.cpu_count() or 1)
-
-
-class _SerialBlas:
-    """BLAS's thread count is global, so the first to enter lowers it and the last restores it."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._limit = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._limit.enter_context(_blas().limit(limits=1))
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limit.close()
-
-
-serial_blas = _SerialBlas()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmc_dask.families.blocks import Block, Table
-from dmc_dask.families.schema import Schema, column_key, positions, union
 from dmc_dask.io.runs import Run
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.rounds import Report
-from dmc_dask.mixture.starts import stream
+from dmc_dask.records.blocks import Block, Table
+from dmc_dask.records.schema import Schema, column_key, positions, union
 
 _DRAWS = 200
 _OTHER_UNITS = 8  # from this factor; a smaller one may well be a true difference between sites
@@ -42,7 +42,7 @@ class Outline(NamedTuple):
     def of_model(cls, model: Model) -> Outline:
         if model.family.sequential or model.family.allows_sparse:
             return cls(model.schema)
-        outline = cls.of_records(model.draw(_DRAWS, stream(0, "outline"))[0])
+        outline = cls.of_records(model.draw(_DRAWS, generator(0, "outline"))[0])
         if outline.scales is not None and (absent := model.absent_columns()):
             outline.scales[:, np.isin(model.schema.numeric, absent)] = np.nan
         return outline

@@ -8,18 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dmc_dask.coordinator.progress import Progress
+from dmc_dask.coordinator.refit import refit
+from dmc_dask.coordinator.settings import Settings
+from dmc_dask.coordinator.summary import summarise
 from dmc_dask.dataflow.attendance import Attendance
 from dmc_dask.dataflow.owner import release_further, stamp
-from dmc_dask.dataflow.progress import Progress
-from dmc_dask.dataflow.refit import refit
 from dmc_dask.dataflow.resume import Journal, remembered
 from dmc_dask.dataflow.runner import Runner
-from dmc_dask.dataflow.settings import Settings
 from dmc_dask.dataflow.site_tasks import label_task, release_task
 from dmc_dask.dataflow.sites import Site
-from dmc_dask.dataflow.summary import summarise
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.families.schema import Schema, union
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.runs import Run
@@ -27,6 +26,7 @@ from dmc_dask.mixture.model import Model, pool
 from dmc_dask.mixture.rounds import Report, continue_em
 from dmc_dask.privacy.matching import matched_models
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.records.schema import Schema, union
 
 
 class Flow:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.schema import sorted_levels
+from dmc_dask.records.schema import sorted_levels
 
 MAX_LEVELS = 100_000
 MISSING = frozenset(

@@ -1,0 +1,1 @@
+"""Compilation, vectors, hashing and random draws."""

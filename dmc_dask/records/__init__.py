@@ -1,0 +1,1 @@
+"""Schemas, blocks and sources of records."""
