@@ -7,11 +7,7 @@ from scipy.special import gammaln
 from sklearn.metrics import adjusted_rand_score
 
 from dmc_dask import DistributedMixture
-from dmc_dask.families.arrays import Components, Statistics, axes
-from dmc_dask.families.base import Family
-from dmc_dask.families.kmeans import kmeans
-from dmc_dask.families.posterior import one_hot
-from dmc_dask.records.blocks import Table
+from dmc_dask.families import Components, Family, Statistics, Table, axes, kmeans, one_hot
 
 LEAST_RATE = 1e-3
 
@@ -32,22 +28,22 @@ class Poisson(Family):
     components_type = Rates
     statistics_type = Sums
 
-    def survey(self, sample, min_support):
+    def survey(self, sample):
         return Rates(np.maximum(sample.values.mean(axis=0, keepdims=True), LEAST_RATE))
 
     def start(self, base, sample, k, rng):
         groups = kmeans(np.sqrt(sample.values), sample.record_weights(), k, rng)
-        shares = one_hot(groups, groups.max() + 1) * sample.record_weights()
-        counts = shares.sum(axis=1)
-        return counts, self.maximise(base, counts, self.statistics(base, sample, shares))
+        responsibilities = one_hot(groups, groups.max() + 1) * sample.record_weights()
+        counts = responsibilities.sum(axis=1)
+        return counts, self.maximise(base, counts, self.statistics(base, sample, responsibilities))
 
     def log_density(self, components, block):
         rates, counts = components.rates, block.values
         constants = rates.sum(axis=1, keepdims=True) + gammaln(counts + 1).sum(axis=1)
         return np.log(rates) @ counts.T - constants
 
-    def statistics(self, components, block, shares):
-        return Sums(shares @ block.values)
+    def statistics(self, components, block, responsibilities):
+        return Sums(responsibilities @ block.values)
 
     def maximise(self, components, counts, statistics):
         return Rates(np.maximum(statistics.sums / counts[:, None], LEAST_RATE))
@@ -57,10 +53,6 @@ class Poisson(Family):
 
     def n_parameters(self, components):
         return components.rates.size
-
-    def protect(self, components, counts, statistics, rng):
-        # A sum of Poisson counts has its own mean as its variance.
-        return Sums(rng.gamma(statistics.sums + 0.5))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from dmc_dask.consensus.problem import Problem, compact
 from dmc_dask.kernels.jit import kernel
 
 _SWEEPS = 30
-_ENOUGH = 1e-4  # a sweep that gains less ANMI is the last
+_ENOUGH = 1e-4  # a pass of the local search that gains less ANMI is the last
 _ROUGHLY = 1e-3  # the same, for clusters that are about to be merged
 
 
@@ -23,7 +23,7 @@ def refine(problem: Problem, labels: np.ndarray, enough: float = _ENOUGH) -> np.
     terms = xlogx(np.arange(problem.counts.sum() + 2))
     for _ in range(_SWEEPS):
         moved = labels.copy()
-        _sweep(moved, problem.patterns, counts, table, totals, *_slopes(now), terms)
+        _move_objects(moved, problem.patterns, counts, table, totals, *_slopes(now), terms)
         before, now = now, Information.of(inputs, table)
         if now.anmi > before.anmi:
             labels = moved
@@ -82,7 +82,7 @@ def _merge_gains(counts: np.ndarray, a: int, slopes: np.ndarray, terms: np.ndarr
 
 
 @kernel
-def _sweep(
+def _move_objects(
     labels: np.ndarray,
     rows: np.ndarray,
     counts: np.ndarray,

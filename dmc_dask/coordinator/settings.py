@@ -10,6 +10,7 @@ from typing import Any
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.io.formats import family_fields
+from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.local import Request
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.records.reading import Reading
@@ -61,7 +62,7 @@ class Settings:
                 "Ask for fewer, or raise its max_rounds (--max-rounds)."
             )
         if epsilon := self.privacy.epsilon:
-            self.local_family.bounded_sums()  # refuses a family that has none
+            bounded_sums(self.local_family)  # refuses a family that has none
             if epsilon * (1 + self.rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
                 raise DmcError("The budget does not cover the first release and all the rounds.")
 

@@ -25,6 +25,7 @@ from dmc_dask.privacy.audit import (
     membership,
     membership_by_refitting,
 )
+from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.release import Release
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.source import Source
@@ -90,7 +91,7 @@ def audit(
         n_records=found.n_records,
         smallest_group=round(model.weights.min() * made.n_records),
         log_privacy=found.log_privacy,
-        unit=model.family.density_unit(model.schema),
+        unit=protection_of(model.family).density_unit(model.schema),
         most_exposed=found.most_exposed,
         release_bytes=len(release_json(made).encode()),
         data_bytes=_bytes(records)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -12,9 +12,7 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Components, Statistics
-from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.fences import fences_and_middles
-from dmc_dask.families.posterior import one_hot, posterior
+from dmc_dask.families.posterior import posterior
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.schema import Schema
 
@@ -22,8 +20,6 @@ B = TypeVar("B", bound=Block)
 C = TypeVar("C", bound=Components)
 S = TypeVar("S", bound=Statistics)
 
-# (records, each one's group, its log density under that group) -> the records as they may count.
-Screen = Callable[[B, np.ndarray, np.ndarray], B]
 
 _BUILT_IN = {
     "gaussian": "gaussian",
@@ -33,14 +29,6 @@ _BUILT_IN = {
     "gaussian-hmm": "hmm",
 }
 _REGISTERED: dict[str, type[Family]] = {}
-
-
-class Support(NamedTuple):
-    """How many records must stand behind what a site releases."""
-
-    records: int  # behind a component, and behind a column in it
-    site: int  # holding a term, symbol or level at the site
-    component: int  # holding it in a component
 
 
 class Trait(NamedTuple):
@@ -83,7 +71,7 @@ class Family(ABC, Generic[B, C, S]):
         return
 
     def has_terms(self, components: C) -> bool:
-        """Whether columns are terms: sites may list different ones, and a rare one is secret."""
+        """Whether columns are terms: sites may list different ones, and an absent one is 0."""
         return False
 
     def prepare(self, components: C, block: B) -> B:
@@ -97,16 +85,15 @@ class Family(ABC, Generic[B, C, S]):
     # Fitting
 
     @abstractmethod
-    def survey(self, sample: B, min_support: int) -> C:
+    def survey(self, sample: B) -> C:
         """The *base*: one component for a sample of unprepared records.
 
         Its shared arrays (floors, term weights, lengths) pass to all components fitted from it.
-        A term that fewer than `min_support` records hold is to play no part in them.
         """
 
     def inherit(self, released: C, weights: np.ndarray, virtual: B) -> C:
         """The base of a global model, from the mean model and some of its virtual records."""
-        return self.survey(virtual, 0)
+        return self.survey(virtual)
 
     def excerpt(self, sample: B, k: int, rng: np.random.Generator) -> B:
         """As much of a sample as is worth spending on starts, where records can be very large."""
@@ -121,27 +108,31 @@ class Family(ABC, Generic[B, C, S]):
         """A new C-ordered array of shape (k, n)."""
 
     @abstractmethod
-    def statistics(self, components: C, block: B, shares: np.ndarray) -> S:
-        """Sums in which record i counts shares[j, i] times for component j.
+    def statistics(self, components: C, block: B, responsibilities: np.ndarray) -> S:
+        """Sums in which record i counts responsibilities[j, i] times for component j.
 
-        The shares already include the block's weights, and are often mostly zero.
+        The responsibilities already include the block's weights, and are often mostly zero.
         """
 
     def expect(
         self, components: C, log_weights: np.ndarray, block: B
     ) -> tuple[np.ndarray, float, S]:
         """The E-step: counts, summed log-likelihood and statistics. Override it to fuse them."""
-        shares = self.log_density(components, block)
-        log_likelihood = posterior(shares, log_weights)
+        responsibilities = self.log_density(components, block)
+        log_likelihood = posterior(responsibilities, log_weights)
         if block.weights is not None:
-            shares *= block.weights
+            responsibilities *= block.weights
             log_likelihood *= block.weights
-        statistics = self.statistics(components, block, shares)
-        return shares.sum(axis=1), float(log_likelihood.sum()), statistics
+        statistics = self.statistics(components, block, responsibilities)
+        return responsibilities.sum(axis=1), float(log_likelihood.sum()), statistics
 
     @abstractmethod
     def maximise(self, components: C, counts: np.ndarray, statistics: S) -> C:
         """The M-step, from statistics taken under `components`. All counts are positive."""
+
+    def constrained(self) -> Self:
+        """A variant with fewer parameters, which overfits less where records are few."""
+        return self
 
     def tolerance(self, components: C, tol: float) -> float:
         """The gain per record at which EM stops, where `tol` is that for an ordinary record."""
@@ -197,84 +188,11 @@ class Family(ABC, Generic[B, C, S]):
         """The integral of |p - q| for two single components."""
         return None
 
-    # The gate
-
-    def records_per_component(self, base: C) -> int:
-        """How many records a local component should have, on average, to hide its members."""
-        return 40
-
-    def frugal(self) -> Self:
-        """A variant with fewer parameters, by which a site with few records sorts them."""
-        return self
-
-    def screen(self, components: C, sample: B, groups: np.ndarray, support: Support) -> Screen[B]:
-        """A function that clips records far from their group, or gives them weight 0.
-
-        Record i of the sample belongs to component groups[i]; every component has members.
-        """
-        own = self.log_density(components, sample)[groups, np.arange(len(sample))]
-        lowest = [fences(own[groups == j], support)[0] for j in range(len(components))]
-        return lambda block, groups, own: block.reweighted(own >= np.array(lowest)[groups])
-
-    def deviations(self, components: C, weights: np.ndarray, block: B) -> np.ndarray:
-        """(records, columns): how many of the mixture's deviations each cell lies from its mean.
-
-        A family that gives any columns also supplies `broadened`.
-        """
-        return np.zeros((len(block), 0))
-
-    def broadened(self, components: C, weights: np.ndarray, factors: np.ndarray) -> C:
-        """One component at the mixture's mean, with `factors` times its columns' deviations."""
-        raise NotImplementedError
-
-    def reset(self, components: C, sample: B, groups: np.ndarray) -> C:
-        """Components that owe nothing to screened-out records, if `statistics` would echo them."""
-        return components
-
-    def group_statistics(self, components: C, block: B, groups: np.ndarray) -> S:
-        """What `protect` is given. It may hold more than `statistics`, as long as it adds."""
-        shares = one_hot(groups, len(components)) * block.record_weights()
-        return self.statistics(components, block, shares)
-
-    @abstractmethod
-    def protect(
-        self, components: C, counts: np.ndarray, statistics: S, rng: np.random.Generator
-    ) -> S:
-        """Statistics of groups of records, with about one standard error of noise on each."""
-
-    def disclose(self, components: C, statistics: S, rng: np.random.Generator) -> C:
-        """The last step for components maximised from protected statistics.
-
-        Whatever in them has not come from those statistics, shared arrays above all, is to be
-        blurred or withheld here.
-        """
-        return components
-
-    def density_unit(self, schema: Schema) -> str:
-        """What p(record) is the probability of, since log-privacy depends on it."""
-        if not schema.numeric:
-            return "the exact record"
-        return "a cell one unit wide in each column" + " at each step" * self.sequential
-
-    def bounded_sums(self) -> BoundedSums[B, C]:
-        """What differential privacy needs. The family must also have a closed form."""
-        raise DmcError(
-            f"Differential privacy covers the gaussian and vmf families, not {self.name}. "
-            "Without epsilon, the default gate applies."
-        )
-
     # Other libraries
 
     def from_external(self, fitted: Any, base: C, schema: Schema) -> tuple[np.ndarray, C]:
         """Weights and components for a model that another library fitted to a site's records."""
         raise DmcError(f"A {type(fitted).__name__} cannot serve as a local {self.name} model.")
-
-
-def fences(
-    values: np.ndarray, support: Support, least_width: Any = 0.0, reach: float = 3
-) -> np.ndarray:
-    """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
-    return fences_and_middles(values, support.records, least_width, reach)[:2]
 
 
 def top_traits(

@@ -16,9 +16,9 @@ def normalise(scores: np.ndarray, log_weights: np.ndarray, log_likelihood: np.nd
             top = maximum(load(scores, j * n + i) + log_weights[j], top)
         mass = splat(1e-300)  # keeps a record that every component rules out finite
         for j in range(k):
-            share = exp(load(scores, j * n + i) + log_weights[j] - top)
-            store(scores, j * n + i, share)
-            mass += share
+            responsibility = exp(load(scores, j * n + i) + log_weights[j] - top)
+            store(scores, j * n + i, responsibility)
+            mass += responsibility
         store(log_likelihood, i, top + log(mass))
         scale = 1.0 / mass
         for j in range(k):
@@ -53,7 +53,7 @@ def winners(scores: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
 
 
 def one_hot(groups: np.ndarray, k: int) -> np.ndarray:
-    """(k, n) shares that put each record wholly in its group."""
-    shares = np.zeros((k, len(groups)))
-    shares[groups, np.arange(len(groups))] = 1
-    return shares
+    """(k, n) responsibilities that put each record wholly in its group."""
+    responsibilities = np.zeros((k, len(groups)))
+    responsibilities[groups, np.arange(len(groups))] = 1
+    return responsibilities

@@ -39,8 +39,8 @@ def compare(p: Model, q: Model, n: int, seed: int) -> tuple[Estimate, np.ndarray
     """
     virtual = VirtualSample.of(p, seed)
     drawn = virtual.pilot(min(n, max(virtual.chunk_size, 100)), "divergence")
-    shares, log_likelihood = q.posterior(drawn)
-    return Estimate.mean_of(p.log_likelihood(drawn) - log_likelihood), shares.mean(axis=1)
+    responsibilities, log_likelihood = q.posterior(drawn)
+    return Estimate.mean_of(p.log_likelihood(drawn) - log_likelihood), responsibilities.mean(axis=1)
 
 
 @dataclass(frozen=True, eq=False)

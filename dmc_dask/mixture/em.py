@@ -82,12 +82,14 @@ def expect(model: Model, block: Block) -> Totals:
     return Totals(*model.family.expect(model.components, model.log_weights, block))
 
 
-def tally(model: Model, block: Block, shares: np.ndarray, log_likelihood: float = 0.0) -> Totals:
-    """Totals for given (components, records) shares, which exclude the block's weights."""
+def tally(
+    model: Model, block: Block, responsibilities: np.ndarray, log_likelihood: float = 0.0
+) -> Totals:
+    """Totals for given (components, records) responsibilities, without the block's weights."""
     if block.weights is not None:
-        shares = shares * block.weights
-    statistics = model.family.statistics(model.components, block, shares)
-    return Totals(shares.sum(axis=1), log_likelihood, statistics)
+        responsibilities = responsibilities * block.weights
+    statistics = model.family.statistics(model.components, block, responsibilities)
+    return Totals(responsibilities.sum(axis=1), log_likelihood, statistics)
 
 
 def total(parts: Iterable[Totals]) -> Totals:

@@ -44,26 +44,30 @@ class SigmaPoints:
         return self.records.record_weights().reshape(-1, self.size).sum(axis=1)
 
     def scores(self, model: Model) -> np.ndarray:
-        """(model's components, bundles) expected log densities."""
+        """(model's components, released components) expected log densities."""
         scores = model.family.log_density(model.components, self.records)
         return scores.reshape(len(scores), -1, self.size) @ np.full(self.size, 1 / self.size)
 
-    def totals(self, model: Model, shares: np.ndarray, log_likelihood: float = 0.0) -> Totals:
-        return tally(model, self.records, shares.repeat(self.size, axis=1), log_likelihood)
+    def totals(
+        self, model: Model, responsibilities: np.ndarray, log_likelihood: float = 0.0
+    ) -> Totals:
+        return tally(
+            model, self.records, responsibilities.repeat(self.size, axis=1), log_likelihood
+        )
 
     def e_step(self, model: Model) -> Totals:
-        shares = self.scores(model)
-        log_likelihood = posterior(shares, model.log_weights) @ self.weights
-        return self.totals(model, shares, log_likelihood)
+        responsibilities = self.scores(model)
+        log_likelihood = posterior(responsibilities, model.log_weights) @ self.weights
+        return self.totals(model, responsibilities, log_likelihood)
 
     def held_out_score(self, model: Model) -> float:
-        """The mean log-likelihood of each bundle under a model estimated without it."""
-        shares, n = self.scores(model), len(self.weights)
-        posterior(shares, model.log_weights)
+        """The mean log-likelihood of each released component under a model estimated without it."""
+        responsibilities, n = self.scores(model), len(self.weights)
+        posterior(responsibilities, model.log_weights)
         scores, n_folds = np.empty(n), min(n, _FOLDS)
         for fold in range(n_folds):
             held = np.arange(n) % n_folds == fold
-            without = m_step(model, self.totals(model, shares * ~held))
+            without = m_step(model, self.totals(model, responsibilities * ~held))
             scores[held] = posterior(self.scores(without), without.log_weights)[held]
         return float(np.average(scores, weights=self.weights))
 
@@ -87,42 +91,42 @@ def thinned(mean_model: Model, most: int, rng: np.random.Generator) -> Model:
     return replace(mean_model[chosen], weights=hits / most)
 
 
-def merge(bundles: SigmaPoints, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
-    """One local search for the k components closest to the bundles."""
-    groups = _ward(bundles, k) if ward else _seeded(bundles, k, rng)
-    fit = _settle(bundles, base, groups)
+def merge(points: SigmaPoints, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
+    """One local search for the k components closest to the released components."""
+    groups = _ward(points, k) if ward else _seeded(points, k, rng)
+    fit = _settle(points, base, groups)
     for _ in range(_MOVES if 1 < k < len(groups) else 0):
-        fit = best([fit, _settle(bundles, base, _relocate(bundles, fit.model, k, rng))])
+        fit = best([fit, _settle(points, base, _relocate(points, fit.model, k, rng))])
     return fit
 
 
-def _settle(bundles: SigmaPoints, base: Model, groups: np.ndarray) -> Fit:
-    """EM from a grouping of the bundles."""
+def _settle(points: SigmaPoints, base: Model, groups: np.ndarray) -> Fit:
+    """EM from a grouping of the released components."""
     groups = np.unique(groups, return_inverse=True)[1]
-    shares = one_hot(groups, groups.max() + 1)
-    model = base[np.zeros(len(shares), np.intp)]
-    if base.family == bundles.source.family:
+    responsibilities = one_hot(groups, groups.max() + 1)
+    model = base[np.zeros(len(responsibilities), np.intp)]
+    if base.family == points.source.family:
         # Begin at each group's heaviest member: a family with hidden states needs a good start.
-        heaviest = bundles.source.components[(shares * bundles.weights).argmax(axis=1)]
+        heaviest = points.source.components[(responsibilities * points.weights).argmax(axis=1)]
         model = replace(model, components=heaviest.sharing(base.components))
-    model = m_step(model, bundles.totals(model, shares))
-    return run_em(model, bundles.e_step, max_iter=10, tol=1e-3)
+    model = m_step(model, points.totals(model, responsibilities))
+    return run_em(model, points.e_step, max_iter=10, tol=1e-3)
 
 
-def _seeded(bundles: SigmaPoints, k: int, rng: np.random.Generator) -> np.ndarray:
+def _seeded(points: SigmaPoints, k: int, rng: np.random.Generator) -> np.ndarray:
     """k-means++ over the components, with the divergence as the squared distance."""
-    distances = bundles.distances
+    distances = points.distances
     seeds, nearest = list[int](), np.ones(len(distances))
     while len(seeds) < k and nearest.any():
-        seeds.append(_pick(bundles.weights * nearest, rng))
+        seeds.append(_pick(points.weights * nearest, rng))
         nearest = distances[:, seeds].min(axis=1)
     return distances[:, seeds].argmin(axis=1)
 
 
-def _ward(bundles: SigmaPoints, k: int) -> np.ndarray:
+def _ward(points: SigmaPoints, k: int) -> np.ndarray:
     """Ward's method for weighted points, by the Lance-Williams update."""
-    weights, groups = bundles.weights.copy(), np.arange(len(bundles.weights))
-    costs = bundles.distances * np.outer(weights, weights) / np.add.outer(weights, weights)
+    weights, groups = points.weights.copy(), np.arange(len(points.weights))
+    costs = points.distances * np.outer(weights, weights) / np.add.outer(weights, weights)
     np.fill_diagonal(costs, np.inf)
     for _ in range(len(groups) - k):
         a, b = divmod(int(costs.argmin()), len(costs))
@@ -135,18 +139,18 @@ def _ward(bundles: SigmaPoints, k: int) -> np.ndarray:
     return groups
 
 
-def _relocate(bundles: SigmaPoints, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:
+def _relocate(points: SigmaPoints, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:
     """A grouping that gives up a cheap component and splits one that fits badly."""
-    scores = bundles.scores(model) + model.log_weights[:, None]
+    scores = points.scores(model) + model.log_weights[:, None]
     groups = scores.argmax(axis=0)
     if model.n_components == k:
         second, first = np.sort(scores, axis=0)[-2:]
-        losses = np.bincount(groups, bundles.weights * (first - second), k)
+        losses = np.bincount(groups, points.weights * (first - second), k)
         scores[np.argsort(losses)[min(rng.geometric(0.4), k) - 1]] = -np.inf
         groups = scores.argmax(axis=0)
-    distances = bundles.distances
-    together = (groups[:, None] == groups) * distances * np.outer(bundles.weights, bundles.weights)
-    together /= np.bincount(groups, bundles.weights)[groups]
+    distances = points.distances
+    together = (groups[:, None] == groups) * distances * np.outer(points.weights, points.weights)
+    together /= np.bincount(groups, points.weights)[groups]
     if together.any():
         a, b = divmod(_pick(together.ravel(), rng), len(groups))
         groups[(groups == groups[a]) & (distances[a] < distances[b])] = k

@@ -36,7 +36,7 @@ class Refit:
 
     virtual: VirtualSample
     base: Model
-    bundles: SigmaPoints
+    points: SigmaPoints
     pilot: Block
     n_virtual: int
     n_records: int
@@ -59,9 +59,9 @@ class Refit:
         if n_virtual is None:
             n_virtual = family.virtual_size(components[np.zeros(k, np.intp)])
             n_virtual = min(n_virtual, max(20_000, _PER_RECORD * n_records))
-        bundles = SigmaPoints.of(thinned(mean_model, max(_SEARCHED, 4 * k), rng), rng, n_records)
-        pilot = virtual.pilot(min(n_virtual, sample_size(k))) if n_virtual else bundles.records
-        return cls(virtual, base, bundles, pilot, n_virtual, n_records, merged)
+        points = SigmaPoints.of(thinned(mean_model, max(_SEARCHED, 4 * k), rng), rng, n_records)
+        pilot = virtual.pilot(min(n_virtual, sample_size(k))) if n_virtual else points.records
+        return cls(virtual, base, points, pilot, n_virtual, n_records, merged)
 
     def restart(self, k: int, index: int) -> Fit:
         """One start and a short run from it.
@@ -75,7 +75,7 @@ class Refit:
         if not self.merged or (index % 4 == 1 and self.n_virtual):
             fit = trial(start(self.base, sample, k, rng), sample)
         else:
-            fit = merge(self.bundles, self.base, k, rng, ward=index == 0)
+            fit = merge(self.points, self.base, k, rng, ward=index == 0)
             fit = (
                 trial(fit.model, sample, max_iter=TRIAL_ITERATIONS // 2) if self.n_virtual else fit
             )
@@ -103,15 +103,15 @@ class Refit:
         """A model of k components, and its BIC had it been fitted to the real records."""
         fit = best(self.restart(k, index) for index in range(2))
         score = fit.score
-        if self.base.family.has_terms(self.base.components) and len(self.bundles.weights) > 1:
+        if self.base.family.has_terms(self.base.components) and len(self.points.weights) > 1:
             # Terms go together, so that chance differences between groups of texts look
             # significant. A real cluster also predicts components that it was not made from.
-            score = self.bundles.held_out_score(fit.model)
+            score = self.points.held_out_score(fit.model)
         return bic(fit.model, score, self.n_records), fit.model
 
     def n_distinct(self) -> int:
         """How many released components there are, counting once those that nearly coincide."""
-        divergences, distinct = self.bundles.divergences, list[int]()
+        divergences, distinct = self.points.divergences, list[int]()
         for i, row in enumerate(divergences + divergences.T):
             if (row[distinct] > _ALIKE).all():
                 distinct.append(i)

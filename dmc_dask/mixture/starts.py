@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.families.base import Family
+from dmc_dask.families import Components, Family
 from dmc_dask.mixture.em import Fit, over, run_em
 from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Block
@@ -22,9 +22,15 @@ def sample_size(k: int) -> int:
     return max(10_000, 400 * k)
 
 
-def survey(family: Family, sample: Block, min_support: int = 0) -> tuple[Model, Block]:
-    """The base model of a sample of real records, and its usable records, prepared."""
-    base = Model(family, sample.schema, np.ones(1), family.survey(sample, min_support))
+def survey(
+    family: Family, sample: Block, components: Components | None = None
+) -> tuple[Model, Block]:
+    """The base model of a sample of real records, and its usable records, prepared.
+
+    components: the base's, if the caller has surveyed the sample in its own way.
+    """
+    components = family.survey(sample) if components is None else components
+    base = Model(family, sample.schema, np.ones(1), components)
     sample = base.prepare(sample)
     usable = sample.record_weights() > 0
     if not usable.any():

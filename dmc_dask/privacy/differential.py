@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.families.base import Family
-from dmc_dask.families.bounded import SENSITIVITY
 from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.bounded import bounded_sums
+from dmc_dask.privacy.bounded.base import SENSITIVITY
 from dmc_dask.privacy.bounds import column_bounds
 from dmc_dask.privacy.gate import implied_statistics
 from dmc_dask.privacy.noise import Allowance
@@ -34,7 +35,7 @@ def release_model(
     site: str, source: Source, family: Family, k: int, exactly: bool, policy: Privacy
 ) -> Release:
     """Grow one component into k by splitting. Unless `exactly`, small ones are not split."""
-    bounded, rng = family.bounded_sums(), np.random.default_rng()
+    bounded, rng = bounded_sums(family), np.random.default_rng()
     head = next(iter(source.read()))[:0]
     schema, limits = head.schema.sorted(), None
     if policy.bounds is not None:
@@ -75,7 +76,7 @@ def release_round(
     site: str, source: Source, model: Model, policy: Privacy, number: int
 ) -> RoundRelease:
     """One private step from the global model, as the statistics that would have led to it."""
-    bounded = model.family.bounded_sums()
+    bounded = bounded_sums(model.family)
     source = source.through(lambda block: bounded.prepare(block.conform(model.schema), None))
     counts, error, components = _step(source, model, _allowance(policy, (1.0,)))
     counts = np.where(counts >= max(3 * error, policy.min_records), counts.round(), 0)
@@ -85,7 +86,7 @@ def release_round(
 def records_needed(model: Model, policy: Privacy) -> float:
     """About how many records one component needs to stand out from the noise of a release."""
     noise = _allowance(policy, sum(_stages(model.n_components), _COLUMNS)).last_noise
-    return model.family.bounded_sums().least_count(model.components, noise)
+    return bounded_sums(model.family).least_count(model.components, noise)
 
 
 def _stages(k: int) -> list[tuple[float, ...]]:
@@ -99,7 +100,7 @@ def _allowance(policy: Privacy, shares: tuple[float, ...]) -> Allowance:
 
 def _step(source: Source, model: Model, allowance: Allowance) -> tuple[np.ndarray, float, Any]:
     """Noisy counts, their error, and the components that the noisy sums give."""
-    bounded = model.family.bounded_sums()
+    bounded = bounded_sums(model.family)
 
     def sums(block: Block) -> np.ndarray:
         scores = model.family.log_density(model.components, block) + model.log_weights[:, None]
@@ -137,7 +138,7 @@ def _split(
     if not n_split:
         return model
     chosen, rest = order[:n_split], order[n_split:]
-    halves = model.family.bounded_sums().halves(model.components[chosen], limits, rng)
+    halves = bounded_sums(model.family).halves(model.components[chosen], limits, rng)
     weights = np.r_[model.weights[chosen] / 2, model.weights[chosen] / 2, model.weights[rest]]
     components = halves.pool([halves, model.components[rest]], [1, 0])
     return replace(model, weights=weights, components=components)

@@ -23,6 +23,7 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import search, start
 from dmc_dask.privacy.groups import Grouping, group
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.privacy.sums import Sums, secret_of, sum_groups
@@ -73,12 +74,12 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
         raise policy.too_few_records()
     groups, sums = _estimate(records, grouping, secret)
     rng, n_merged = sums.noise(), local.n_components - len(groups.sizes)
-    groups = _cover_strays(records, local, groups, sums, policy, rng)
+    groups = _cover_outliers(records, local, groups, sums, policy, rng)
 
     # The shares are of all the records, so that they do not tell how many were left out. Those
     # that no component covers count for the group that they were drawn for.
     sizes, k = groups.sizes.astype(float), len(sums.sizes)
-    sizes[:k] += (sums.drawn - sums.sizes) * (1 - sizes[k:].sum() / max(sums.n_strays, 1))
+    sizes[:k] += (sums.drawn - sums.sizes) * (1 - sizes[k:].sum() / max(sums.n_outliers, 1))
     surplus = _noisy(sizes, policy, rng) - policy.min_records + 0.5
     spare = n_records - len(surplus) * policy.min_records
     counts = policy.min_records + surplus / surplus.sum() * spare
@@ -110,21 +111,32 @@ def release_round(
     return RoundRelease(site, number, counts, statistics, policy), withheld
 
 
-def _blur(
+def _add_noise(
     records: SiteRecords, grouping: Grouping, model: Model, secret: bytes
 ) -> tuple[Statistics, Sums, np.random.Generator]:
     """Each group's statistics under its component of `model`, with noise."""
     sums = sum_groups(records, grouping, model, secret)
     (rng,) = sums.noise().spawn(1)
-    return model.family.protect(model.components, sums.counts, sums.statistics, rng), sums, rng
+    return (
+        protection_of(model.family).protect(
+            model.components, sums.counts, sums.statistics, model.schema, rng
+        ),
+        sums,
+        rng,
+    )
 
 
 def _estimate(records: SiteRecords, grouping: Grouping, secret: bytes) -> tuple[_Groups, Sums]:
     """Components that owe nothing to any record but their group's."""
     model = grouping.model[grouping.kept]
-    family, fresh = model.family, model.family.reset(model.components, *grouping.members)
-    statistics, sums, rng = _blur(records, grouping, replace(model, components=fresh), secret)
-    components = family.disclose(family.maximise(fresh, sums.counts, statistics), statistics, rng)
+    family, fresh = (
+        model.family,
+        protection_of(model.family).reset(model.components, *grouping.members),
+    )
+    statistics, sums, rng = _add_noise(records, grouping, replace(model, components=fresh), secret)
+    components = protection_of(family).disclose(
+        family.maximise(fresh, sums.counts, statistics), statistics, rng
+    )
     return _Groups(components, sums.sizes), sums
 
 
@@ -138,11 +150,11 @@ def _mean_statistics(
         # magnify a single record that way.
         groups, sums = _estimate(records, grouping, secret)
         return implied_statistics(model, groups.components, np.ones(model.n_components)), sums
-    statistics, sums, _ = _blur(records, grouping, model, secret)
+    statistics, sums, _ = _add_noise(records, grouping, model, secret)
     return statistics.scaled(1 / sums.counts), sums
 
 
-def _cover_strays(
+def _cover_outliers(
     records: SiteRecords,
     local: Model,
     groups: _Groups,
@@ -154,29 +166,33 @@ def _cover_strays(
 
     Without them, a model takes a rare cluster or a heavy tail for all but impossible.
     """
-    if sums.n_strays < policy.min_records:
+    if sums.n_outliers < policy.min_records:
         return groups
-    family, strays = local.family, concatenate(sums.strays)
-    scale = sums.n_strays / len(strays)
-    strays = strays[np.sort(np.unique(strays.fingerprints(), return_index=True)[1])]
+    family, outliers = local.family, concatenate(sums.outliers)
+    scale = sums.n_outliers / len(outliers)
+    outliers = outliers[np.sort(np.unique(outliers.fingerprints(), return_index=True)[1])]
 
     # Those that form groups pass the gate again, with three times its support.
     stricter = replace(policy, min_records=3 * policy.min_records).support
-    if len(strays) >= stricter.records:
+    if len(outliers) >= stricter.records:
         base, secret = local[np.arange(1)], rng.bytes(32)
-        k = int(np.clip(len(strays) // family.records_per_component(base.components), 1, 4))
-        model = search(base, strays, k, 1, rng).model
-        own = replace(records, source=Source.of(strays), sample=strays, n_records=len(strays))
+        k = int(
+            np.clip(
+                len(outliers) // protection_of(family).records_per_component(base.components), 1, 4
+            )
+        )
+        model = search(base, outliers, k, 1, rng).model
+        own = replace(records, source=Source.of(outliers), sample=outliers, n_records=len(outliers))
         if grouping := group(model, own, stricter, secret, merge=True):
             more, sums = _estimate(own, grouping, secret)
             groups = groups.joined(more._replace(sizes=more.sizes * scale))
-            strays = concatenate([strays[:0], *sums.strays])
+            outliers = concatenate([outliers[:0], *sums.outliers])
 
     # For the remote ones, one broad component tells roughly how many they are and how far out,
     # and the columns in which several of them are remote; not their directions.
     weights = _noisy(groups.sizes, policy, rng)
     weights /= weights.sum()
-    deviations = family.deviations(groups.components, weights, strays)
+    deviations = protection_of(family).deviations(groups.components, weights, outliers)
     columns = (deviations > _REMOTE).sum(axis=0) >= policy.support.site
     distances = np.sort(deviations[:, columns].max(axis=1, initial=0))
     distances = distances[distances > _REMOTE]
@@ -184,7 +200,7 @@ def _cover_strays(
         return groups
     clipped = np.minimum(distances, _CLIP * distances[-policy.min_records])
     reach = np.sqrt(np.mean(clipped**2)) * rng.lognormal(0, _REACH_NOISE)
-    broad = family.broadened(groups.components, weights, np.where(columns, reach, 1))
+    broad = protection_of(family).broadened(groups.components, weights, np.where(columns, reach, 1))
     return groups.joined(_Groups(broad, np.array([len(distances) * scale])))
 
 

@@ -11,11 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
-from dmc_dask.families.base import Screen, Support, fences
 from dmc_dask.families.posterior import normalise
 from dmc_dask.kernels.hashing import scramble
 from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.outliers import Support, outlier_bounds
+from dmc_dask.privacy.protections import protection_of
+from dmc_dask.privacy.protections.base import Screen
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.support import Censor, censor
 from dmc_dask.records.blocks import Block, Sequences
@@ -96,13 +98,17 @@ def group(
         # A few far records could stretch the small group that they join, and so pass its screen.
         density, lowest = _per_step(own, sample), -np.inf
         if once.sum() > support.records + 1:  # else they are one group, with none to spare
-            lowest = fences(density[once], support, _LEAST_NATS, reach=0.5 + 15 / once.sum())[0]
+            lowest = outlier_bounds(
+                density[once], support, _LEAST_NATS, reach=0.5 + 15 / once.sum()
+            )[0]
         member = kept[drawn] & (density >= lowest)
         sizes = np.bincount(groups[member & once], minlength=kept.sum())
         if sizes.min() >= support.records:
             counted = member & once
             members, own_groups = _some(sample, counted), groups[counted]
-            screen = model.family.screen(model.components[kept], members, own_groups, support)
+            screen = protection_of(model.family).screen(
+                model.components[kept], members, own_groups, support
+            )
             members = screen(members, own_groups, own[counted])
             near = members.record_weights() > 0
             members, own_groups = _some(members, near), own_groups[near]

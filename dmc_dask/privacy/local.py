@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.families.base import Family, fences
+from dmc_dask.families.base import Family
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import best, sample_size, search, start, survey, trial
 from dmc_dask.privacy import differential
 from dmc_dask.privacy.gate import Withheld, record_bits, release_model, release_round
+from dmc_dask.privacy.outliers import outlier_bounds
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.privacy.support import common_levels
@@ -72,7 +74,8 @@ def _gated_release(
             f"No level or symbol is held by {policy.support.site} records, so there is nothing to "
             "release. For free text, count its terms and use the vmf family."
         )
-    base, sample = survey(family, records.sample.conform(schema.sorted()), policy.support.site)
+    sample = records.sample.conform(schema.sorted())
+    base, sample = survey(family, sample, protection_of(family).survey(sample, policy.support))
     records = replace(records, source=source.through(base.prepare), sample=sample)
 
     if request.fitted is None:
@@ -153,7 +156,7 @@ def _inliers(base: Model, sample: Block, policy: Privacy) -> Block:
     """Without the few that lie far out in a column: components spent on them would be withheld."""
     if not (policy.gated and isinstance(sample, Table)) or base.family.has_terms(base.components):
         return sample
-    low, high = fences(sample.values, policy.support)
+    low, high = outlier_bounds(sample.values, policy.support)
     far = ((sample.values < low) | (sample.values > high)).any(axis=1)
     return sample[~far] if 0 < far.mean() < 0.25 else sample
 
@@ -163,7 +166,9 @@ def _resolution(base: Model, records: SiteRecords, most: int, request: Request) 
     policy = request.privacy
     n_records = int(records.counted.sum()) if policy.gated else len(records.sample)
     fewest = max(policy.min_records * 3 // 2, 5)
-    hidden = n_records // max(base.family.records_per_component(base.components), fewest)
+    hidden = n_records // max(
+        protection_of(base.family).records_per_component(base.components), fewest
+    )
     # Even a small site tries for the global resolution; the gate merges what is too small.
     coarse = min(request.n_components or UNKNOWN_K, n_records // fewest)
     if policy.gated and n_records >= 2 * policy.min_records:
@@ -176,9 +181,12 @@ def _fit(
 ) -> Model:
     family = base.family
     as_asked = request.local_components and not request.privacy.gated
-    if len(sample) < k * family.records_per_component(base.components) and not as_asked:
+    if (
+        len(sample) < k * protection_of(family).records_per_component(base.components)
+        and not as_asked
+    ):
         # So few records would overfit. The gate still estimates each group in the full family.
-        base = replace(base, family=family.frugal())
+        base = replace(base, family=family.constrained())
     # Which optimum a fine model finds hardly matters, since its components are merged anyway.
     n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else 4
     if base.family != family and k >= 8:

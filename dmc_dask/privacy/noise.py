@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.bounded import SENSITIVITY
+from dmc_dask.privacy.bounded.base import SENSITIVITY
 
 MAX_SUMS = 2_000_000  # exact noise for so many takes about a minute
 

@@ -7,8 +7,8 @@ from numbers import Integral, Real
 from typing import Any, cast
 
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.families.base import Support
 from dmc_dask.privacy.bounds import checked_bounds
+from dmc_dask.privacy.outliers import Support
 
 DEFAULT_DELTA = 1e-6
 # Differential privacy replaces the gate, so only a strict one may do so without the owner's leave.

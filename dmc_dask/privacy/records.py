@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dmc_dask.families.copies import count_votes
+from dmc_dask.privacy.copies import count_votes
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.source import Source

@@ -13,22 +13,23 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.families.arrays import Statistics
-from dmc_dask.families.copies import count_votes
 from dmc_dask.kernels.hashing import scramble
 from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.copies import count_votes
 from dmc_dask.privacy.groups import Grouping
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.records import SiteRecords
 from dmc_dask.records.blocks import Block, concatenate
 
-_MAX_STRAYS = 10_000
+_MAX_OUTLIERS = 10_000
 _LASTING = 3.0  # the fewest records' worth of variance that lasting weights add to a sum, twice
 
 
 class Sums(NamedTuple):
     """counts: the groups' weights. sizes: their records. drawn: those, and their far ones.
 
-    strays: some of the records that were left out.
+    outliers: some of the records that were left out.
     """
 
     counts: np.ndarray
@@ -36,8 +37,8 @@ class Sums(NamedTuple):
     sizes: np.ndarray
     drawn: np.ndarray
     secret: bytes
-    strays: list[Block]
-    n_strays: int
+    outliers: list[Block]
+    n_outliers: int
 
     def joined(self, other: Sums) -> Sums:
         return Sums(
@@ -46,8 +47,8 @@ class Sums(NamedTuple):
             self.sizes + other.sizes,
             self.drawn + other.drawn,
             _digest(self.secret, other.secret),
-            self.strays + (other.strays if self.n_strays < _MAX_STRAYS else []),
-            self.n_strays + other.n_strays,
+            self.outliers + (other.outliers if self.n_outliers < _MAX_OUTLIERS else []),
+            self.n_outliers + other.n_outliers,
         )
 
     def noise(self) -> np.random.Generator:
@@ -73,19 +74,19 @@ def sum_groups(records: SiteRecords, grouping: Grouping, model: Model, secret: b
     def one_block(block: Block) -> Sums:
         screened, groups, drawn = grouping(block)
         usable, counted = block.record_weights() > 0, screened.record_weights() > 0
-        stray = np.flatnonzero(usable & ~counted)
+        outlier = np.flatnonzero(usable & ~counted)
         if not sequential:  # no statistic holds a sequence to be read off
             screened = screened.reweighted(_lasting_weights(records, steps[groups]))
         # Two requests that sort one record differently must not share their noise.
         sorting = np.where(counted, groups, -1).astype(np.int16).tobytes()
         return Sums(
             np.bincount(groups, screened.record_weights(), k),
-            model.family.group_statistics(model.components, screened, groups),
+            protection_of(model.family).group_statistics(model.components, screened, groups),
             np.bincount(groups[counted], minlength=k),
             np.bincount(groups[usable & drawn], minlength=k),
             _digest(secret, sorting),
-            [block[stray]] if len(stray) else [],
-            len(stray),
+            [block[outlier]] if len(outlier) else [],
+            len(outlier),
         )
 
     return reduce(Sums.joined, records.source.map(one_block))

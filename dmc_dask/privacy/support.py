@@ -11,8 +11,8 @@ from itertools import compress
 
 import numpy as np
 
-from dmc_dask.families.base import Support
-from dmc_dask.families.copies import distinct
+from dmc_dask.privacy.copies import distinct
+from dmc_dask.privacy.outliers import Support
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.records.schema import Schema
 

@@ -114,7 +114,7 @@ def test_an_em_step_equals_scikit_learns(covariance):
         3, covariance_type=covariance, reg_covar=0, max_iter=1, warm_start=True, random_state=0
     ).fit(records)
     family, block = Gaussian(covariance), Table.of_values(records)
-    start = family.from_external(theirs, family.survey(block, 0), block.schema)
+    start = family.from_external(theirs, family.survey(block), block.schema)
     model = Model(family, block.schema, *start)
     stepped = m_step(model, expect(model, block))
     theirs.fit(records)

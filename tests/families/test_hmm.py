@@ -78,7 +78,7 @@ def test_a_step_is_hmmlearns(family, segmented, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
 @pytest.mark.parametrize("moving", [1, 1e-2, 1e-9], ids=["forgets", "slowly", "never"])
-def test_a_relay_gives_the_sums_of_a_plain_pass(family, moving, monkeypatch):
+def test_chunked_forward_backward_gives_the_sums_of_a_plain_pass(family, moving, monkeypatch):
     sequences = noise(family, [20_003, 8193, 1024, 40, 7])
     model = rough(family, sequences, k=2).model_
     stay = np.eye(family.n_states) * (1 - moving)
@@ -100,10 +100,10 @@ def test_a_relay_gives_the_sums_of_a_plain_pass(family, moving, monkeypatch):
             *(s for _, s in sums),
         ]
 
-    assert estep._n_relays(block.lengths) == 3
-    relayed = results()
-    monkeypatch.setattr(estep, "_n_relays", lambda _: 0)
-    for found, expected in zip(relayed, results(), strict=True):
+    assert estep._n_chunked(block.lengths) == 3
+    chunked = results()
+    monkeypatch.setattr(estep, "_n_chunked", lambda _: 0)
+    for found, expected in zip(chunked, results(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 

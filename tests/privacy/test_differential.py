@@ -11,9 +11,10 @@ from sklearn.mixture import GaussianMixture
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy, Site, VonMisesFisher
 from dmc_dask.cli.privacy import protection
-from dmc_dask.families.bounded import SENSITIVITY
 from dmc_dask.io.formats import read_release, release_json
 from dmc_dask.privacy import noise
+from dmc_dask.privacy.bounded import bounded_sums
+from dmc_dask.privacy.bounded.base import SENSITIVITY
 from dmc_dask.records.blocks import Table
 from dmc_dask.records.convert import as_block
 from tests.makers import MAKERS, make_case, split, take
@@ -32,7 +33,7 @@ def test_no_record_moves_the_sums_by_more_than_the_sensitivity(name):
     case, rng = make_case(name, 60), np.random.default_rng(0)
     model, bounded = (
         release(case.data, case.family, 1, 1, Privacy.off()).model,
-        case.family.bounded_sums(),
+        bounded_sums(case.family),
     )
     d = len(model.schema.columns)
     scales = 10.0 ** np.array([-160, -3, 0, 0, 0, 1, 1, 5, 90]).repeat(12)

@@ -27,9 +27,9 @@ def score(components: GaussianComponents, block: Table) -> np.ndarray:
     return scores
 
 
-def tally(components: GaussianComponents, block: Table, shares: np.ndarray) -> Moments:
-    shares = plain(shares)
-    return _moments(components, *_run(_TALLY, components, block, _NO_WEIGHTS, shares)[1:])
+def tally(components: GaussianComponents, block: Table, responsibilities: np.ndarray) -> Moments:
+    responsibilities = plain(responsibilities)
+    return _moments(components, *_run(_TALLY, components, block, _NO_WEIGHTS, responsibilities)[1:])
 
 
 def expect(
@@ -44,7 +44,7 @@ def _run(
     components: GaussianComponents,
     block: Table,
     log_weights: np.ndarray,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
 ) -> tuple[float, Arrays, Arrays | None]:
     """The log-likelihood, the padded sums, and what the missing cells add to them."""
     (k, d), correlated, model = components.means.shape, components.correlated, components.packed
@@ -55,7 +55,7 @@ def _run(
 
     def attempt(missing: Arrays | None) -> tuple[float, Arrays, Arrays | None]:
         sums = (np.zeros(k), np.zeros((k, width)), np.zeros((k, n_products)))
-        given = (mode, correlated, values, weights, model, log_weights, shares)
+        given = (mode, correlated, values, weights, model, log_weights, responsibilities)
         return _sweep(*given, sums, missing), sums, missing
 
     # Scores show a gap at once, where looking for one would cost a pass over the records.
@@ -102,7 +102,7 @@ def _sweep(
     """
     means, (k, width), d = model[0], model[0].shape, values.shape[1]
     lanes, copied = np.zeros((TILE // LANES, width + 1, LANES)), np.zeros((TILE, width))
-    shares = np.zeros((k, TILE))
+    responsibilities = np.zeros((k, TILE))
     own, least, per_record = np.zeros(TILE), np.zeros(TILE), np.zeros(TILE)
     scratch = (np.zeros(TILE + LANES, np.int64), np.zeros(TILE + LANES), np.zeros(TILE * width))
     step, log_likelihood = k, 0.0
@@ -124,22 +124,26 @@ def _sweep(
             if missing is not None:
                 gaps.fill_tile(cells, fills, c, lanes, rows)
             if correlated:
-                kernels.score_correlated(lanes, d, model, range(c, c + step), ahead, shares)
+                kernels.score_correlated(
+                    lanes, d, model, range(c, c + step), ahead, responsibilities
+                )
             else:
-                kernels.score_independent(lanes, d, model, range(c, c + step), ahead, shares)
+                kernels.score_independent(
+                    lanes, d, model, range(c, c + step), ahead, responsibilities
+                )
             if missing is not None:
                 for i in range(n):
-                    shares[c, i] += extra[i, c]
+                    responsibilities[c, i] += extra[i, c]
         if missing is None:
             first_scores = 0.0
             for i in range(n):
-                first_scores += shares[0, i]
+                first_scores += responsibilities[0, i]
             if np.isnan(first_scores):
                 return np.nan
         if mode == _SCORE:
             for c in range(k):
                 for i in range(n):
-                    outside[c, np.uint64(start + i)] = shares[c, i]
+                    outside[c, np.uint64(start + i)] = responsibilities[c, i]
             continue
 
         for i in range(TILE):
@@ -149,21 +153,21 @@ def _sweep(
         for i in range(TILE):
             least[i] = NEGLIGIBLE * own[i]
         if mode == _BOTH:
-            normalise(shares, log_weights, per_record)
+            normalise(responsibilities, log_weights, per_record)
             for i in range(n):
                 log_likelihood += own[i] * per_record[i]
         else:
             for i in range(n):
-                own[i] = 1.0  # given shares already include the weights
+                own[i] = 1.0  # given responsibilities already include the weights
             for c in range(k):
                 for i in range(n):
-                    shares[c, i] = item(outside, c * len(values) + start + i)
+                    responsibilities[c, i] = item(outside, c * len(values) + start + i)
         for c in range(k):
             count = splat(0.0)
             for i in range(0, TILE, LANES):
-                share = load(shares, c * TILE + i) * load(own, i)
-                store(shares, c * TILE + i, share)
-                count += share
+                responsibility = load(responsibilities, c * TILE + i) * load(own, i)
+                store(responsibilities, c * TILE + i, responsibility)
+                count += responsibility
             sums[0][c] += total(count)
 
         for c in range(0, k, step):
@@ -171,9 +175,11 @@ def _sweep(
                 gaps.fill_tile(cells, fills, c, lanes, rows)
             some = range(c, c + step)
             if correlated:
-                kernels.tally_correlated(rows, top, d, means, some, shares, least, sums, scratch)
+                kernels.tally_correlated(
+                    rows, top, d, means, some, responsibilities, least, sums, scratch
+                )
             else:
-                kernels.tally_independent(lanes, d, means, some, shares, sums)
+                kernels.tally_independent(lanes, d, means, some, responsibilities, sums)
         if missing is not None:
-            gaps.tally_gaps(cells, spreads, shares, missing[2], missing[3])
+            gaps.tally_gaps(cells, spreads, responsibilities, missing[2], missing[3])
     return log_likelihood

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.base import Family, Screen, Support, Trait, top_traits
-from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.gaussian import distances, estep, protection, sampling, screening, starts
-from dmc_dask.families.gaussian.bounded import BoundedMoments
+from dmc_dask.families.base import Family, Trait, top_traits
+from dmc_dask.families.gaussian import distances, estep, sampling, starts
 from dmc_dask.families.gaussian.floors import alike_where_constant, column_floors
-from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments, diagonal, floored
+from dmc_dask.families.gaussian.groups import group_moments
+from dmc_dask.families.gaussian.parameters import (
+    GaussianComponents,
+    Moments,
+    diagonal,
+    estimate,
+    floored,
+)
 from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.posterior import one_hot
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema
 
@@ -54,7 +59,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
             return replace(block, values=np.where(unknown, np.nan, block.values))
         return block
 
-    def survey(self, sample: Table, min_support: int) -> GaussianComponents:
+    def survey(self, sample: Table) -> GaussianComponents:
         _check_dense(sample)
         d = sample.values.shape[1]
         if self.correlated and d > MAX_CORRELATED_COLUMNS:
@@ -62,16 +67,16 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
                 f"{d} columns are more than the {MAX_CORRELATED_COLUMNS} that a "
                 f"{self.covariance} covariance allows. Use diag, or the vmf family."
             )
-        floor, constant = column_floors(sample.values, min_support)
+        floor, constant = column_floors(sample.values)
         means, variances = starts.column_moments(sample, np.zeros(len(sample), np.intp), 1)
         return GaussianComponents(
-            means, self._independent(variances, floor), floor, constant.astype(float)
+            means, self.independent(variances, floor), floor, constant.astype(float)
         )
 
     def inherit(
         self, released: GaussianComponents, weights: np.ndarray, virtual: Table
     ) -> GaussianComponents:
-        base = self.survey(virtual, 0)
+        base = self.survey(virtual)
         # A column that is constant at a site would otherwise give that site its own components.
         spread = np.nan_to_num(base.variances[0]) * np.minimum(1, 10 * released.constant)
         floor = np.maximum(base.floor, np.maximum(released.floor, spread))
@@ -86,26 +91,35 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         features = self.features(base, sample, tame=rng.random() < 0.75)
         groups = kmeans(features, sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
-        return counts, self._of_groups(base, sample, groups, len(counts))
+        return counts, self.of_groups(base, sample, groups, len(counts))
 
     def features(self, base: GaussianComponents, sample: Table, tame: bool) -> np.ndarray:
         """Points for k-means, free of units unless the covariance depends on them."""
         return starts.features(base, sample, tame, scaled=self.covariance != "spherical")
 
-    def _of_groups(
+    def of_groups(
         self, base: GaussianComponents, sample: Table, groups: np.ndarray, k: int, steps: int = 1
     ) -> GaussianComponents:
         """Components fitted to fixed groups. Missing cells need several steps."""
         means, variances = starts.column_moments(sample, groups, k)
         first = GaussianComponents(
-            means, self._independent(variances, base.floor), base.floor, base.constant
+            means, self.independent(variances, base.floor), base.floor, base.constant
         )
         counts = np.maximum(np.bincount(groups, sample.record_weights(), k), 1e-300)
         for _ in range(steps):
             first = self.maximise(first, counts, self.group_statistics(first, sample, groups))
         return first
 
-    def _independent(self, variances: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    def group_statistics(
+        self, components: GaussianComponents, block: Table, groups: np.ndarray
+    ) -> Moments:
+        """`statistics` for records that each belong wholly to one component."""
+        weights = block.record_weights()
+        if block.complete:
+            return group_moments(components, block.values, weights, groups)
+        return self.statistics(components, block, one_hot(groups, len(components)) * weights)
+
+    def independent(self, variances: np.ndarray, floor: np.ndarray) -> np.ndarray:
         variances = np.maximum(variances, floor)
         return variances[:, :, None] * np.eye(len(floor)) if self.correlated else variances
 
@@ -113,9 +127,9 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         return estep.score(components, block)
 
     def statistics(
-        self, components: GaussianComponents, block: Table, shares: np.ndarray
+        self, components: GaussianComponents, block: Table, responsibilities: np.ndarray
     ) -> Moments:
-        return estep.tally(components, block, shares)
+        return estep.tally(components, block, responsibilities)
 
     def expect(
         self, components: GaussianComponents, log_weights: np.ndarray, block: Table
@@ -125,14 +139,14 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def maximise(
         self, components: GaussianComponents, counts: np.ndarray, statistics: Moments
     ) -> GaussianComponents:
-        shifts, covariances = protection.estimate(counts, statistics)
-        covariances = floored(*self._constrained(components, counts, covariances))
+        shifts, covariances = estimate(counts, statistics)
+        covariances = floored(*self.constrained_covariances(components, counts, covariances))
         moved = replace(components, means=components.filled[0] + shifts, covariances=covariances)
         if self.covariance != "spherical":
             moved = alike_where_constant(moved)
         return moved.without(np.broadcast_to(components.absent.all(axis=0), shifts.shape))
 
-    def _constrained(
+    def constrained_covariances(
         self, components: GaussianComponents, counts: np.ndarray, covariances: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The nearest covariances of this family's type, and the floor that applies to them."""
@@ -207,79 +221,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def l1_distance(self, first: GaussianComponents, second: GaussianComponents) -> float | None:
         return distances.l1_distance(first, second)
 
-    def records_per_component(self, base: GaussianComponents) -> int:
-        d = base.means.shape[1]
-        return 20 + (6 * d if self.covariance == "full" else d)
-
-    def frugal(self) -> Self:
+    def constrained(self) -> Self:
         return replace(self, covariance="tied") if self.covariance == "full" else self
-
-    def screen(
-        self, components: GaussianComponents, sample: Table, groups: np.ndarray, support: Support
-    ) -> Screen[Table]:
-        shape, k = Gaussian("full" if self.correlated else "diag"), len(components)
-        fit = partial(shape._of_groups, components, groups=groups, k=k)
-        return screening.screen(fit, components.floor, sample, groups, support.records)
-
-    def deviations(
-        self, components: GaussianComponents, weights: np.ndarray, block: Table
-    ) -> np.ndarray:
-        if self.covariance == "tied":  # no component may be broader than the others
-            return super().deviations(components, weights, block)
-        whole = self.broadened(components, weights, np.ones(1))
-        deviations = np.nan_to_num(np.abs(block.values - whole.means) / np.sqrt(whole.variances))
-        return deviations * (components.constant == 0)  # such a column has no scale
-
-    def broadened(
-        self, components: GaussianComponents, weights: np.ndarray, factors: np.ndarray
-    ) -> GaussianComponents:
-        means, covariances = components.filled
-        centre, absent = weights @ means, np.atleast_2d(components.absent.all(axis=0))
-        variances = factors**2 * (weights @ ((means - centre) ** 2 + diagonal(covariances)))
-        spread = self._independent(variances[None], components.floor)
-        spread = floored(*self._constrained(components, np.ones(1), spread))
-        return replace(components, means=centre[None], covariances=spread).without(absent)
-
-    def reset(
-        self, components: GaussianComponents, sample: Table, groups: np.ndarray
-    ) -> GaussianComponents:
-        # Missing cells enter the statistics at their expectations under these components.
-        return self._of_groups(
-            components, sample, groups, len(components), 1 if sample.complete else 15
-        )
-
-    def group_statistics(
-        self, components: GaussianComponents, block: Table, groups: np.ndarray
-    ) -> Moments:
-        if not block.complete:
-            return super().group_statistics(components, block, groups)
-        return protection.group_moments(components, block.values, block.record_weights(), groups)
-
-    def protect(
-        self,
-        components: GaussianComponents,
-        counts: np.ndarray,
-        statistics: Moments,
-        rng: np.random.Generator,
-    ) -> Moments:
-        shifts, covariances = protection.estimate(counts, statistics)
-        covariances, floor = self._constrained(components, counts, covariances)
-        covariances = protection.shrink(covariances, counts, floor)
-        return protection.blur(shifts, covariances, counts, statistics.observed, rng)
-
-    def disclose(
-        self, components: GaussianComponents, statistics: Moments, rng: np.random.Generator
-    ) -> GaussianComponents:
-        absent = statistics.observed == 0
-        known = np.count_nonzero(~absent, axis=0) > 0
-        return replace(
-            components.without(absent),
-            floor=components.floor * known * rng.lognormal(-0.25, 0.25, len(known)),
-            constant=components.constant * known,
-        )
-
-    def bounded_sums(self) -> BoundedSums[Table, GaussianComponents]:
-        return BoundedMoments(self)
 
     def from_external(
         self, fitted: Any, base: GaussianComponents, schema: Schema

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmc_dask.families.base import Support, fences
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.kernels.hashing import hash_rows
 from dmc_dask.records.blocks import BLOCK_CELLS
@@ -16,19 +15,12 @@ from dmc_dask.records.blocks import BLOCK_CELLS
 _COMMON = 0.05  # the share of a column from which one value counts as often repeated
 
 
-def column_floors(values: np.ndarray, min_support: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's floor, and whether the column is constant.
-
-    Fewer than `min_support` far values play no part: in an otherwise constant column, the floor
-    would tell how far they lie.
-    """
+def column_floors(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's floor, and whether the column is constant."""
     enough = np.clip(BLOCK_CELLS // max(values.shape[1], 1), 1000, 4000)  # records to judge by
     distinct = values[:: max(1, len(values) // enough)]
     if values.shape[1] > 1:  # copies of one whole record say nothing about any column
         distinct = distinct[np.unique(hash_rows(distinct), return_index=True)[1]]
-    if min_support:
-        low, high = fences(distinct, Support(min_support, 0, 0))
-        values, distinct = (np.where((v < low) | (v > high), np.nan, v) for v in (values, distinct))
     low, high = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
     columns = np.sort(distinct.T, axis=1)
     floors = np.array([_floor(column[~np.isnan(column)]) for column in columns])

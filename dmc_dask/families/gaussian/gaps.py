@@ -143,23 +143,26 @@ def fill_tile(
 def tally_gaps(
     cells: np.ndarray,
     spreads: np.ndarray,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
     second: np.ndarray,
     unseen: np.ndarray,
 ) -> None:
-    """Add the conditional covariances to `second`, (d, d or 1, k), and the shares to `unseen`."""
+    """Add the conditional covariances to `second`, and the responsibilities to `unseen`.
+
+    second: (d, d or 1, k).
+    """
     _, reach, k = second.shape
     by_row = np.zeros((TILE, k))
-    for c in range(len(shares)):
+    for c in range(len(responsibilities)):
         for i in range(TILE):
-            by_row[i, c] = shares[c, i]
+            by_row[i, c] = responsibilities[c, i]
     for a in range(len(cells)):
         j = cells[a, COLUMN]
         for lane in range(0, k, LANES):
-            share = load(by_row, cells[a, ROW] * k + lane)
-            store(unseen, j * k + lane, load(unseen, j * k + lane) + share)
+            responsibility = load(by_row, cells[a, ROW] * k + lane)
+            store(unseen, j * k + lane, load(unseen, j * k + lane) + responsibility)
             for b in range(cells[a, LENGTH]):
                 column = cells[cells[a, FIRST] + b, COLUMN] if reach > 1 else 0
                 at = (j * reach + column) * k + lane
                 spread = load(spreads, (cells[a, SPREAD] + b) * k + lane)
-                store(second, at, load(second, at) + share * spread)
+                store(second, at, load(second, at) + responsibility * spread)

@@ -27,7 +27,7 @@ from dmc_dask.kernels.simd import (
 )
 
 TILE = 96
-NEGLIGIBLE = 1e-13  # a share this far below its record's weight cannot move a sum
+NEGLIGIBLE = 1e-13  # a responsibility this far below its record's weight cannot move a sum
 
 Packed = tuple[np.ndarray, np.ndarray, np.ndarray]  # as `GaussianComponents.packed`
 
@@ -133,7 +133,7 @@ def tally_correlated(
     d: int,
     means: np.ndarray,
     some: range,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
     least: np.ndarray,
     sums: tuple[np.ndarray, ...],
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
@@ -147,21 +147,21 @@ def tally_correlated(
     for k in some:
         n = 0
         for i in range(TILE):
-            n += item(shares, k * TILE + i) > least[i]
+            n += item(responsibilities, k * TILE + i) > least[i]
         if n == 0:
             continue
         if n > TILE * 7 // 8:  # picking out the few would cost more than it saves
             for i in range(TILE if n_listed < TILE else 0):
                 active[i] = (start + i) * stride
             for i in range(0, TILE, LANES):
-                store(roots, i, load(shares, k * TILE + i))
+                store(roots, i, load(responsibilities, k * TILE + i))
             n = TILE
         else:
             n = 0
             for i in range(TILE):
-                share = item(shares, k * TILE + i)
-                active[np.uint64(n)], roots[np.uint64(n)] = (start + i) * stride, share
-                n += share > least[i]
+                responsibility = item(responsibilities, k * TILE + i)
+                active[np.uint64(n)], roots[np.uint64(n)] = (start + i) * stride, responsibility
+                n += responsibility > least[i]
             for i in range(n, n + LANES):  # so that the records can be taken in whole vectors
                 active[i], roots[i] = active[0], 0.0
         n_listed = n
@@ -209,7 +209,7 @@ def tally_independent(
     d: int,
     means: np.ndarray,
     some: range,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
     sums: tuple[np.ndarray, ...],
 ) -> None:
     """Add the deviations to `first`, and their squares to `second`."""
@@ -218,13 +218,13 @@ def tally_independent(
         for j in range(0, d, 2):
             f0 = f1 = s0 = s1 = splat(0.0)
             for v in range(TILE // LANES):
-                share = load(shares, k * TILE + v * LANES)
+                responsibility = load(responsibilities, k * TILE + v * LANES)
                 c = load(lanes, v * stride + j * LANES) - item(means, k * width + j)
-                weighted = share * c
+                weighted = responsibility * c
                 f0 += weighted
                 s0 += weighted * c
                 c = load(lanes, v * stride + (j + 1) * LANES) - item(means, k * width + j + 1)
-                weighted = share * c
+                weighted = responsibility * c
                 f1 += weighted
                 s1 += weighted * c
             first[k, j] += total(f0)

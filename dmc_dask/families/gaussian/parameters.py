@@ -125,6 +125,13 @@ def per_component(values: np.ndarray, like: np.ndarray) -> np.ndarray:
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
+def estimate(counts: np.ndarray, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+    """How far each mean moves, and the covariances about the moved means."""
+    shifts = moments.first / counts[:, None]
+    second = moments.second / per_component(counts, moments.second)
+    return shifts, second - squares(shifts, second.ndim == 3)
+
+
 def cholesky(covariances: np.ndarray) -> np.ndarray:
     return _cholesky(covariances.copy(), np.full(covariances.shape[1], 1e-300))
 

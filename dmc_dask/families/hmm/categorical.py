@@ -19,7 +19,6 @@ from dmc_dask.families.hmm.parameters import (
     distributions,
     occupancy,
 )
-from dmc_dask.families.hmm.protection import blur_counts
 from dmc_dask.families.hmm.recursions import LEAST
 from dmc_dask.kernels.draws import outcomes
 from dmc_dask.kernels.jit import plain
@@ -46,7 +45,7 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
     def is_categorical(self, column: str) -> bool:
         return True
 
-    def survey(self, sample: Sequences, min_support: int) -> SymbolChains:
+    def survey(self, sample: Sequences) -> SymbolChains:
         if len(sample.schema.columns) != 1:
             raise DataError(
                 f"A step must be one symbol, but has {len(sample.schema.columns)} columns. "
@@ -61,14 +60,14 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
             *self._flat_chain(sample), frequencies[:, None].repeat(self.n_states, 1)
         )
 
-    def _packed(self, components: SymbolChains, steps: Table) -> Packed:
+    def packed(self, components: SymbolChains, steps: Table) -> Packed:
         k, n_states, n_slots = components.emissions.shape
         tables = np.ones((k, 1 + n_slots, n_states))
         np.maximum(components.emissions.swapaxes(1, 2), LEAST, out=tables[:, 1:])
         codes = plain(steps.codes[:, 0], np.int32)
         return Packed.of(components, tables[0].size, symbols=(codes, tables))
 
-    def _named(self, sums: Sums, histograms: np.ndarray) -> SymbolCounts:
+    def named(self, sums: Sums, histograms: np.ndarray) -> SymbolCounts:
         n_rows, size = sums.emitted.shape
         emitted = sums.emitted.reshape(n_rows, size // self.n_states, self.n_states)
         return SymbolCounts(
@@ -125,14 +124,3 @@ class CategoricalHMM(HiddenMarkov[SymbolChains, SymbolCounts]):
         names = [f"{column}={level}" for level in schema.levels[schema.columns[0]]]
         names.append(f"{column} repeats")
         return top_traits(names, values, weights, scores, top)
-
-    def protect(
-        self,
-        components: SymbolChains,
-        counts: np.ndarray,
-        statistics: SymbolCounts,
-        rng: np.random.Generator,
-    ) -> SymbolCounts:
-        emissions = blur_counts(statistics.emissions, rng)
-        emissions[..., -1] *= emissions[..., -1] >= 1  # or samples would hold nameless symbols
-        return self._protect_chain(replace(statistics, emissions=emissions), rng)

@@ -10,9 +10,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.base import Family, Screen, Support, fences
+from dmc_dask.families.base import Family
 from dmc_dask.families.hmm import lengths
-from dmc_dask.families.hmm.estep import APART, BOTH, NEGLIGIBLE, SCORE, TALLY, Packed, Sums, sweep
+from dmc_dask.families.hmm.estep import (
+    BOTH,
+    NEGLIGIBLE,
+    SCORE,
+    TALLY,
+    Packed,
+    Sums,
+    run_estep,
+)
 from dmc_dask.families.hmm.parameters import (
     ChainCounts,
     Chains,
@@ -20,7 +28,6 @@ from dmc_dask.families.hmm.parameters import (
     distributions,
     divide,
 )
-from dmc_dask.families.hmm.protection import Ratios, blur_counts, jitter
 from dmc_dask.families.hmm.sampling import walk
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.kernels.draws import outcomes
@@ -49,10 +56,10 @@ class HiddenMarkov(Family[Sequences, C, S]):
     # What each kind of emission supplies
 
     @abstractmethod
-    def _packed(self, components: C, steps: Table) -> Packed: ...
+    def packed(self, components: C, steps: Table) -> Packed: ...
 
     @abstractmethod
-    def _named(self, sums: Sums, histograms: np.ndarray) -> S:
+    def named(self, sums: Sums, histograms: np.ndarray) -> S:
         """The kernels' sums as statistics."""
 
     @abstractmethod
@@ -71,10 +78,6 @@ class HiddenMarkov(Family[Sequences, C, S]):
     def _guess(base: C, sample: Sequences, groups: np.ndarray, rng: np.random.Generator) -> C:
         """A rough component for each group, with states that differ."""
 
-    def _bottoms(self, statistics: S) -> dict[str, np.ndarray]:
-        """What the M-step divides each statistic by."""
-        return {name: array.sum(axis=-1, keepdims=True) for name, array in statistics.items()}
-
     # Fitting
 
     def _flat_chain(self, sample: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -83,7 +86,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         return even[:, 0], even, histogram / histogram.sum()
 
     def inherit(self, released: C, weights: np.ndarray, virtual: Sequences) -> C:
-        return self._varied(self.survey(virtual, 0), virtual)
+        return self._varied(self.survey(virtual), virtual)
 
     def _varied(self, base: C, sample: Sequences) -> C:
         """With states that differ, since merges of another family's components start from it."""
@@ -100,31 +103,34 @@ class HiddenMarkov(Family[Sequences, C, S]):
     ) -> tuple[np.ndarray, C]:
         weights, groups = sample.record_weights(), self._groups(base, sample, k, rng)
         guess = self._guess(base, sample, groups, rng)
-        return np.bincount(groups, weights), self._of_groups(guess, sample, groups, 10)
+        return np.bincount(groups, weights), self.of_groups(guess, sample, groups, 10)
 
-    def _of_groups(self, components: C, sample: Sequences, groups: np.ndarray, steps: int) -> C:
+    def of_groups(self, components: C, sample: Sequences, groups: np.ndarray, steps: int) -> C:
         """Some EM steps in which every sequence stays in its group."""
-        shares = one_hot(groups, len(components)) * sample.record_weights()
+        responsibilities = one_hot(groups, len(components)) * sample.record_weights()
         for _ in range(steps):
-            statistics = self.statistics(components, sample, shares)
-            components = self.maximise(components, shares.sum(axis=1), statistics)
+            statistics = self.statistics(components, sample, responsibilities)
+            components = self.maximise(components, responsibilities.sum(axis=1), statistics)
         return components
 
     def log_density(self, components: C, block: Sequences) -> np.ndarray:
         scores = np.empty((len(components), len(block)))
-        sweep(SCORE, self._packed(components, block.steps), block, _longest_first(block), scores)
+        run_estep(SCORE, self.packed(components, block.steps), block, longest_first(block), scores)
         return scores
 
-    def statistics(self, components: C, block: Sequences, shares: np.ndarray) -> S:
-        """Each component goes through only the sequences in which it has a share."""
-        packed, order = self._packed(components, block.steps), _longest_first(block)
-        active, shares = (shares > NEGLIGIBLE * block.record_weights())[:, order], plain(shares)
+    def statistics(self, components: C, block: Sequences, responsibilities: np.ndarray) -> S:
+        """Each component goes through only the sequences for which it has some responsibility."""
+        packed, order = self.packed(components, block.steps), longest_first(block)
+        active, responsibilities = (
+            (responsibilities > NEGLIGIBLE * block.record_weights())[:, order],
+            plain(responsibilities),
+        )
         parts = [
-            sweep(TALLY, packed.single(j), block, order[own], shares[j : j + 1])[1]
+            run_estep(TALLY, packed.single(j), block, order[own], responsibilities[j : j + 1])[1]
             for j, own in enumerate(active)
         ]
         sums = Sums(*map(np.concatenate, zip(*parts, strict=True)))
-        return self._named(sums, lengths.histograms(block, shares))
+        return self.named(sums, lengths.histograms(block, responsibilities))
 
     def expect(
         self, components: C, log_weights: np.ndarray, block: Sequences
@@ -132,14 +138,14 @@ class HiddenMarkov(Family[Sequences, C, S]):
         # The fused pass holds every component's sums eight times over.
         if self.n_parameters(components) > BLOCK_CELLS or self._distinct(components, block):
             return super().expect(components, log_weights, block)
-        packed, order = self._packed(components, block.steps), _longest_first(block)
-        shares = np.empty((len(components), len(block)))
-        log_likelihood, sums = sweep(BOTH, packed, block, order, shares, log_weights)
-        statistics = self._named(sums, lengths.histograms(block, shares))
-        return shares.sum(axis=1), log_likelihood, statistics
+        packed, order = self.packed(components, block.steps), longest_first(block)
+        responsibilities = np.empty((len(components), len(block)))
+        log_likelihood, sums = run_estep(BOTH, packed, block, order, responsibilities, log_weights)
+        statistics = self.named(sums, lengths.histograms(block, responsibilities))
+        return responsibilities.sum(axis=1), log_likelihood, statistics
 
     def _distinct(self, components: C, block: Sequences) -> bool:
-        """Whether most shares will be zero, so that a second pass for the rest saves time."""
+        """Whether most responsibilities will be zero, in which case a second pass saves time."""
         if len(components) < 3 or len(block) < 64:
             return False
         probe = block[:: -(-len(block) // 8)].cropped(1000)
@@ -198,54 +204,6 @@ class HiddenMarkov(Family[Sequences, C, S]):
         # However long they are, it takes some sequences to tell the components' shares.
         return int(max(wanted, min(100 * k, _MOST_VIRTUAL_STEPS / steps), 4 * k))
 
-    # The gate
-
-    def screen(
-        self, components: C, sample: Sequences, groups: np.ndarray, support: Support
-    ) -> Screen[Sequences]:
-        """Leave out what is unlikely step for step, and crop what is long enough to dominate."""
-        own = self.log_density(components, sample)[groups, np.arange(len(sample))] / sample.lengths
-        members = [groups == j for j in range(len(components))]
-        lowest = np.array([fences(own[member], support, 0.5)[0] for member in members])
-        caps = np.array([2 * _common_length(sample.lengths[m], support) for m in members])
-
-        def screen(block: Sequences, groups: np.ndarray, own: np.ndarray) -> Sequences:
-            return block.reweighted(own >= lowest[groups] * block.lengths).cropped(caps[groups])
-
-        return screen
-
-    def reset(self, components: C, sample: Sequences, groups: np.ndarray) -> C:
-        return self._of_groups(components, sample, groups, 2)
-
-    def group_statistics(self, components: C, block: Sequences, groups: np.ndarray) -> S:
-        """Each statistic gets a last axis, with the five sums of `Ratios`."""
-        order, own_bins = _longest_first(block), lengths.bins(block.lengths)
-        weights, whole = block.record_weights(), np.ones((1, len(block)))
-        packed, per_group = self._packed(components, block.steps), []
-        size = max(8, BLOCK_CELLS // (packed.n_sums + self.n_states**2 + lengths.N_BINS))
-        for j in range(len(components)):
-            members = order[((groups == j) & (weights > 0))[order]]
-            sums: dict[str, Any] = {}
-            for some in np.array_split(members, len(members) // size + 1):
-                apart = sweep(APART, packed.single(j), block, some, whole)[1]
-                each = self._named(apart, np.eye(lengths.N_BINS)[own_bins[some]])
-                bottoms = self._bottoms(each)
-                for name, top in each.items():
-                    sums[name] = sums.get(name, 0) + Ratios.sums(top, bottoms[name], weights[some])
-            per_group.append(sums)
-        return replace(each, **{name: np.array([g[name] for g in per_group]) for name in sums})
-
-    def _protect_chain(self, statistics: S, rng: np.random.Generator) -> S:
-        """Blur the chain's statistics, given those of the emissions blurred."""
-        histograms = Ratios.of(statistics.lengths).top
-        coarse = np.array([lengths.coarsened(histogram) for histogram in histograms])
-        return replace(
-            statistics,
-            starts=blur_counts(statistics.starts, rng),
-            transitions=blur_counts(statistics.transitions, rng),
-            lengths=jitter(coarse, coarse, rng),
-        )
-
     # hmmlearn
 
     @staticmethod
@@ -267,7 +225,7 @@ class HiddenMarkov(Family[Sequences, C, S]):
         return models
 
     def from_external(self, fitted: Any, base: C, schema: Schema) -> tuple[np.ndarray, C]:
-        """From one fitted hmmlearn model, or a list of them. The gate counts their shares."""
+        """From one fitted hmmlearn model, or a list of them. All get equal weights."""
         parts = []
         for model in fitted if isinstance(fitted, list | tuple) and fitted else [fitted]:
             if not (hasattr(model, "startprob_") and hasattr(model, "transmat_")):
@@ -295,10 +253,5 @@ def _enough_steps(k: int) -> int:
     return max(250_000, 20_000 * k)
 
 
-def _longest_first(block: Sequences) -> np.ndarray:
+def longest_first(block: Sequences) -> np.ndarray:
     return np.argsort(-block.lengths, kind="stable")
-
-
-def _common_length(sizes: np.ndarray, support: Support) -> int:
-    """A length that several sequences reach."""
-    return int(np.sort(sizes)[-1 - min(support.records - 1, len(sizes) // 4)])

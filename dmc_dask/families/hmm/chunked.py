@@ -1,4 +1,4 @@
-"""The recursions for a relay: one sequence whose consecutive stretches fill the lanes.
+"""The chunked forward-backward recursions: one sequence whose consecutive stretches fill the lanes.
 
 A lane needs its neighbour's last vector. A short run guesses that, since most chains soon forget
 where they began, and the full run is repeated until each lane began where its neighbour ended.
@@ -15,7 +15,7 @@ _MATCH = 1e-13  # relative, in every state
 
 
 @kernel
-def relay_forward(
+def chunked_forward(
     guess: bool,
     matrix: np.ndarray,
     n_states: int,
@@ -43,7 +43,7 @@ def relay_forward(
 
 
 @kernel
-def relay_backward(
+def chunked_backward(
     weights: np.ndarray,
     transposed: np.ndarray,
     n_states: int,

@@ -2,7 +2,7 @@
 
 Sequences go in batches of similar length. A long batch is cut into segments, of which only the
 beginnings are remembered and the rest is computed again on the way back: memory stays bounded.
-A long sequence with too few like it to fill a batch goes alone, as a relay.
+A long sequence with too few like it to fill a batch goes alone, by chunked forward-backward.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.families.hmm import emissions
-from dmc_dask.families.hmm.chunked import relay_backward, relay_forward
+from dmc_dask.families.hmm.chunked import chunked_backward, chunked_forward
 from dmc_dask.families.hmm.parameters import Chains
 from dmc_dask.families.hmm.recursions import BAND, LEAST, backward, forward, tally_moves
 from dmc_dask.families.posterior import normalise
@@ -21,9 +21,9 @@ from dmc_dask.kernels.simd import LANES, load, splat, store, total
 from dmc_dask.records.blocks import Sequences
 
 SCORE, TALLY, BOTH, APART = range(4)
-NEGLIGIBLE = 1e-13  # a share this far below its sequence's weight cannot move a sum
+NEGLIGIBLE = 1e-13  # a responsibility this far below its sequence's weight cannot move a sum
 _BUFFER_CELLS = 1 << 20
-_STRETCH = 1024  # steps in a lane of a relay: enough to forget in, and few enough for the cache
+_STRETCH = 1024  # steps in a chunk: enough to forget in, and few enough for the cache
 
 
 class Packed(NamedTuple):
@@ -73,19 +73,19 @@ class Sums(NamedTuple):
     emitted: np.ndarray
 
 
-def sweep(
+def run_estep(
     mode: int,
     packed: Packed,
     block: Sequences,
     order: np.ndarray,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
     log_weights: np.ndarray | None = None,
 ) -> tuple[float, Sums]:
     """Go through the sequences in `order`, which has the longest first.
 
-    SCORE leaves the log densities in `shares`, (k, n). TALLY takes the shares from there, and
-    so does APART, which keeps each sequence's sums under one component apart. BOTH leaves the
-    weighted posteriors there, and returns the weighted log-likelihood.
+    SCORE leaves the log densities in `responsibilities`, (k, n). TALLY reads that array, and so
+    does APART, which keeps each sequence's sums under one component apart. BOTH leaves the
+    weighted responsibilities there, and returns the weighted log-likelihood.
     """
     starts, matrices, _ = packed.chains
     (k, n_states), width = starts.shape, matrices.shape[1]
@@ -95,15 +95,15 @@ def sweep(
     )
     per_step = 2 * width + (packed.normals[2].shape[1] if packed.normals else 0)
     room, sizes = max(64, _BUFFER_CELLS // (k * per_step * LANES)), block.lengths[order]
-    n_relays, log_likelihood = 0 if mode == APART else _n_relays(sizes), 0.0
-    for relay, some in (True, slice(n_relays)), (False, slice(n_relays, None)):
+    n_chunked, log_likelihood = 0 if mode == APART else _n_chunked(sizes), 0.0
+    for chunked, some in (True, slice(n_chunked)), (False, slice(n_chunked, None)):
         if not len(order[some]):
             continue
         # Scoring never goes back, so it is best off with segments that stay in the cache.
-        segment = _STRETCH if relay else 64 if mode == SCORE else room
-        log_likelihood += _sweep(
+        segment = _STRETCH if chunked else 64 if mode == SCORE else room
+        log_likelihood += _estep(
             mode,
-            relay,
+            chunked,
             min(segment, room, int(sizes[some][0])),
             packed.chains,
             packed.symbols,
@@ -112,7 +112,7 @@ def sweep(
             np.ascontiguousarray(order[some]),
             plain(block.record_weights()),
             np.zeros(k) if log_weights is None else log_weights,
-            shares,
+            responsibilities,
             sums,
         )
 
@@ -127,7 +127,7 @@ def sweep(
     return log_likelihood, Sums(gather(first), moves[:, :, :n_states], gather(emitted))
 
 
-def _n_relays(sizes: np.ndarray) -> int:
+def _n_chunked(sizes: np.ndarray) -> int:
     """How many of the longest sequences would each leave most of a batch's lanes idle."""
     n = 0
     while n < len(sizes) and sizes[n] >= _STRETCH and sizes[n : n + LANES].sum() < 4 * sizes[n]:
@@ -136,9 +136,9 @@ def _n_relays(sizes: np.ndarray) -> int:
 
 
 @kernel
-def _sweep(
+def _estep(
     mode: int,
-    relay: bool,
+    chunked: bool,
     segment: int,
     chains: tuple[np.ndarray, ...],
     symbols: tuple | None,
@@ -157,9 +157,9 @@ def _sweep(
     scales, live = np.empty((k, segment * LANES)), np.empty((segment + 1) * LANES)
     posteriors, messages = np.empty(segment * row), np.zeros((segment + 1) * row)
     firsts, counts = np.empty(LANES, np.int64), np.empty(LANES, np.int64)
-    shares, per_sequence = np.zeros((k, LANES)), np.zeros(LANES)
+    responsibilities, per_sequence = np.zeros((k, LANES)), np.zeros(LANES)
     predicted, log_likelihood = np.zeros(row), 0.0
-    together, abreast = (1, LANES) if relay else (LANES, 1)  # sequences, and lanes for each
+    together, abreast = (1, LANES) if chunked else (LANES, 1)  # sequences, and lanes for each
     if normals is not None:
         values, complete, parameters, peaks = normals
         n_normals, size = parameters.shape[1], (segment + 3) * LANES
@@ -172,7 +172,7 @@ def _sweep(
         n_segments = (longest + segment - 1) // segment
         marks, returning = np.zeros((n_segments + 1, k, row)), np.zeros((k, row))
         for c in range(k):
-            store(shares, c * LANES, splat(0.0))
+            store(responsibilities, c * LANES, splat(0.0))
             for i in range(n_states):
                 store(marks, c * row + i * LANES, splat(starts[c, i]))
 
@@ -181,13 +181,13 @@ def _sweep(
             index = min(visit, 2 * n_segments - 2 - visit)
             n_steps = min(segment, longest - index * segment)
             begin = index * segment * abreast
-            _locate(relay, offsets, members, begin, n_steps, firsts, counts, live)
+            _locate(chunked, offsets, members, begin, n_steps, firsts, counts, live)
             if normals is not None:
                 emissions.load_values(values, firsts, counts, n_steps, complete, points, seen)
             for c in range(k):
-                if visit > index and total(load(shares, c * LANES)) == 0:
+                if visit > index and total(load(responsibilities, c * LANES)) == 0:
                     continue
-                own = shares[c] if visit == index else per_sequence
+                own = responsibilities[c] if visit == index else per_sequence
                 if symbols is not None:
                     emissions.look_up_symbols(
                         symbols[0], firsts, counts, n_steps, symbols[1][c], row, likelihoods[c]
@@ -199,8 +199,8 @@ def _sweep(
                     emissions.mix_normals(
                         parts[c], live, n_steps, n_states, n_mix, row, likelihoods[c], own
                     )
-                if relay:
-                    relay_forward(
+                if chunked:
+                    chunked_forward(
                         visit == index, matrices[c], n_states, n_steps, likelihoods[c],
                         marks[index, c], predicted, alpha[c], scales[c], own,
                     )  # fmt: skip
@@ -215,26 +215,27 @@ def _sweep(
                     store(marks, ((index + 1) * k + c) * row + i, load(predicted, i))
 
             if visit == n_segments - 1:
-                for c in range(k if relay else 0):
-                    shares[c, 0] = total(load(shares, c * LANES))
+                for c in range(k if chunked else 0):
+                    responsibilities[c, 0] = total(load(responsibilities, c * LANES))
                 log_likelihood += _turn(
-                    mode, members, weights, log_weights, shares, per_sequence, outside
+                    mode, members, weights, log_weights, responsibilities, per_sequence, outside
                 )
                 for c in range(k):
-                    if relay:
-                        store(shares, c * LANES, splat(shares[c, 0]))
+                    if chunked:
+                        store(responsibilities, c * LANES, splat(responsibilities[c, 0]))
                     for i in range(n_states):
-                        store(returning, c * row + i * LANES, load(shares, c * LANES))
+                        store(returning, c * row + i * LANES, load(responsibilities, c * LANES))
             if visit < n_segments - 1 or mode == SCORE:
                 continue
 
             for c in range(k):
-                if total(load(shares, c * LANES)) == 0:
+                if total(load(responsibilities, c * LANES)) == 0:
                     continue
                 out = batch // LANES if mode == APART else c
-                if relay:
-                    relay_backward(
-                        shares[c], transposed[c], n_states, n_steps, likelihoods[c], alpha[c],
+                if chunked:
+                    chunked_backward(
+                        responsibilities[c], transposed[c], n_states, n_steps, likelihoods[c],
+                        alpha[c],
                         scales[c], live, returning[c], messages, posteriors,
                     )  # fmt: skip
                 else:
@@ -264,7 +265,7 @@ def _sweep(
 
 @kernel
 def _locate(
-    relay: bool,
+    chunked: bool,
     offsets: np.ndarray,
     members: np.ndarray,
     begin: int,
@@ -276,8 +277,8 @@ def _locate(
     """Where each lane's steps from `begin` on lie in the block, and how many it has left."""
     for lane in range(LANES):
         firsts[lane], counts[lane] = 1, 0
-        if relay or lane < len(members):
-            i, ahead = (members[0], lane * n_steps) if relay else (members[lane], 0)
+        if chunked or lane < len(members):
+            i, ahead = (members[0], lane * n_steps) if chunked else (members[lane], 0)
             firsts[lane] = min(offsets[i] + begin + ahead, offsets[i + 1])
             counts[lane] = offsets[i + 1] - firsts[lane]
     for t in range(n_steps + 1):
@@ -291,28 +292,30 @@ def _turn(
     members: np.ndarray,
     weights: np.ndarray,
     log_weights: np.ndarray,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
     per_sequence: np.ndarray,
     outside: np.ndarray,
 ) -> float:
-    """Hand out the batch's log densities in `shares`, or replace them with its shares."""
+    """Hand out the batch's log densities, or replace them with its responsibilities."""
     log_likelihood = 0.0
     if mode == BOTH:
-        normalise(shares, log_weights, per_sequence)
+        normalise(responsibilities, log_weights, per_sequence)
     for lane in range(LANES):
         if lane >= len(members):
-            for c in range(len(shares)):
-                shares[c, lane] = 0.0
+            for c in range(len(responsibilities)):
+                responsibilities[c, lane] = 0.0
             continue
         i = members[lane]
         if mode == BOTH:
             log_likelihood += weights[i] * per_sequence[lane]
-        for c in range(len(shares)):
+        for c in range(len(responsibilities)):
             if mode == SCORE:
-                outside[c, i] = shares[c, lane]
+                outside[c, i] = responsibilities[c, lane]
             elif mode == BOTH:
-                outside[c, i] = shares[c, lane] * weights[i]
-                shares[c, lane] = outside[c, i] if shares[c, lane] > NEGLIGIBLE else 0.0
+                outside[c, i] = responsibilities[c, lane] * weights[i]
+                responsibilities[c, lane] = (
+                    outside[c, i] if responsibilities[c, lane] > NEGLIGIBLE else 0.0
+                )
             else:
-                shares[c, lane] = outside[c, i]
+                responsibilities[c, lane] = outside[c, i]
     return log_likelihood

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.base import Screen, Support, Trait, fences, top_traits
+from dmc_dask.families.base import Trait, top_traits
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.hmm import exchange, lengths, starts
+from dmc_dask.families.hmm import exchange, starts
 from dmc_dask.families.hmm.chain import HiddenMarkov, check_size
 from dmc_dask.families.hmm.estep import Packed, Sums
 from dmc_dask.families.hmm.overlaps import log_overlaps
@@ -24,9 +24,7 @@ from dmc_dask.families.hmm.parameters import (
     occupancy,
     shares_of_normals,
 )
-from dmc_dask.families.hmm.protection import blur_counts, blur_moments
 from dmc_dask.families.hmm.recursions import LEAST
-from dmc_dask.families.posterior import one_hot
 from dmc_dask.kernels.draws import outcomes
 from dmc_dask.kernels.jit import plain
 from dmc_dask.records.blocks import Sequences, Table
@@ -62,14 +60,8 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         steps = _STEPS.prepare(components.normals, block.steps)
         return block if steps is block.steps else replace(block, steps=steps)
 
-    def survey(self, sample: Sequences, min_support: int) -> NormalChains:
-        usual = sample
-        if min_support:  # one sequence's many steps would pass for the support of a far value
-            (low, high), support = _ranges(sample), Support(min_support, 0, 0)
-            width = _middle(high - low)
-            far = (low < fences(low, support, width)[0]) | (high > fences(high, support, width)[1])
-            usual = sample if far.any(axis=1).all() else sample[~far.any(axis=1)]
-        return self._base(sample, _STEPS.survey(_some_steps(usual, _SURVEYED), min_support))
+    def survey(self, sample: Sequences) -> NormalChains:
+        return self._base(sample, _STEPS.survey(_some_steps(sample, _SURVEYED)))
 
     def inherit(
         self, released: NormalChains, weights: np.ndarray, virtual: Sequences
@@ -85,7 +77,7 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         chain = self._flat_chain(sample)
         return NormalChains(*chain, mixing, means, variances, steps.floor, steps.constant)
 
-    def _packed(self, components: NormalChains, steps: Table) -> Packed:
+    def packed(self, components: NormalChains, steps: Table) -> Packed:
         (means, variances), k = components.normals.filled, len(components)
         normalisers = -np.log(2 * np.pi * variances) / 2
         peaks = np.log(np.maximum(components.mixing, LEAST)).ravel()
@@ -96,15 +88,11 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         arrays = (plain(steps.values), steps.complete, plain(normals), peaks.reshape(k, -1))
         return Packed.of(components, normals.shape[1] * (1 + 3 * d), normals=arrays)
 
-    def _named(self, sums: Sums, histograms: np.ndarray) -> NormalMoments:
+    def named(self, sums: Sums, histograms: np.ndarray) -> NormalMoments:
         (n_rows, size), shape = sums.emitted.shape, (self.n_states, self.n_mix)
         emitted = sums.emitted.reshape(n_rows, *shape, size // (self.n_states * self.n_mix))
         moments = (emitted[..., i::3] for i in (1, 2, 3))
         return NormalMoments(sums.starts, sums.transitions, histograms, emitted[..., 0], *moments)
-
-    def _bottoms(self, statistics: NormalMoments) -> dict[str, np.ndarray]:
-        moments = dict.fromkeys(("first", "second"), statistics.observed)
-        return super()._bottoms(statistics) | moments
 
     def _emit(
         self, components: NormalChains, schema: Schema, states: np.ndarray, rng: np.random.Generator
@@ -172,78 +160,9 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         names = [name + kind for kind in kinds for name in schema.numeric]
         return top_traits(names, values, weights, scores, top)
 
-    def records_per_component(self, base: NormalChains) -> int:
-        """Enough sequences to give each normal 40 steps."""
-        steps = lengths.typical(base.lengths)[0]
-        return max(16, int(40 * self.n_states * self.n_mix / steps))
-
-    def screen(
-        self, components: NormalChains, sample: Sequences, groups: np.ndarray, support: Support
-    ) -> Screen[Sequences]:
-        """Also leave out a sequence with an extreme step, for which a state may have formed."""
-        (lows, highs), boxes = _ranges(sample), []
-        for j in range(len(components)):
-            low, high = lows[groups == j], highs[groups == j]
-            least_width = np.fmax(_middle(high - low) / 4, 3 * np.sqrt(components.floor))
-            boxes.append(
-                [fences(low, support, least_width)[0], fences(high, support, least_width)[1]]
-            )
-        box, rest = np.array(boxes), super().screen(components, sample, groups, support)
-
-        def screen(block: Sequences, groups: np.ndarray, own: np.ndarray) -> Sequences:
-            low, high = _ranges(block)
-            outside = (low < box[groups, 0]) | (high > box[groups, 1])
-            return rest(block.reweighted(~outside.any(axis=1)), groups, own)
-
-        return screen
-
-    def reset(
-        self, components: NormalChains, sample: Sequences, groups: np.ndarray
-    ) -> NormalChains:
-        base = self.survey(sample[sample.record_weights() > 0], 0)
-        # A normal that served only screened-out sequences still stands where they are.
-        shares = one_hot(groups, len(components)) * sample.record_weights()
-        statistics = self.statistics(components, sample, shares)
-        components = self.maximise(components.sharing(base), shares.sum(axis=1), statistics)
-        return super().reset(components.without_unseen(statistics.observed), sample, groups)
-
-    def protect(
-        self,
-        components: NormalChains,
-        counts: np.ndarray,
-        statistics: NormalMoments,
-        rng: np.random.Generator,
-    ) -> NormalMoments:
-        first, second, observed = blur_moments(
-            components.filled[0], components.floor, statistics.first, statistics.second, counts, rng
-        )
-        mixing = blur_counts(statistics.mixing, rng)
-        blurred = replace(statistics, mixing=mixing, first=first, second=second, observed=observed)
-        return self._protect_chain(blurred, rng)
-
-    def disclose(
-        self, components: NormalChains, statistics: NormalMoments, rng: np.random.Generator
-    ) -> NormalChains:
-        components = components.without_unseen(statistics.observed)
-        known = ~components.normals.absent.all(axis=0)
-        floor = np.where(known, components.floor, 0) * rng.lognormal(-0.25, 0.25, known.shape)
-        return replace(components, floor=floor, constant=components.constant * known)
-
 
 def _some_steps(sample: Sequences, most: int) -> Table:
     """Steps at random, since a regular choice could fall in with a period of the sequences."""
     if len(sample.steps) <= most:
         return sample.steps
     return sample.steps[np.sort(np.random.default_rng(0).choice(len(sample.steps), most, False))]
-
-
-def _ranges(block: Sequences) -> list[np.ndarray]:
-    """Each sequence's least and greatest value in each column."""
-    return [
-        extreme.reduceat(block.steps.values, block.offsets[:-1]) for extreme in (np.fmin, np.fmax)
-    ]
-
-
-def _middle(values: np.ndarray) -> np.ndarray:
-    """Each column's median, in which NaN counts as 0."""
-    return np.median(np.nan_to_num(values), axis=0)

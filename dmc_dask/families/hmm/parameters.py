@@ -87,7 +87,7 @@ class NormalMoments(ChainCounts):
 
 
 def divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """0 where the bottom is."""
+    """The ratio, or 0 where the denominator is 0."""
     return top / np.where(bottom > 0, bottom, np.inf)
 
 

@@ -10,7 +10,7 @@ from typing import Self, cast
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.families.base import Family, Screen, Support, Trait, top_traits
+from dmc_dask.families.base import Family, Trait, top_traits
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.mixed import levels
@@ -21,7 +21,7 @@ from dmc_dask.records.schema import Schema, column_key
 
 # Records' worth of all components' levels that each component takes on.
 _FALLBACK = 1e-3  # in an M-step; it matters only where a component's records lack a column
-_BORROWED = 1.0  # at a start, where a zero would stay a zero, and in the gate
+_BORROWED = 1.0  # at a start, where a zero would stay a zero
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
     def prepare(self, components: MixedComponents, block: Table) -> Table:
         return self._numeric.prepare(components, block)
 
-    def survey(self, sample: Table, min_support: int) -> MixedComponents:
-        numeric = self._numeric.survey(sample, min_support)
+    def survey(self, sample: Table) -> MixedComponents:
+        numeric = self._numeric.survey(sample)
         tallies = levels.tally(sample, sample.record_weights()[None])
         base = MixedComponents.of(numeric, tallies, sample.schema)
         return replace(base, probabilities=base.normalised(tallies))
@@ -86,7 +86,7 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         points = np.hstack([numbers, levels.features(base.probabilities[0], sample)])
         groups = kmeans(points, sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
-        return counts, self.reset(base[np.zeros(len(counts), np.intp)], sample, groups)
+        return counts, self.of_groups(base[np.zeros(len(counts), np.intp)], sample, groups)
 
     def log_density(self, components: MixedComponents, block: Table) -> np.ndarray:
         scores = self._numeric.log_density(components, block)
@@ -94,10 +94,10 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         return scores
 
     def statistics(
-        self, components: MixedComponents, block: Table, shares: np.ndarray
+        self, components: MixedComponents, block: Table, responsibilities: np.ndarray
     ) -> MixedMoments:
-        moments = self._numeric.statistics(components, block, shares)
-        return MixedMoments.of(moments, levels.tally(block, shares))
+        moments = self._numeric.statistics(components, block, responsibilities)
+        return MixedMoments.of(moments, levels.tally(block, responsibilities))
 
     def maximise(
         self, components: MixedComponents, counts: np.ndarray, statistics: MixedMoments
@@ -164,56 +164,17 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
             overlaps += np.log(column @ column.T)
         return overlaps
 
-    def records_per_component(self, base: MixedComponents) -> int:
-        return self._numeric.records_per_component(base) + 2 * len(self.categorical)
+    def constrained(self) -> Self:
+        return replace(self, covariance=self._numeric.constrained().covariance)
 
-    def frugal(self) -> Self:
-        return replace(self, covariance=self._numeric.frugal().covariance)
-
-    def screen(
-        self, components: MixedComponents, sample: Table, groups: np.ndarray, support: Support
-    ) -> Screen[Table]:
-        return self._numeric.screen(components, sample, groups, support)
-
-    def deviations(
-        self, components: MixedComponents, weights: np.ndarray, block: Table
-    ) -> np.ndarray:
-        return self._numeric.deviations(components, weights, block)
-
-    def broadened(
-        self, components: MixedComponents, weights: np.ndarray, factors: np.ndarray
-    ) -> MixedComponents:
-        broad = cast(MixedComponents, self._numeric.broadened(components, weights, factors))
-        probabilities = components.normalised(weights @ components.probabilities)
-        return replace(broad, probabilities=probabilities[None])
-
-    def reset(
+    def of_groups(
         self, components: MixedComponents, sample: Table, groups: np.ndarray
     ) -> MixedComponents:
         tallies = levels.tally(sample, one_hot(groups, len(components)) * sample.record_weights())
         probabilities = components.normalised(components.smoothed(tallies, _BORROWED))
-        numeric = self._numeric.reset(components, sample, groups)
+        steps = 1 if sample.complete else 15  # missing cells enter at their expectations
+        numeric = self._numeric.of_groups(components, sample, groups, len(components), steps)
         return MixedComponents.of(numeric, probabilities, sample.schema)
-
-    def protect(
-        self,
-        components: MixedComponents,
-        counts: np.ndarray,
-        statistics: MixedMoments,
-        rng: np.random.Generator,
-    ) -> MixedMoments:
-        """Tallies drawn afresh from gamma distributions, whose shares are a Dirichlet draw."""
-        tallies = statistics.tallies
-        noisy = rng.gamma(components.smoothed(tallies, _BORROWED))
-        moments = self._numeric.protect(components, counts, statistics, rng)
-        return MixedMoments.of(moments, noisy * (components.column_totals(tallies) > 0))
-
-    def disclose(
-        self, components: MixedComponents, statistics: MixedMoments, rng: np.random.Generator
-    ) -> MixedComponents:
-        shown = cast(MixedComponents, self._numeric.disclose(components, statistics, rng))
-        answered = components.column_totals(statistics.tallies) > 0
-        return replace(shown, probabilities=components.probabilities * answered)
 
 
 def _column_name(column: object) -> str:

@@ -36,12 +36,12 @@ def add_scores(scores: np.ndarray, log_probabilities: np.ndarray, block: Table) 
         _add_scores(scores, plain(log_probabilities), plain(block.codes, np.int32))
 
 
-def tally(block: Table, shares: np.ndarray) -> np.ndarray:
-    """(components, slots): the shares summed over each level's holders."""
+def tally(block: Table, responsibilities: np.ndarray) -> np.ndarray:
+    """(components, slots): the responsibilities summed over each level's holders."""
     if isinstance(block, Blends):
-        return shares @ block.parts
-    tallies = np.zeros((len(shares), len(block.schema.slots)))
-    _tally(tallies, plain(shares), plain(block.codes, np.int32))
+        return responsibilities @ block.parts
+    tallies = np.zeros((len(responsibilities), len(block.schema.slots)))
+    _tally(tallies, plain(responsibilities), plain(block.codes, np.int32))
     return tallies
 
 
@@ -82,10 +82,10 @@ def _add_scores(scores: np.ndarray, log_probabilities: np.ndarray, codes: np.nda
 
 
 @kernel
-def _tally(tallies: np.ndarray, shares: np.ndarray, codes: np.ndarray) -> None:
-    for j in range(len(shares)):
+def _tally(tallies: np.ndarray, responsibilities: np.ndarray, codes: np.ndarray) -> None:
+    for j in range(len(responsibilities)):
         own = tallies[j]
         for i in range(len(codes)):
-            for column in range(codes.shape[1] if shares[j, i] > 0 else 0):
+            for column in range(codes.shape[1] if responsibilities[j, i] > 0 else 0):
                 if codes[i, column] >= 0:
-                    own[codes[i, column]] += shares[j, i]
+                    own[codes[i, column]] += responsibilities[j, i]

@@ -1,7 +1,7 @@
 """Starting groups by deterministic annealing.
 
 In many dimensions EM assigns each record wholly to the component that it has just helped to fit,
-and so stays where it began. Soft shares that harden step by step let the records move.
+and so stays where it began. Soft responsibilities that harden step by step let the records move.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from dmc_dask.families.vmf.memory import filled, prefetch
 from dmc_dask.kernels.jit import kernel
 from dmc_dask.kernels.simd import LANES, item, load, splat, store
 
-NEGLIGIBLE = 1e-14  # a share this far below its record's whole weight cannot move a sum
+NEGLIGIBLE = 1e-14  # a responsibility this far below its record's whole weight cannot move a sum
 _ROWS = 6  # multiplied at once; more would not fit in the registers of AVX2
 _TILE = _ROWS * LANES
 
@@ -56,9 +56,11 @@ def project(values: np.ndarray, slopes: np.ndarray, offsets: np.ndarray, out: np
 
 
 @kernel
-def add_rows(values: np.ndarray, shares: np.ndarray, least: np.ndarray, sums: np.ndarray) -> None:
+def add_rows(
+    values: np.ndarray, responsibilities: np.ndarray, least: np.ndarray, sums: np.ndarray
+) -> None:
     """Four components at a time, over the rows that matter to any of them."""
-    (n, d), (k, stride) = values.shape, shares.shape
+    (n, d), (k, stride) = values.shape, responsibilities.shape
     rows, parts = np.empty(_TILE, np.int64), np.empty(4 * _TILE)
     wide = d - d % LANES
     for start in range(0, n, _TILE):
@@ -68,9 +70,9 @@ def add_rows(values: np.ndarray, shares: np.ndarray, least: np.ndarray, sums: np
             for i in range(start, min(start + _TILE, n)):
                 rows[np.uint64(count)], together = i * d, 0.0
                 for member in range(4):
-                    share = item(shares, group[member] * stride + i)
-                    parts[np.uint64(4 * count + member)] = share
-                    together += share
+                    responsibility = item(responsibilities, group[member] * stride + i)
+                    parts[np.uint64(4 * count + member)] = responsibility
+                    together += responsibility
                 count += together > item(least, i)
             for t in range(0, wide if count else 0, LANES):
                 a, b, c, e = j * d + t, group[1] * d + t, group[2] * d + t, group[3] * d + t
@@ -105,20 +107,20 @@ def expect(
     sums: np.ndarray,
 ) -> float:
     k, log_likelihood = len(counts), 0.0
-    shares, least, per_record = np.zeros((k, _TILE)), np.zeros(_TILE), np.zeros(_TILE)
+    responsibilities, least, per_record = np.zeros((k, _TILE)), np.zeros(_TILE), np.zeros(_TILE)
     zeros = np.zeros(k)
     for start in range(0, len(values), _TILE):
         tile, own = values[start : start + _TILE], weights[start : start + _TILE]
-        project(tile, slopes, zeros, shares)
-        normalise(shares, offsets, per_record)
+        project(tile, slopes, zeros, responsibilities)
+        normalise(responsibilities, offsets, per_record)
         for i in range(len(own)):
             log_likelihood += own[i] * per_record[i]
             least[i] = NEGLIGIBLE * own[i]
         for j in range(k):
-            share, count = shares[j], 0.0
+            responsibility, count = responsibilities[j], 0.0
             for i in range(len(own)):
-                share[i] *= own[i]
-                count += share[i]
+                responsibility[i] *= own[i]
+                count += responsibility[i]
             counts[j] += count
-        add_rows(tile, shares, least, sums)
+        add_rows(tile, responsibilities, least, sums)
     return log_likelihood

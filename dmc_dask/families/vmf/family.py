@@ -7,15 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.base import Family, Screen, Support, Trait, fences, top_traits
-from dmc_dask.families.bounded import BoundedSums
-from dmc_dask.families.copies import count_votes
+from dmc_dask.families.base import Family, Trait, top_traits
 from dmc_dask.families.kmeans import kmeans
-from dmc_dask.families.posterior import one_hot
-from dmc_dask.families.vmf import bessel, protection, rows, sampling
+from dmc_dask.families.vmf import bessel, rows, sampling
 from dmc_dask.families.vmf.annealing import anneal
-from dmc_dask.families.vmf.bounded import BoundedResultants
-from dmc_dask.families.vmf.parameters import GroupSums, Resultants, VmfComponents
+from dmc_dask.families.vmf.parameters import Resultants, VmfComponents
 from dmc_dask.families.vmf.products import Rows, expect, project, weighted_sums
 from dmc_dask.records.blocks import SparseRows, Table
 from dmc_dask.records.schema import Schema
@@ -67,16 +63,15 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
             block = rows.scale_columns(block, factors)
         return rows.unit_length(block)
 
-    def survey(self, sample: Rows, min_support: int) -> VmfComponents:
-        counted = rows.without_gaps(sample[count_votes(sample) > 0] if min_support else sample)
+    def survey(self, sample: Rows) -> VmfComponents:
+        counted = rows.without_gaps(sample)
         holders, n = rows.holders(counted), len(counted)
-        rare, d = holders < min_support, len(holders)
+        d = len(holders)
         text = d > _FEW_COLUMNS and holders.mean() < _TEXT_DENSITY * n
         return replace(
             VmfComponents.uniform(d, text),
-            frequencies=holders * ~rare * (self.tfidf / n),
+            frequencies=holders * (self.tfidf / n),
             smoothing=np.array(self.tfidf / n),
-            rare=rare.astype(float),
         )
 
     def inherit(self, released: VmfComponents, weights: np.ndarray, virtual: Rows) -> VmfComponents:
@@ -102,8 +97,10 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
             scores[:, block.weights == 0] = 0  # an empty row keeps the prior weights
         return scores
 
-    def statistics(self, components: VmfComponents, block: Rows, shares: np.ndarray) -> Resultants:
-        return Resultants(weighted_sums(block, shares))
+    def statistics(
+        self, components: VmfComponents, block: Rows, responsibilities: np.ndarray
+    ) -> Resultants:
+        return Resultants(weighted_sums(block, responsibilities))
 
     def expect(
         self, components: VmfComponents, log_weights: np.ndarray, block: Rows
@@ -190,61 +187,3 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         summed = np.concatenate([np.linalg.norm(slopes + slope, axis=1) for slope in slopes])
         scales = bessel.log_normaliser(both.n_columns, summed).reshape(len(both), -1)
         return np.add.outer(both.log_normalisers, both.log_normalisers) - scales
-
-    def records_per_component(self, base: VmfComponents) -> int:
-        return 30 if base.is_text else 30 + base.n_columns
-
-    def screen(
-        self, components: VmfComponents, sample: Rows, groups: np.ndarray, support: Support
-    ) -> Screen[Rows]:
-        """Leave out what lies far from its group, and count the holders of dense rows' terms."""
-        k = len(components)
-        own = self.log_density(components, sample)[groups, np.arange(len(sample))]
-        lowest = np.array([fences(own[groups == j], support, 1.0)[0] for j in range(k)])
-        allowed = None
-        if isinstance(sample, Table) and not sample.values.all():
-            holders = one_hot(groups, k) * (own >= lowest[groups]) @ (sample.values != 0)
-            allowed = (holders >= support.component) & (holders.sum(axis=0) >= support.site)
-
-        def screen(block: Rows, groups: np.ndarray, own: np.ndarray) -> Rows:
-            if allowed is not None:
-                block = rows.with_cells(block, rows.cells(block) * allowed[groups])
-            return block.reweighted(own >= lowest[groups])
-
-        return screen
-
-    def group_statistics(
-        self, components: VmfComponents, block: Rows, groups: np.ndarray
-    ) -> GroupSums:
-        return protection.gather(block, groups, len(components), components.is_text)
-
-    def protect(
-        self,
-        components: VmfComponents,
-        counts: np.ndarray,
-        statistics: Resultants,
-        rng: np.random.Generator,
-    ) -> Resultants:
-        assert isinstance(statistics, GroupSums)
-        blur = protection.blur_terms if components.is_text else protection.blur_means
-        return Resultants(blur(counts, statistics, rng) * counts[:, None])
-
-    def density_unit(self, schema: Schema) -> str:
-        return "a patch of area 1 on the unit sphere"
-
-    def bounded_sums(self) -> BoundedSums[Rows, VmfComponents]:
-        if self.tfidf:
-            raise DmcError(
-                "tfidf takes its weights from the records, which epsilon forbids. "
-                "Weight the terms by public frequencies beforehand, or leave out tfidf."
-            )
-        return BoundedResultants(self)
-
-    def disclose(
-        self, components: VmfComponents, statistics: Resultants, rng: np.random.Generator
-    ) -> VmfComponents:
-        """Frequencies leave only for terms that a released direction holds anyway."""
-        frequencies = components.frequencies * statistics.sums.any(axis=0)
-        if self.tfidf:
-            frequencies = protection.blur_frequencies(frequencies, float(components.smoothing), rng)
-        return replace(components, frequencies=frequencies, rare=np.zeros(components.n_columns))

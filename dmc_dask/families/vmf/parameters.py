@@ -23,19 +23,6 @@ class Resultants(Statistics):
 
 
 @dataclass(frozen=True, eq=False)
-class GroupSums(Resultants):
-    """With what the gate needs to size its noise, which never leaves.
-
-    squares: the sums of squared cells.
-    parts, sizes: the sums and the weights of random parts of each group.
-    """
-
-    squares: np.ndarray = axes("component", "column")
-    parts: np.ndarray = axes("component", "part", "column")
-    sizes: np.ndarray = axes("component", "part")
-
-
-@dataclass(frozen=True, eq=False)
 class VmfComponents(Components):
     """A unit direction and a concentration for each component.
 

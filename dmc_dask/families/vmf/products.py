@@ -29,16 +29,20 @@ def project(
     return out
 
 
-def weighted_sums(block: Rows, shares: np.ndarray) -> np.ndarray:
-    """shares @ rows, of shape (k, d). For sparse rows it lies in memory term by term."""
-    k, d, shares = len(shares), len(block.schema.columns), plain(shares)
-    least = dense.NEGLIGIBLE * shares.sum(axis=0)
+def weighted_sums(block: Rows, responsibilities: np.ndarray) -> np.ndarray:
+    """responsibilities @ rows, of shape (k, d). For sparse rows it lies in memory term by term."""
+    k, d, responsibilities = (
+        len(responsibilities),
+        len(block.schema.columns),
+        plain(responsibilities),
+    )
+    least = dense.NEGLIGIBLE * responsibilities.sum(axis=0)
     if isinstance(block, SparseRows):
         sums = filled(0, d, k)
-        sparse.add_rows(*_csr(block), shares, least, sums)
+        sparse.add_rows(*_csr(block), responsibilities, least, sums)
         return sums.T
     sums = filled(0, k, d)
-    dense.add_rows(plain(block.values), shares, least, sums)
+    dense.add_rows(plain(block.values), responsibilities, least, sums)
     return sums
 
 
@@ -48,10 +52,10 @@ def expect(
     """Counts, log-likelihood and sums, where `project` gives the weighted log densities."""
     weights = plain(block.record_weights())
     if isinstance(block, SparseRows):
-        shares = project(block, vectors, scales, np.zeros(len(vectors)))
-        log_likelihood = float(posterior(shares, offsets) @ weights)
-        shares *= weights
-        return shares.sum(axis=1), log_likelihood, weighted_sums(block, shares)
+        responsibilities = project(block, vectors, scales, np.zeros(len(vectors)))
+        log_likelihood = float(posterior(responsibilities, offsets) @ weights)
+        responsibilities *= weights
+        return responsibilities.sum(axis=1), log_likelihood, weighted_sums(block, responsibilities)
     counts, sums = np.zeros(len(vectors)), filled(0, *vectors.shape)
     slopes = dense.packed(vectors, scales)
     return counts, dense.expect(plain(block.values), weights, slopes, offsets, counts, sums), sums

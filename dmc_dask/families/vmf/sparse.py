@@ -67,18 +67,18 @@ def add_rows(
     cells: np.ndarray,
     terms: np.ndarray,
     bounds: np.ndarray,
-    shares: np.ndarray,
+    responsibilities: np.ndarray,
     least: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    k, n = shares.shape
+    k, n = responsibilities.shape
     own, flat = np.zeros(k + LANES), sums.ravel()
     for i in range(n):
         first, end = bounds[i], bounds[i + 1]
         for lane in range(0, k, 2 * LANES):
             count = last = 0
             for j in range(lane, min(lane + 2 * LANES, k)):
-                own[j] = shares[j, i] if shares[j, i] > least[i] else 0.0
+                own[j] = responsibilities[j, i] if responsibilities[j, i] > least[i] else 0.0
                 if own[j] > 0:
                     count, last = count + 1, j
             if count == 1:

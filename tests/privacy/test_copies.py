@@ -3,7 +3,7 @@ import pytest
 from scipy.sparse import random_array
 
 from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, VonMisesFisher
-from dmc_dask.families.copies import count_votes
+from dmc_dask.privacy.copies import count_votes
 from dmc_dask.records.convert import as_block
 from tests.makers import take
 

@@ -6,11 +6,12 @@ import pytest
 from dmc_dask import CategoricalHMM, GaussianHMM, Mixture, Privacy
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.hmm import lengths
-from dmc_dask.families.hmm.protection import Ratios
 from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import expect
 from dmc_dask.privacy import local
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.privacy.protections import protection_of
+from dmc_dask.privacy.protections.ratios import Ratios, coarsened
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
 
@@ -90,7 +91,7 @@ def test_a_very_long_sequence_shows_neither_its_length_nor_its_habits():
 def test_a_bin_of_few_lengths_joins_its_neighbours():
     histogram = np.zeros(lengths.N_BINS)
     histogram[[0, 10, 11, 12, 20, 40]] = 1, 30, 3, 4, 9, 2
-    joined = lengths.coarsened(histogram)
+    joined = coarsened(histogram)
     assert dict(zip(np.flatnonzero(joined), joined[joined > 0], strict=True)) == {
         10: 31,
         12: 7,
@@ -153,7 +154,7 @@ def test_the_gates_sums_are_those_of_single_sequences(family):
     sequences = [own[: rng.integers(12, 20)] for own in made]
     model = Mixture(1, family, n_init=1, max_iter=1).fit(sequences).model_
     block = model.prepare(as_block(sequences, family))
-    sums = family.group_statistics(model.components, block, np.zeros(30, int))
+    sums = protection_of(family).group_statistics(model.components, block, np.zeros(30, int))
     singles = [dict(expect(model, block[i : i + 1]).statistics.items()) for i in range(30)]
     for name, array in sums.items():
         each = np.array([single[name] for single in singles])

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dmc_dask.families.bounded import SENSITIVITY, BoundedSums
 from dmc_dask.families.vmf import rows
 from dmc_dask.families.vmf.parameters import Resultants, VmfComponents
 from dmc_dask.families.vmf.products import Rows
+from dmc_dask.privacy.bounded.base import SENSITIVITY, BoundedSums
 from dmc_dask.records.schema import Schema
 
 if TYPE_CHECKING:

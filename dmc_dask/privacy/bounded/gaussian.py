@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.bounded import SENSITIVITY, BoundedSums
 from dmc_dask.families.gaussian.parameters import (
     GaussianComponents,
     Moments,
     per_component,
     squares,
 )
+from dmc_dask.privacy.bounded.base import SENSITIVITY, BoundedSums
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema
 

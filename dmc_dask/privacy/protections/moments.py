@@ -1,29 +1,18 @@
-"""What the gate needs from Gaussians: a group's moments, and how to blur them."""
+"""Noise for a Gaussian group's moments."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from dmc_dask.families.gaussian.parameters import (
-    GaussianComponents,
     Moments,
     cholesky,
     diagonal,
     floored,
-    per_component,
     squares,
 )
-from dmc_dask.kernels.jit import kernel, plain
-from dmc_dask.kernels.simd import LANES, item, load, splat, store
 
 _BORROWED = 3.0  # records' worth of the site's typical variance that a tighter group takes on
-
-
-def estimate(counts: np.ndarray, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
-    """How far each mean moves, and the covariances about the moved means."""
-    shifts = moments.first / counts[:, None]
-    second = moments.second / per_component(counts, moments.second)
-    return shifts, second - squares(shifts, second.ndim == 3)
 
 
 def shrink(covariances: np.ndarray, counts: np.ndarray, floor: np.ndarray) -> np.ndarray:
@@ -58,7 +47,7 @@ def _full_rank(correlation: np.ndarray, n_records: float) -> np.ndarray:
     return drawn / np.sqrt(np.outer(drawn.diagonal(), drawn.diagonal()))
 
 
-def blur(
+def add_noise(
     shifts: np.ndarray,
     covariances: np.ndarray,
     counts: np.ndarray,
@@ -94,39 +83,3 @@ def _wishart_roots(freedom: np.ndarray, d: int, rng: np.random.Generator) -> np.
     roots = np.tril(rng.normal(size=(len(freedom), d, d)), -1)
     roots[:, np.arange(d), np.arange(d)] = np.sqrt(rng.chisquare(freedom[:, None] - np.arange(d)))
     return roots / np.sqrt(freedom)[:, None, None]
-
-
-def group_moments(
-    components: GaussianComponents, values: np.ndarray, weights: np.ndarray, groups: np.ndarray
-) -> Moments:
-    """Of complete rows that each belong to one group, at a cost that does not grow with k."""
-    means, groups = plain(components.filled[0]), plain(groups, np.int64)
-    (k, d), correlated = means.shape, components.correlated
-    first, second = _group_sums(plain(values), plain(weights), groups, means, correlated)
-    second = second[:, :, :d] if correlated else second[:, 0, :d]
-    return Moments(first, second, np.bincount(groups, weights, k)[:, None] * np.ones(d))
-
-
-@kernel
-def _group_sums(
-    values: np.ndarray, weights: np.ndarray, groups: np.ndarray, means: np.ndarray, correlated: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    k, d = means.shape
-    width, height = d + -d % LANES, d if correlated else 1
-    first, second, deviation = np.zeros((k, d)), np.zeros((k, height, width)), np.zeros(width)
-    for i in range(len(values)):
-        g, weight = groups[i], weights[i]
-        if weight == 0:
-            continue
-        row, mean, total = values[i], means[g], first[g]
-        for j in range(d):
-            deviation[j] = row[j] - mean[j]
-            total[j] += weight * deviation[j]
-        for p in range(0, width, LANES):
-            some = load(deviation, p)
-            weighted = some * weight
-            for j in range(height):
-                other = splat(item(deviation, j)) if correlated else some
-                at = (g * height + j) * width + p
-                store(second, at, load(second, at) + weighted * other)
-    return first, second

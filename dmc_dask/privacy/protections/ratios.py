@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmc_dask.families.hmm.lengths import N_BINS
 from dmc_dask.families.hmm.parameters import divide, mixed_moments
 
 COUNT_HOLDERS = 3  # effective sequences behind a released start, transition or emission
 MOMENT_HOLDERS = 5  # and behind a released mean or variance
+_HOLDERS = 5  # sequences behind each released bin of lengths
 
 
 class Ratios(NamedTuple):
@@ -61,7 +63,7 @@ def jitter(mean: np.ndarray, variance: np.ndarray, rng: np.random.Generator) -> 
     return mean * rng.gamma(shape) / shape
 
 
-def blur_counts(sums: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def noisy_counts(sums: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Rows of counts with noise, in which one that few sequences make up is as if never seen."""
     counts = Ratios.of(sums)
     kept = counts.top * held(counts.top, counts.top_squares, COUNT_HOLDERS)
@@ -73,7 +75,7 @@ def blur_counts(sums: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return noisy + likely * rng.gamma(4, 1 / 16, noisy.shape)
 
 
-def blur_moments(
+def noisy_moments(
     centres: np.ndarray,
     floor: np.ndarray,
     first_sums: np.ndarray,
@@ -108,3 +110,14 @@ def blur_moments(
     observed = np.where(whole, observed.mean(axis=normals, keepdims=True) / 100, observed * kept)
     observed = jitter(observed, np.where(whole, observed**2 / sizes, first.bottom_squares), rng)
     return shifts * observed, (variances + shifts**2) * observed, observed
+
+
+def coarsened(histogram: np.ndarray) -> np.ndarray:
+    """Join neighbouring bins until each run has enough sequences, and put it at its median."""
+    joined, below, done = np.zeros(N_BINS), np.cumsum(histogram), 0.0
+    for upto in below:
+        left = below[-1] - upto
+        if (upto - done >= _HOLDERS and left >= _HOLDERS) or left == 0:
+            joined[np.searchsorted(below, (done + upto) / 2)] += upto - done
+            done = upto
+    return joined

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
+from dmc_dask.records.blocks import B, Block, Sequences, SparseRows, Table
 
 _PATTERN = 0.25  # the share of a site from which a repeated record may be a pattern
 _FEW = 10  # a column with no more values than this is a code, not a measurement
@@ -33,7 +33,7 @@ def count_votes(block: Block) -> np.ndarray:
     return votes
 
 
-def distinct(block: Block) -> Block:
+def distinct(block: B) -> B:
     """The records that count."""
     votes = count_votes(block)
     return block if votes.all() else block[votes > 0]

@@ -8,12 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from dmc_dask.families.base import Screen
-from dmc_dask.families.fences import fences_and_middles
 from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.gaussian.protection import shrink
 from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.simd import LANES, item, load, splat, total
+from dmc_dask.privacy.outliers import bounds_and_medians
+from dmc_dask.privacy.protections.base import Screen
+from dmc_dask.privacy.protections.moments import shrink
 from dmc_dask.records.blocks import Table
 
 
@@ -23,7 +23,7 @@ def screen(
     sample: Table,
     groups: np.ndarray,
     least: int,
-) -> Screen[Table]:
+) -> Screen:
     """Leave out what lies beyond its group in any column, or far from the group's core.
 
     fit: the groups' components, from the sample under other weights.
@@ -60,9 +60,9 @@ def _boxes(
     order = np.argsort(groups.astype(np.int16), kind="stable")
     runs = list(pairwise([0, *np.bincount(groups).cumsum().tolist()]))
     ordered = values.take(order, axis=0)
-    # The width of a few values is uncertain, so their fences stand further out.
+    # The width of a few values is uncertain, so their bounds stand further out.
     box = np.array(
-        [fences_and_middles(ordered[a:b], least, least_width, 3 + 15 / (b - a)) for a, b in runs]
+        [bounds_and_medians(ordered[a:b], least, least_width, 3 + 15 / (b - a)) for a, b in runs]
     )
     radii, in_core = _radii(plain(ordered), groups[order], box), np.empty(len(order), bool)
     for a, b in runs:

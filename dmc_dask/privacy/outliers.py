@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmc_dask.kernels.jit import kernel
 
 
-def fences_and_middles(
+class Support(NamedTuple):
+    """How many records must stand behind what a site releases."""
+
+    records: int  # behind a component, and behind a column in it
+    site: int  # holding a term, symbol or level at the site
+    component: int  # holding it in a component
+
+
+def outlier_bounds(
+    values: np.ndarray, support: Support, least_width: Any = 0.0, reach: float = 3
+) -> np.ndarray:
+    """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
+    return bounds_and_medians(values, support.records, least_width, reach)[:2]
+
+
+def bounds_and_medians(
     values: np.ndarray, least: int, least_width: Any, reach: float
 ) -> np.ndarray:
     """The low bound, the high bound and the median along axis 0. NaN plays no part.
