@@ -17,5 +17,9 @@ class SiteError(DmcError):
     """A site failed or cannot be reached."""
 
 
+class StorageError(DmcError, OSError):
+    """A result cannot be written, as on a full disk. Names the path and the cause."""
+
+
 class DmcWarning(UserWarning):
     """Something that changed the result and that the user should know of."""

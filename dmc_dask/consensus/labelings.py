@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.kernels.jit import plain
+from dmc_dask.records import cells
 
 MAX_CLUSTERS = 10_000  # in one labeling
 _FEW = 20  # a list with more columns than this, and than rows, is taken to be transposed
-_MISSING = frozenset({-1, "", "-1", "-1.0", "nan", "NaN", b""})
+_MISSING = frozenset({-1, "", "-1", "-1.0", "nan", "NaN", b"", None})
 Cluster = tuple[int, Hashable]  # a labeling's column, and a label in it
 
 
@@ -86,8 +88,21 @@ def encode(block: Any, names: Sequence[str]) -> Coded:
         if coded := _small_integers(block):
             return coded
         columns = list(block.T)
-    codes, values = zip(*map(_factorise, columns, names), strict=True)
-    return Coded(np.ascontiguousarray(np.array(codes).T), values)
+    import pandas as pd  # which finds the distinct labels by hashing, faster than NumPy sorts
+
+    def spell(label: Hashable) -> Hashable:
+        return None if label in _MISSING else label
+
+    codes, values = np.empty((len(names), len(block)), np.int32), []
+    for q, (name, column) in enumerate(zip(names, columns, strict=True)):
+        if isinstance(column, np.ndarray):
+            column = pd.Series(
+                column, dtype=None if column.dtype.kind in "iufb" else object, copy=False
+            )
+        known: dict[Hashable, int] = {}
+        codes[q] = cells.encode(column, spell, known, partial(check_width, name=name))
+        values.append(list(known))
+    return Coded(np.ascontiguousarray(codes.T), values)
 
 
 def check_width(n_clusters: int, name: str) -> None:
@@ -111,20 +126,3 @@ def _small_integers(block: np.ndarray) -> Coded | None:
     if block.dtype.kind == "f" and not np.array_equal(codes, block):
         return None
     return Coded(codes, [range(int(high) + 1)] * block.shape[1])
-
-
-def _factorise(column: Any, name: str) -> tuple[np.ndarray, list[Hashable]]:
-    import pandas as pd
-
-    if isinstance(column, np.ndarray) and column.dtype.kind not in "iufb":
-        column = column.astype(object)
-    try:
-        codes, found = pd.factorize(column)
-    except TypeError:
-        raise DataError(
-            f"Labeling {name!r} holds lists or the like. Use numbers or text."
-        ) from None
-    check_width(len(found) - len(_MISSING), name)
-    values = found.tolist()
-    numbers = [-1 if value in _MISSING else code for code, value in enumerate(values)]
-    return np.array([*numbers, -1], np.int32)[codes], values

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import secrets
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from locket import LockError, lock_file
 
-from dmc_dask.errors import DmcError
+from dmc_dask.errors import DmcError, StorageError
 from dmc_dask.io.uploads import finish_copies, upload
 
 Location = str | os.PathLike
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PASSWORD = re.compile(r"://[^/@]*:[^@]*@")
 _SIGNED = re.compile(r"://.*[?&][\w-]*(sig|signature|token|secret|key|password)=", re.IGNORECASE)
 _SECRET_OPTIONS = re.compile(r"'\w*(secret|token|password|account_key)\w*': '")
@@ -78,6 +80,18 @@ def reaching(url: Location) -> Iterator[None]:
         raise DmcError(f"{url}: {cause}. Check the store's address and credentials.") from None
 
 
+@contextmanager
+def writing(path: Location, only: Collection[int] | None = None) -> Iterator[None]:
+    """Blame `path` for the system's errors, or for those with these numbers `only`."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, DmcError) or (only and error.errno not in only):
+            raise
+        cause = os.strerror(error.errno) if error.errno in _FULL else error.strerror or error
+        raise StorageError(f"Cannot write {path}: {str(cause).rstrip('.')}.") from None
+
+
 def holds(folder: Location, name: str = "") -> bool:
     """Whether a local or remote folder has this file or, without a name, anything."""
     if not is_url(folder):
@@ -123,22 +137,28 @@ def staged(path: Location, *, replace: bool = False) -> Iterator[Path]:
     """
     path = _plain(path)
     check_target(path, replace)
-    if is_url(path):
-        with tempfile.TemporaryDirectory() as folder:
-            draft = Path(folder, "draft" + Path(path).suffix)
-            yield draft
+    remote, target = is_url(path), Path(path).resolve()
+    place = f"{path}, which is first built in {tempfile.gettempdir()}" if remote else path
+    with ExitStack() as stack:
+        with writing(place):
+            workshop: Any = tempfile.TemporaryDirectory() if remote else _workshop(target)
+            draft = Path(stack.enter_context(workshop), f"partial{target.suffix}")
+        try:
+            with writing(place, only=_FULL):  # the caller's other errors may concern other files
+                yield draft
+        except DmcError as error:  # a result within this one knows only the draft's path
+            error.args = (str(error).replace(str(draft), path),)
+            raise
+        with writing(path):
+            if not remote:
+                _flush(draft)
             check_target(path, replace)
-            files = {file.as_posix().removeprefix(draft.as_posix()): file for file in _files(draft)}
-            with reaching(path):
-                upload(files, *_remote(path))
-        return
-    target = Path(path).resolve()
-    with _workshop(target) as folder:
-        draft = folder / f"partial{target.suffix}"
-        yield draft
-        _flush(draft)
-        check_target(path, replace)
-        _move(draft, target, replace)
+            if remote:
+                files = {f.as_posix().removeprefix(draft.as_posix()): f for f in _files(draft)}
+                with reaching(path):
+                    upload(files, *_remote(path))
+            else:
+                _move(draft, target, replace)
 
 
 def sweep(folder: Path) -> None:
@@ -149,16 +169,16 @@ def sweep(folder: Path) -> None:
 
 def write_text(path: Location, text: str, *, replace: bool = False) -> None:
     with staged(path, replace=replace) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(text.encode())  # the same line ends, and so hashes, on every system
 
 
 def append_line(path: Path, line: str) -> None:
     """For a log with one writer. A full disk must not leave half a line."""
     size = path.stat().st_size if path.exists() else 0
     try:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
-    except OSError:
+        with writing(path), path.open("ab") as file:
+            file.write(f"{line}\n".encode())
+    except StorageError:
         with suppress(OSError):
             os.truncate(path, size)
         raise
@@ -172,8 +192,8 @@ def _plain(path: Location) -> str:
 def _workshop(target: Path) -> Iterator[Path]:
     """A folder of our own. A lock, which dies with its process, tells it from a dead writer's."""
     folder = _drafts(target) / secrets.token_hex(6)
-    folder.mkdir(parents=True)
     try:
+        folder.mkdir(parents=True)
         with lock_file(str(folder.with_suffix(".lock"))):
             yield folder
     finally:

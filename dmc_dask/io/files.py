@@ -119,7 +119,7 @@ def _remote(url: str) -> list[File]:
         return [File(path, fs)]
     if _is_zarr(path, fs.exists):
         return [File(path, fs, zarr=True)]
-    if re.search(r"[*?[]", path):
+    if re.search(r"[*?[]", path) and not fs.isdir(path):
         return _members([name for name in fs.glob(path) if fs.isfile(name)], fs, "")
     return _members(fs.find(path), fs, path)
 

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ import numpy as np
 from dmc_dask.consensus.labelings import check_width
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.io.arrays import open_in_memory
-from dmc_dask.io.atomic import Location, absolute, is_url
+from dmc_dask.io.atomic import Location, absolute, holds, is_url
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
-from dmc_dask.io.labels import Labelled, read_labels
+from dmc_dask.io.labels import UNWRITTEN, Labelled, is_whole, read_labels, undamaged
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.suspects import check_spellings, check_unnamed, refuse_key
 from dmc_dask.io.tables import open_grid, same_columns
-from dmc_dask.records.cells import MISSING, as_text, factorize, level_name
+from dmc_dask.records.cells import MISSING, as_text, encode, factorize, level_name
 from dmc_dask.records.reading import Reading
 
 _OURS = ["label", "confidence"]  # the columns that `write_labels` leaves: one labeling
@@ -149,22 +150,22 @@ def store_summary(path: Location, summary: dict[str, Any]) -> None:
 
 def _read(path: Location, owner: str, reading: Reading) -> Labelings:
     if (array := _open_array(path)) is not None:
-        return _of_array(array, owner, reading)
-    if Path(path).suffix.lower() == ".zarr":
+        return _of_array(array[:], owner, reading)
+    if _is_store(path):
         labels, _, ids = read_labels(path)
         return Labelings(owner, [owner], labels[:, None], ids, reading.ignore)
     if not (reading.id or reading.empty_rows):  # only its position then names an object
         reading = replace(reading, empty_rows="keep")
-    coder = _Coder(owner, reading)
+    gathered = _Owner(owner, reading)
 
     def parts(file: File) -> Iterator[_Part]:
-        yield from coder.parts(open_grid(file, reading))
+        yield from gathered.parts(open_grid(file, reading))
 
     try:
         found = [part for file in find_files(path) for part in file.stream(parts(file))]
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
-    return coder.labelings(found)
+    return gathered.labelings(found)
 
 
 def _of_array(array: Any, owner: str, reading: Reading) -> Labelings:
@@ -173,18 +174,20 @@ def _of_array(array: Any, owner: str, reading: Reading) -> Labelings:
         raise DataError(f"{owner} needs a row for each object and a column for each labeling.")
     names = [owner] if matrix.ndim == 1 else [f"{owner}:{q}" for q in range(matrix.shape[1])]
     reading = replace(reading, id=None, names=tuple(names))
-    coder = _Coder(owner, replace(reading, keep=reading.names))
+    gathered = _Owner(owner, replace(reading, keep=reading.names))
     grid = open_in_memory(matrix.reshape(len(matrix), -1), reading)
-    return coder.labelings(list(coder.parts(grid)))
+    return gathered.labelings(list(gathered.parts(grid)))
 
 
 def _of_frame(frame: Any, owner: str, reading: Reading) -> Labelings:
-    coder = _Coder(owner, reading)
-    return coder.labelings(list(coder.parts(open_in_memory(frame.rename(columns=str), reading))))
+    gathered = _Owner(owner, reading)
+    return gathered.labelings(
+        list(gathered.parts(open_in_memory(frame.rename(columns=str), reading)))
+    )
 
 
-class _Coder:
-    """Numbers each labeling's labels alike in all of one owner's grids."""
+class _Owner:
+    """Gathers one owner's labelings from all its grids."""
 
     def __init__(self, owner: str, reading: Reading) -> None:
         self.owner, self.reading = owner, reading
@@ -204,24 +207,14 @@ class _Coder:
         ]
         wanted = [*features, columns.id] if columns.id else features
         for batch in grid.read({columns.position[name]: False for name in wanted}):
-            codes = list(map(self._codes, self.numbers, batch.columns, missing))
+            codes = [
+                encode(column, partial(_label, absent), known, partial(check_width, name=name))
+                for (name, known), absent, column in zip(
+                    self.numbers.items(), missing, batch.columns, strict=False
+                )
+            ]
             ids = batch.ids(batch.columns[-1]) if columns.id else np.empty(0, object)
             yield np.stack(codes, axis=1), ids
-
-    def _codes(self, name: str, column: Any, missing: frozenset[str]) -> np.ndarray:
-        def number(cell: Any) -> int:
-            text = as_text(cell)
-            if level_name(text) in missing:
-                return -1
-            # pandas writes 1.0 in a column with gaps. But 1.10 may be another segment than 1.1.
-            if whole := re.fullmatch(r"(\d+)(\.0+)?", text):
-                text = unicodedata.normalize("NFKC", whole[1])  # wide digits
-            return known.setdefault(text, len(known))
-
-        known, (distinct, codes) = self.numbers[name], factorize(column)
-        numbers = np.array(list(map(number, distinct)), np.int32)
-        check_width(len(known), name)
-        return numbers[codes]
 
     def labelings(self, parts: list[_Part]) -> Labelings:
         if not parts:
@@ -243,6 +236,32 @@ class _Coder:
         return Labelings(self.owner, names, codes, ids if columns.id else None, (*columns.absent,))
 
 
+def _label(missing: frozenset[str], cell: Any) -> str | None:
+    text = as_text(cell)
+    if level_name(text) in missing:
+        return None
+    # pandas writes 1.0 in a column with gaps. But 1.10 may be another segment than 1.1.
+    whole = re.fullmatch(r"(\d+)(\.0+)?", text)
+    return unicodedata.normalize("NFKC", whole[1]) if whole else text  # wide digits too
+
+
+class _StoredArray:
+    """A zarr array whose rows are read where they are needed."""
+
+    def __init__(self, path: Location, array: Any) -> None:
+        self.path, self.array = path, array
+        self.shape, self.ndim, self.chunks = array.shape, array.ndim, array.chunks
+        self.store = array.store
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with undamaged(self.path):
+            return self.array[rows]
+
+
+def _is_store(path: Location) -> bool:
+    return Path(path).suffix.lower() == ".zarr" or (not is_url(path) and holds(path, "zarr.json"))
+
+
 def _open_array(path: Location) -> Any:
     """None unless the path holds a bare array."""
     suffix = Path(path).suffix.lower()
@@ -251,12 +270,16 @@ def _open_array(path: Location) -> Any:
             return np.load(absolute(path), mmap_mode="r")
         except (ValueError, EOFError):
             raise DataError(f"{path} is no array of numbers or text.") from None
-    if suffix == ".zarr":
-        import zarr
+    if not _is_store(path):
+        return None
+    import zarr
 
-        try:
-            node = zarr.open(absolute(path), mode="r")
-        except (FileNotFoundError, ValueError):
-            raise DataError(f"There is no zarr store at {path}.") from None
-        return node if isinstance(node, zarr.Array) else None
-    return None
+    if not holds(path):
+        raise DataError(f"There is no zarr store at {path}.")
+    with undamaged(path):
+        node = zarr.open(absolute(path), mode="r")
+        if not isinstance(node, zarr.Array):
+            return None
+        if node.fill_value == UNWRITTEN and not is_whole(node):  # the array of one of our stores
+            raise EOFError
+    return _StoredArray(path, node)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import csv
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmc_dask.errors import DmcError
+from dmc_dask.errors import DataError, DmcError
 from dmc_dask.io.atomic import Location, absolute, check_target, holds, staged
 
 FORMAT, VERSION = "dmc-labels", 1
@@ -76,12 +77,13 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[An
     import zarr
 
     check_target(path)
-    group = zarr.create_group(os.fspath(path), attributes={"format": FORMAT, "version": VERSION})
     arrays: list[tuple[str, Any, Any]] = [
         ("labels", "int32", UNWRITTEN),
         ("confidence", "float32", np.nan),
         *([("ids", str, "")] if with_ids else []),
     ]
+    attributes = {"format": FORMAT, "version": VERSION, "arrays": [name for name, *_ in arrays]}
+    group = zarr.create_group(os.fspath(path), attributes=attributes)
     return group, {
         name: group.create_array(
             name,
@@ -90,6 +92,8 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[An
             dtype=dtype,
             fill_value=fill,
             dimension_names=["record"],
+            compressors=zarr.codecs.ZstdCodec(checksum=True),
+            config={"write_empty_chunks": True},  # so that a chunk that is absent has been lost
         )
         for name, dtype, fill in arrays
     }
@@ -102,45 +106,82 @@ def write_chunk(path: Location, start: int, part: Labelled) -> None:
     if start % chunk or stop > n or (stop % chunk and stop != n):
         raise ValueError(f"Rows {start}:{stop} are not whole chunks of {chunk} among {n}.")
     for name, values in _arrays(part).items():
-        group[name][start:stop] = values
+        group[name].with_config({"write_empty_chunks": True})[start:stop] = values
 
 
 def finish_store(path: Location) -> None:
     """Mark a store as complete, if every chunk has been written."""
     group = _open(path, "r+")
-    # Labels are written last and never equal the fill, so each written chunk is stored.
-    if group["labels"].size and group["labels"].nchunks_initialized < group["labels"].nchunks:
+    if not is_whole(group["labels"]):  # labels are written last
         raise DmcError(f"Some labels were never written to {path}. Run the command again.")
-    group.attrs["complete"] = True
+    _seal(group)
 
 
 def open_labels(path: Location) -> Any:
-    """The zarr group of a finished store."""
+    """The zarr group of a finished store that has all its chunks."""
     group = _open_ours(path)
     if group.attrs.get("version") != VERSION:
         raise DmcError(f"{path} was written by a newer version of dmc-dask. Upgrade to read it.")
     if not group.attrs.get("complete"):
         raise DmcError(f"{path} is unfinished. Remove it and run its command again.")
+    names = group.attrs.get("arrays") or ["labels", "confidence", *["ids"] * holds(path, "ids")]
+    with undamaged(path):
+        arrays = [group[name] for name in names]
+        if not all(is_whole(array) and array.shape == arrays[0].shape for array in arrays):
+            raise EOFError
     return group
 
 
 def read_labels(path: Location) -> Labelled:
     group = open_labels(path)
-    ids = group["ids"][:].astype(object) if "ids" in group else None
-    return Labelled(group["labels"][:], group["confidence"][:], ids)
+    with undamaged(path):
+        ids = group["ids"][:].astype(object) if "ids" in group else None
+        return Labelled(group["labels"][:], group["confidence"][:], ids)
+
+
+def is_whole(array: Any) -> bool:
+    """Zarr itself reads a chunk that is absent as its fill value."""
+    return bool(not array.size or array.nchunks_initialized == array.nchunks)
+
+
+@contextmanager
+def undamaged(path: Location) -> Iterator[None]:
+    """One message for whatever zarr and its codecs raise on a broken store."""
+    try:
+        yield
+    except (DmcError, MemoryError, PermissionError):
+        raise
+    except Exception:
+        raise DataError(
+            f"{path} is damaged: part of it is missing, cut short or changed. Copy it again, or "
+            "run the command that made it again."
+        ) from None
+
+
+def _seal(group: Any) -> None:
+    import zarr
+
+    group.attrs["complete"] = True
+    # xarray warns unless the metadata are consolidated, and zarr warns when they are.
+    warnings.filterwarnings("ignore", "Consolidated metadata is currently not part", UserWarning)
+    zarr.consolidate_metadata(group.store)
 
 
 def _open_ours(path: Location) -> Any:
-    with suppress(FileNotFoundError, ValueError):
-        if (group := _open(path, "r")).attrs.get("format") == FORMAT:
-            return group
+    if holds(path, "zarr.json") or holds(path, "confidence"):
+        import zarr
+
+        with undamaged(path):
+            node = zarr.open(absolute(path), mode="r")
+            if isinstance(node, zarr.Group) and node.attrs.get("format") == FORMAT:
+                return _open(path, "r")
     raise DmcError(f"{path} is no store of labels.")
 
 
 def _open(path: Location, mode: Any) -> Any:
     import zarr
 
-    return zarr.open_group(absolute(path), mode=mode)
+    return zarr.open_group(absolute(path), mode=mode, use_consolidated=False)
 
 
 def _arrays(part: Labelled) -> dict[str, np.ndarray]:
@@ -183,7 +224,7 @@ def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
                 array.resize(stop)
             array[start:] = getattr(chunk, name)
         start = stop
-    group.attrs["complete"] = True
+    _seal(group)
 
 
 def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:

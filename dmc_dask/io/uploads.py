@@ -6,13 +6,15 @@ A draft is marked once it has all arrived, so that anyone can finish a copy that
 from __future__ import annotations
 
 import secrets
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dmc_dask.errors import DmcError
 
-# These files say that a folder is a finished result, so they come last and go first.
+# These files say that a folder is a finished result, so they come last and go first. A run
+# holds label stores, so the same goes for those at any depth.
 _MARKERS = ("/zarr.json", "/summary.json", "/model.json")
 _WHOLE = ".whole"
 
@@ -22,20 +24,20 @@ def upload(files: dict[str, Path], fs: Any, drafts: str, target: str) -> None:
     draft = f"{drafts}/{secrets.token_hex(6)}"
     try:
         for tail, path in files.items():
-            _make_parent(fs, draft + tail)
-            fs.put_file(str(path), draft + tail)
+            _place(fs, fs.put_file, str(path), draft + tail)
         if len(_tails(fs, draft)) < len(files):
             raise DmcError("Another run has just written a result of that name. Choose another.")
     except BaseException:
         with suppress(OSError):
-            fs.rm(draft, recursive=True)
+            _remove(fs, draft)
         raise
     fs.pipe_file(draft + _WHOLE, b"whole")
-    for tail in _tails(fs, target) & set(_MARKERS):
-        fs.rm_file(target + tail)
+    for tail in reversed(_in_order(_tails(fs, target))):
+        if tail.endswith(_MARKERS):
+            fs.rm_file(target + tail)
     _copy(fs, draft, target)
     with suppress(FileNotFoundError):
-        fs.rm(drafts, recursive=True)  # also those of uploads that were killed
+        _remove(fs, drafts)  # also those of uploads that were killed
 
 
 def finish_copies(fs: Any, drafts: str, target: str) -> None:
@@ -51,11 +53,15 @@ def _copy(fs: Any, draft: str, target: str) -> None:
         return
     for tail in old - tails:
         fs.rm_file(target + tail)
-    for tail in sorted(tails, key=_MARKERS.__contains__):
-        _make_parent(fs, target + tail)
-        fs.cp_file(draft + tail, target + tail)
+    for tail in _in_order(tails):
+        _place(fs, fs.cp_file, draft + tail, target + tail)
     fs.rm_file(draft + _WHOLE)
-    fs.rm(draft, recursive=True)
+    _remove(fs, draft)
+
+
+def _in_order(tails: Iterable[str]) -> list[str]:
+    """Each marker follows all that lies below its folder."""
+    return sorted(tails, key=lambda tail: (tail.endswith(_MARKERS), -tail.count("/"), tail))
 
 
 def _tails(fs: Any, path: str) -> set[str]:
@@ -63,5 +69,19 @@ def _tails(fs: Any, path: str) -> set[str]:
     return {name.removeprefix(path) for name in fs.find(path)}
 
 
-def _make_parent(fs: Any, path: str) -> None:
-    fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+def _place(fs: Any, copy: Callable[[str, str], None], source: str, path: str) -> None:
+    """Make folders only where the store needs them: on S3, `makedirs` creates the bucket."""
+    try:
+        copy(source, path)
+    except FileNotFoundError:
+        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        copy(source, path)
+
+
+def _remove(fs: Any, path: str) -> None:
+    """File by file, since `rm` takes brackets in a name for a pattern."""
+    for tail in _tails(fs, path):
+        fs.rm_file(path + tail)
+    for folder in sorted(fs.find(path, withdirs=True), reverse=True):
+        with suppress(OSError):
+            fs.rmdir(folder)

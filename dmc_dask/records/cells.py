@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.records.schema import sorted_levels
 
 MAX_LEVELS = 100_000
 MISSING = frozenset(
@@ -77,8 +76,10 @@ def factorize(column: Any) -> tuple[Any, np.ndarray]:
         present, codes = factorize(column.codes)
         return column.cells[present], codes
     if hasattr(column, "factorize"):
-        codes, distinct = column.factorize(use_na_sentinel=False)
-        return list(distinct.array), codes
+        codes, found = _hashed(column.factorize)
+        gaps = codes < 0
+        codes[gaps] = len(found)
+        return [*found.array, *[None] * bool(gaps.any())], codes
     array = np.asarray(column)
     if array.dtype.kind == "i" and array.size and 0 <= array.min() <= array.max() < array.size:
         present = np.bincount(array) > 0  # several times as fast as sorting
@@ -86,11 +87,14 @@ def factorize(column: Any) -> tuple[Any, np.ndarray]:
     if array.dtype.kind in "fiubMm":
         return np.unique(array, return_inverse=True)
     cells = array.tolist()
-    try:
-        index = {cell: i for i, cell in enumerate(dict.fromkeys(cells))}
-    except TypeError:
-        raise DataError("A cell holds a list or another container, not a single value.") from None
+    index = {cell: i for i, cell in enumerate(_hashed(dict.fromkeys, cells))}
     return list(index), np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
+
+
+def _hashed(find_distinct: Callable[..., Any], *args: Any) -> Any:
+    with suppress(TypeError):
+        return find_distinct(*args)
+    raise DataError("A cell holds a list or another container, not a single value.")
 
 
 def texts(column: Any, spell: Callable[[Any], str | None] = as_text) -> np.ndarray:
@@ -107,15 +111,24 @@ def check_levels(name: str, count: int) -> None:
 
 
 def encode(
-    name: str, column: Any, missing: frozenset[str], decimal: str | None = None
-) -> tuple[tuple[str, ...], np.ndarray]:
-    """A column's levels, and each cell's position among them; -1 if it is missing."""
+    column: Any, spell: Callable[[Any], Hashable], known: dict, check: Callable[[int], None]
+) -> np.ndarray:
+    """Each cell's number in `known`, which gains the levels that it lacks; -1 if it is missing.
+
+    spell: a cell's level, or None if it is missing.
+    check: is told the number of levels as it grows, to refuse too many early.
+    """
+
+    def number(cell: Any) -> int:
+        if (level := spell(cell)) is None:
+            return -1
+        if level not in known:
+            known[level] = len(known)
+            check(len(known))
+        return known[level]
+
     distinct, codes = factorize(column)
-    check_levels(name, len(distinct))
-    spelled = [level_name(cell, decimal) for cell in distinct]
-    levels = sorted_levels(set(spelled) - {"", *(level_name(code, decimal) for code in missing)})
-    position = {level: i for i, level in enumerate(levels)}
-    return levels, np.array([position.get(level, -1) for level in spelled], np.int32)[codes]
+    return np.array(list(map(number, distinct)), np.int32)[codes]
 
 
 def numbers(

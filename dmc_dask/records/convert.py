@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -12,8 +13,16 @@ import numpy as np
 from dmc_dask.errors import DataError
 from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
-from dmc_dask.records.cells import MISSING, Where, encode, numbers, row_number
-from dmc_dask.records.schema import Schema, column_key
+from dmc_dask.records.cells import (
+    MISSING,
+    Where,
+    check_levels,
+    encode,
+    level_name,
+    numbers,
+    row_number,
+)
+from dmc_dask.records.schema import Schema, column_key, sorted_levels
 
 MAX_MAGNITUDE = 1e100  # squares and their sums stay far from overflow
 
@@ -131,15 +140,30 @@ class Conversion:
         for i, (name, column) in enumerate(zip(self.names, columns, strict=True)):
             missing = self.missing.get(name, frozenset())
             if self.categorical[i]:
-                found, positions = encode(name, column, self.usual | missing, decimal)
-                codes[:, len(levels)] = np.where(positions < 0, -1, positions + first_slot)
-                levels[name] = found
+                found, slots = _slots(name, column, self.usual | missing, decimal, first_slot)
+                codes[:, len(levels)], levels[name] = slots, found
                 first_slot += len(found) + 1
             else:
                 by_column[i - len(levels)] = numbers(name, column, missing, decimal, where)
         schema = Schema(self.names, levels, self.named)
         values = check_magnitudes(np.ascontiguousarray(by_column.T), schema.numeric, where)
         return Table(schema, values, codes)
+
+
+def _slots(
+    name: str, column: Any, missing: frozenset[str], decimal: str | None, first_slot: int
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """A column's levels in order, and each cell's slot; -1 if it is missing."""
+    absent = {"", *(level_name(code, decimal) for code in missing)}
+
+    def spell(cell: Any) -> str | None:
+        return None if (level := level_name(cell, decimal)) in absent else level
+
+    known: dict[str, int] = {}
+    codes = encode(column, spell, known, partial(check_levels, name))
+    levels = sorted_levels(known)
+    slot = {level: first_slot + i for i, level in enumerate(levels)}
+    return levels, np.array([*map(slot.get, known), -1], np.int32)[codes]
 
 
 def check_magnitudes(values: np.ndarray, names: Any, where: Where = row_number) -> np.ndarray:

@@ -25,7 +25,12 @@ def bucket(tmp_path_factory, program):
     folder, port = tmp_path_factory.mktemp("s3"), free_port()
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "tester", "credentials": credentials, "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    guest = {
+        "name": "guest",
+        "credentials": [{"accessKey": "guest-key", "secretKey": SECRET}],
+        "actions": [f"{action}:results/guest/*" for action in ("Read", "Write", "List")],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, guest]}))
     ports = {
         f"{part}.port{kind}": free_port()
         for part in ("master", "volume", "filer", "s3")
@@ -77,6 +82,26 @@ def test_commands_write_and_read_urls(bucket, tmp_path):
     files = bucket.find("results")
     assert not [name for name in files if "partial" in name]
     assert not [name for name in files if SECRET.encode() in bucket.cat_file(name)]
+
+
+def test_a_role_limited_to_a_prefix_writes_any_name(bucket, tmp_path):
+    truth, guest = write_sites(tmp_path), {"AWS_ACCESS_KEY_ID": "guest-key"}
+    bucket.put_file(str(tmp_path / "east.csv"), "results/guest/east [1]/part [1].csv")
+    run, store = "s3://results/guest/run [1]", "s3://results/guest/east[2].zarr"
+    with Processes(tmp_path) as processes:
+        fit = ("fit", "north.csv", "south.csv", "-k", 3, "-o")
+        processes.dmc(*fit, run, env=guest).succeeds()
+        processes.dmc(*fit, run, "--force", env=guest).succeeds()
+        processes.dmc(
+            "label", run, "s3://results/guest/east [1]", "-o", store, env=guest
+        ).succeeds()
+        assert "s3://results/host" in processes.dmc(*fit, "s3://results/host", env=guest).fails()
+    for name, path in {"north": f"{run}/labels/north.zarr", "east": store}.items():
+        assert adjusted_rand_score(truth[name], read_labels(path).labels) == 1
+    assert not [name for name in bucket.find("results") if "partial" in name]
+    bucket.rm_file(f"{store}/labels/c/0")
+    with pytest.raises(DmcError, match="damaged"):
+        read_labels(store)
 
 
 def test_workers_bring_their_own_credentials(bucket, tmp_path):

@@ -1,13 +1,17 @@
 import csv
+import shutil
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import xarray
 import zarr
 
 from dmc_dask.errors import DmcError
 from dmc_dask.io import labels
-from dmc_dask.io.labelings import read_labelings
+from dmc_dask.io.labelings import open_labelings, read_labelings, store_summary
 from dmc_dask.io.labels import (
     Labelled,
     create_store,
@@ -95,3 +99,57 @@ def test_a_store_reads_only_once_it_is_whole(tmp_path):
     zarr.open_group(path).attrs["version"] = 2
     with pytest.raises(DmcError, match="newer"):
         read_labels(path)
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-5])
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("harm", [Path.unlink, cut, lambda path: path.write_bytes(b"")])
+def test_harm_to_any_file_of_a_store_gets_one_message(old, harm, tmp_path, monkeypatch):
+    monkeypatch.setattr(labels, "CHUNK", 4)
+    whole = Path(__file__).parents[1] / "stored/1/labels.zarr" if old else tmp_path / "a.zarr"
+    if not old:
+        write_labels(whole, [WHOLE])
+    for i, file in enumerate(path for path in whole.rglob("*") if path.is_file()):
+        store = shutil.copytree(whole, tmp_path / f"{i}.zarr")
+        harm(store / file.relative_to(whole))
+        for read in (read_labels, lambda path: open_labelings([path], Reading())):
+            with pytest.raises(DmcError, match=f"{i}.zarr is damaged"):
+                read(store)
+    assert i >= 6
+
+
+def test_a_changed_byte_or_a_lost_array_is_noticed(tmp_path):
+    write_labels(store := tmp_path / "a.zarr", [WHOLE])
+    content = bytearray((store / "labels/c/0").read_bytes())
+    content[-6] ^= 1
+    (store / "labels/c/0").write_bytes(content)
+    with pytest.raises(DmcError, match="damaged"):
+        read_labels(store)
+    write_labels(store, [WHOLE], replace=True)
+    shutil.rmtree(store / "ids")
+    with pytest.raises(DmcError, match="damaged"):
+        read_labels(store)
+
+
+def test_a_bare_array_of_labelings_that_is_cut_short(tmp_path):
+    zarr.save_array(store := tmp_path / "a.zarr", np.ones((9, 2), int))
+    cut(store / "c/0/0")
+    with pytest.raises(DmcError, match="damaged"):
+        open_labelings([store], Reading())[:9]
+
+
+def test_stores_open_in_xarray_without_a_warning(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        write_labels(tmp_path / "a.zarr", [WHOLE])
+        store_summary(tmp_path / "a.zarr", {"k": 3})
+        create_store(tmp_path / "b.zarr", 7, 7, with_ids=True)
+        write_chunk(tmp_path / "b.zarr", 0, WHOLE)
+        finish_store(tmp_path / "b.zarr")
+        for store in tmp_path.iterdir():
+            found = xarray.open_zarr(store).load()
+            assert found["labels"].values.tolist() == WHOLE.labels.tolist()
+            assert found["ids"].values.tolist() == IDS.tolist()

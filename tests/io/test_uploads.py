@@ -6,8 +6,8 @@ import pytest
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import check_target, staged
 
-OLD = {"summary.json": b"old", "a/1": b"old", "stale": b"old"}
-NEW = {"summary.json": b"new", "a/1": b"new", "a/2": b"new"}
+OLD = {"summary.json": b"old", "a/1": b"old", "a/zarr.json": b"old", "stale": b"old"}
+NEW = {"summary.json": b"new", "a/1": b"new", "a/zarr.json": b"new", "a/z/2": b"new"}
 
 
 class Killed(BaseException):
@@ -44,9 +44,12 @@ def test_a_kill_at_any_step_leaves_a_whole_result_and_no_draft_outlives_the_next
     def held(folder):
         return {name.removeprefix(f"{folder}/"): fs.cat_file(name) for name in fs.find(folder)}
 
+    def store(files):
+        return {name[2:]: content for name, content in files.items() if name.startswith("a/")}
+
     outcomes = []
     for n_changes in count():
-        run = f"{tmp_path}/{n_changes}/run"
+        run = f"{tmp_path}/{n_changes}/run[1]"
         if before:
             make(f"memory:/{run}", before)
         with pytest.MonkeyPatch.context() as patch:
@@ -57,10 +60,11 @@ def test_a_kill_at_any_step_leaves_a_whole_result_and_no_draft_outlives_the_next
             except Killed:
                 pass
         assert "summary.json" not in held(run) or held(run) in (before, NEW)
+        assert "a/zarr.json" not in held(run) or held(f"{run}/a") in map(store, (before, NEW))
         check_target(f"memory:/{run}", replace=True)
         outcomes.append((before, NEW).index(held(run)))
         make(f"memory:/{run}", NEW)
-        assert held(f"{tmp_path}/{n_changes}") == {f"run/{name}": b"new" for name in NEW}
+        assert held(f"{tmp_path}/{n_changes}") == {f"run[1]/{name}": b"new" for name in NEW}
     assert outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
 
 
