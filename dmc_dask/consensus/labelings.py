@@ -96,9 +96,8 @@ def encode(block: Any, names: Sequence[str]) -> Coded:
     codes, values = np.empty((len(names), len(block)), np.int32), []
     for q, (name, column) in enumerate(zip(names, columns, strict=True)):
         if isinstance(column, np.ndarray):
-            column = pd.Series(
-                column, dtype=None if column.dtype.kind in "iufb" else object, copy=False
-            )
+            kind = column.dtype if column.dtype.kind in "iufb" else object
+            column = pd.Series(np.ascontiguousarray(column, kind), dtype=kind, copy=False)
         known: dict[Hashable, int] = {}
         codes[q] = cells.encode(column, spell, known, partial(check_width, name=name))
         values.append(list(known))

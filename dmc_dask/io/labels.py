@@ -75,6 +75,7 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[An
     Returns its group, and its arrays by name.
     """
     import zarr
+    from zarr.codecs import ZstdCodec
 
     check_target(path)
     arrays: list[tuple[str, Any, Any]] = [
@@ -92,7 +93,7 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[An
             dtype=dtype,
             fill_value=fill,
             dimension_names=["record"],
-            compressors=zarr.codecs.ZstdCodec(checksum=True),
+            compressors=ZstdCodec(checksum=True),
             config={"write_empty_chunks": True},  # so that a chunk that is absent has been lost
         )
         for name, dtype, fill in arrays
