@@ -41,7 +41,7 @@ def start(cluster, name):
 def warm_up(cluster):
     """Restart what was killed. A fresh worker would spend most of the next run on imports."""
     cluster.ensure(SITES, ["compute"])
-    cluster.client.run(__import__, "dmc_dask.coordinator.flow", on_error="ignore")
+    cluster.client.run(__import__, "dmc_dask.dataflow.runs", on_error="ignore")
 
 
 def trial(cluster, name, victim, delay, rng, expected):

@@ -22,11 +22,13 @@ from dmc_dask import (
     VonMisesFisher,
     audit,
 )
-from dmc_dask.dataflow.site_tasks import release_task
-from dmc_dask.dataflow.sites import Holding
 from dmc_dask.privacy.local import Request, fit_and_release
+from dmc_dask.protocol.messages import ReleaseRequest, new_run
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
+from dmc_dask.site.answer import answer
+from dmc_dask.site.ledger import Ledger
+from dmc_dask.site.local import LocalSite
 
 
 def table(name):
@@ -167,11 +169,11 @@ def gate_time():
         ("japanese_vowels", sequences("japanese_vowels"), GaussianHMM(5), 9),
     ):
         times = np.empty((5, 2))
-        holding = Holding("site", records, Reading(ignore="label"))
+        site = LocalSite("site", records, Reading(ignore="label"), ledger=Ledger())
         for repeat, gated in np.ndindex(times.shape):
             start = time.process_time()
-            request = Request(family, k, privacy=Privacy() if gated else Privacy.off())
-            release_task(holding, request, None)
+            policy = Privacy() if gated else Privacy.off()
+            answer(site, ReleaseRequest(run=new_run(), family=family, clusters=k, privacy=policy))
             times[repeat, gated] = time.process_time() - start
         without, gated = times.min(axis=0)
         print(f"{title:34} {without:.3f}   {gated:.3f}   {gated / without - 1:+.0%}", flush=True)

@@ -87,8 +87,8 @@ def command(folder, n):
 
 
 def refit(folder, n_virtual):
-    from dmc_dask.coordinator.flow import Flow
     from dmc_dask.coordinator.settings import Settings
+    from dmc_dask.dataflow.runs import flow_over
 
     releases = DistributedMixture(K).fit(write_files(folder, 20)).releases_
     family, times, models = releases[0].model.family, [], []
@@ -96,7 +96,7 @@ def refit(folder, n_virtual):
     def merge(n):
         with open_runner() as runner:
             settings = Settings(K, family, family, n_virtual=n)
-            return Flow(runner, settings, Progress()).fit((), releases)
+            return flow_over(runner, Progress(), (), settings).fit((), releases)
 
     with Cluster(folder) as cluster, cluster.client.as_current():
         for names in (["one"], ["one", "two"]):

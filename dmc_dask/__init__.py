@@ -18,7 +18,7 @@ _HOMES = {
     "Mixture": "estimators.mixture",
     "Privacy": "privacy.policy",
     "Reading": "records.reading",
-    "Site": "dataflow.sites",
+    "Site": "coordinator.sites",
     "VonMisesFisher": "families.vmf",
     "audit": "estimators.auditing",
     "load": "estimators.mixture",

@@ -1,6 +1,5 @@
 """Real clusters for tests and benchmarks: one process for each role, on loopback."""
 
-import json
 import os
 import signal
 import socket
@@ -55,8 +54,8 @@ def write_sites(folder, names=SITES, n=400, d=3):
 
 
 def leftovers(folder):
-    """Drafts, journals and kept answers anywhere below a folder."""
-    patterns = (".*.partial", ".*.resume", "unfinished/*")
+    """Drafts and journals anywhere below a folder."""
+    patterns = (".*.partial", ".*.resume")
     return [path for pattern in patterns for path in Path(folder).rglob(pattern)]
 
 
@@ -219,9 +218,11 @@ class Cluster(Processes):
         self.client.run(_install, _Trap(stage, number), workers=[self.joined()[name]])
 
     def releases(self, site):
-        """What a site has logged as released."""
-        log = self.folder / f"{site}.dmc/releases.log"
-        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+        """The entries of a site's ledger that hold a new release or round."""
+        from dmc_dask.site.ledger import Ledger
+
+        with Ledger.within(self.folder / f"{site}.dmc").open() as book:
+            return [e for _, e in book.entries() if e.answer and not e.code and e.kind != "label"]
 
 
 class _Trap:

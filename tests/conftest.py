@@ -1,8 +1,16 @@
 import os
+import uuid
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def _own_state(tmp_path_factory, monkeypatch):
+    """No test reads or spends the user's own privacy budgets."""
+    state = tmp_path_factory.getbasetemp() / "states" / uuid.uuid4().hex
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
 
 
 @pytest.fixture(scope="session")

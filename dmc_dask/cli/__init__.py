@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask import __version__
-from dmc_dask.cli import audit, cluster, consensus, demo, fit, simulate, site
+from dmc_dask.cli import audit, cluster, consensus, demo, fit, ledger, simulate, site
 from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
@@ -52,6 +52,7 @@ for command in (
     consensus.ensemble,
     simulate.simulate,
     site.worker,
+    ledger.ledger,
     cluster.certs,
 ):
     app.command()(command)
@@ -71,7 +72,11 @@ def main() -> None:
 
 def _exit(code: Any) -> None:
     """A running task cannot be stopped, and Python would wait for its thread to end."""
-    running = any("Dask-Default" in thread.name for thread in threading.enumerate())
+    running = any(
+        thread.name.startswith(("Dask-Default", "dmc-task")) for thread in threading.enumerate()
+    )
+    if code == 128 + signal.SIGINT:
+        say("Interrupted.", stderr=True)
     if running or code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
         sys.stdout.flush()
         os._exit(code or 0)

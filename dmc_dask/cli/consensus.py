@@ -1,7 +1,7 @@
 """`dmc consensus` and `dmc ensemble`: the commands that share labels, not models."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -30,15 +30,6 @@ Segmentations = Annotated[
     list[str] | None,
     typer.Option("--segmentation", metavar="FILE", help="Old labelings to combine as well."),
 ]
-Clusterer = Annotated[
-    str | None,
-    typer.Option(
-        "--clusterer",
-        metavar="NAME[:ARG=V,...]",
-        help="A scikit-learn clusterer in place of mixtures, such as DBSCAN:eps=0.3.",
-        rich_help_panel="Model",
-    ),
-]
 _LEGEND = """\
 NMI: agreement with the result, from 0 to 1. ANMI: its mean over the labelings.
 Methods: hbgf is a spectral cut, lwea a linkage, greedy a search, and cspa, hgpa and mcla balanced
@@ -65,7 +56,7 @@ def consensus(
     reading: Any,
 ) -> None:
     """Combine labelings of the same objects into one, joining the files on --id."""
-    from dmc_dask.dataflow.consensus import run_consensus
+    from dmc_dask.dataflow.runs import run_consensus
     from dmc_dask.io.labelings import open_labelings
 
     settings = Settings(opt.count(k), method.lower(), refine, seed)
@@ -89,7 +80,7 @@ def ensemble(
     output: Output,
     segmentation: Segmentations = None,
     local_k: opt.LocalK = "auto",
-    clusterer: Clusterer = None,
+    clusterer: opt.Clusterer = None,
     method: Method = "auto",
     refine: Refine = False,
     weight: Weights = None,
@@ -102,7 +93,8 @@ def ensemble(
     reading: Any,
 ) -> None:
     """Cluster each view of the same objects at its site, and combine the labelings."""
-    from dmc_dask.dataflow.ensemble import make_recipes, run_ensemble
+    from dmc_dask.coordinator.ensemble import make_recipes
+    from dmc_dask.dataflow.runs import run_ensemble
 
     views, old = chosen_sites(files, site, access.scheduler), segmentation or []
     if files and not (reading.id or reading.sequence):
@@ -113,7 +105,9 @@ def ensemble(
         family = None
     recipes = make_recipes(len(views), settings, opt.local_counts(local_k), family, None)
     if clusterer:
-        recipes = [replace(each, clusterer=_clusterer(clusterer, each.k)) for each in recipes]
+        recipes = [
+            replace(each, clusterer=opt.clusterer_named(clusterer, each.k)) for each in recipes
+        ]
     weights = _weights(weight)
     with announce_compilation(), connected(access, views), progress_bars() as listener:
         outcome = run_ensemble(
@@ -181,29 +175,3 @@ def _weights(given: list[str] | None) -> dict[str, float]:
         except ValueError:
             raise DmcError(f"Write --weight {entry} as NAME=NUMBER.") from None
     return weights
-
-
-def _clusterer(text: str, k: int | None) -> Any:
-    from ast import literal_eval
-
-    from sklearn.utils import all_estimators
-
-    name, _, arguments = text.partition(":")
-    kinds = {n: kind for n, kind in all_estimators("cluster") if hasattr(kind, "fit_predict")}
-    kinds.pop("FeatureAgglomeration", None)  # it clusters columns
-    if name not in kinds:
-        raise DmcError(f"There is no clusterer {name!r}. Choose from {', '.join(kinds)}.")
-    clusterer = kinds[name]()
-    known = clusterer.get_params()
-    given: dict[str, Any] = {}
-    for entry in opt.split_names([arguments]):
-        key, _, given[key] = entry.partition("=")
-        if key not in known:
-            raise DmcError(f"{name} has no argument {key!r}. Choose from {', '.join(known)}.")
-        with suppress(ValueError, SyntaxError):  # a bare word is text
-            given[key] = literal_eval(given[key])
-    if "n_clusters" in known and "n_clusters" not in given:
-        if k is None:
-            raise DmcError(f"{name} needs a number of clusters. Give --local-k.")
-        given["n_clusters"] = k
-    return clusterer.set_params(**given)

@@ -28,7 +28,7 @@ def demo(
     from dmc_dask import Gaussian, Mixture
     from dmc_dask.cli.fit import fit_and_label
     from dmc_dask.coordinator.settings import Settings
-    from dmc_dask.dataflow.sites import as_sites
+    from dmc_dask.coordinator.sites import as_sites
 
     say(
         "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin).\n"

@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,7 +19,7 @@ from dmc_dask.errors import DmcError
 
 if TYPE_CHECKING:
     from dmc_dask.coordinator.settings import Settings
-    from dmc_dask.dataflow.sites import Site
+    from dmc_dask.coordinator.sites import Site
     from dmc_dask.io.runs import Run
 
 
@@ -78,11 +78,10 @@ def merge(
     force: opt.Force = False,
 ) -> None:
     """Combine the sites' releases into one model: the coordinator's half."""
-    from dmc_dask.coordinator.flow import Flow
-    from dmc_dask.coordinator.progress import Progress
     from dmc_dask.coordinator.settings import Settings
-    from dmc_dask.dataflow.runner import open_runner
-    from dmc_dask.dataflow.sites import Site
+    from dmc_dask.coordinator.sites import Site
+    from dmc_dask.dataflow.runner import session
+    from dmc_dask.dataflow.runs import flow_over
     from dmc_dask.io.formats import read_release
     from dmc_dask.privacy.matching import matched_models
 
@@ -94,8 +93,8 @@ def merge(
         sites = [Site(name, weight=value) for name, value in weights.items()]
         family = releases[0].model.family
         settings = Settings(opt.count(k), family, family, privacy=releases[0].privacy, seed=seed)
-        with open_runner() as runner, progress_bars() as listener:
-            run = Flow(runner, settings, Progress(listener)).fit(sites, releases)
+        with progress_bars() as listener, session("Merge", listener) as (runner, progress):
+            run = flow_over(runner, progress, sites, settings).fit(sites, releases)
         _finish(run, folder)
     _show(run)
     say(f"The run is in {output}; open its report.html")
@@ -105,7 +104,7 @@ def merge(
 def chosen_sites(
     files: list[str] | None, names: list[str] | None, scheduler: str | None
 ) -> "list[Site]":
-    from dmc_dask.dataflow.sites import Site, as_sites
+    from dmc_dask.coordinator.sites import Site, as_sites
 
     if names and not scheduler:
         raise DmcError("--site names remote sites, so it needs --scheduler.")
@@ -117,25 +116,29 @@ def chosen_sites(
 def fit_and_label(
     sites: "list[Site]", settings: "Settings", output: str, force: bool, access: Any = None
 ) -> "Run":
-    from dmc_dask.coordinator.flow import Flow
-    from dmc_dask.coordinator.progress import Progress
-    from dmc_dask.dataflow.resume import Journal
-    from dmc_dask.dataflow.runner import open_runner
+    from dmc_dask.coordinator.journal import journal_of
+    from dmc_dask.dataflow.runner import session
+    from dmc_dask.dataflow.runs import flow_over
 
-    with ExitStack() as drafting:
-        folder = drafting.enter_context(run_folder(output, force))
-        with connected(access, sites), open_runner() as runner:
-            journal = Journal.open(output)
-            if journal.resumed:
-                say("Resuming: each site repeats its release if nothing has changed.", stderr=True)
-            with progress_bars() as listener, Progress(listener).on_dashboard("Fit") as progress:
-                flow = Flow(runner, settings, progress, journal)
-                with journal.until_done(flow.attendance, sites, bool(settings.privacy.epsilon)):
-                    run = flow.fit(sites, labels=folder / "labels")
-                    withheld = _copy_withheld(journal.withheld, run, folder / "withheld")
-                    _finish(run, folder)
-                    drafting.close()  # only a run that is in place can do without its journal
+    _check_output(output, force)
+    with journal_of(output) as journal, run_folder(output, force) as folder:
+        if journal.resumed:
+            say("Resuming: each site repeats its answers if nothing has changed.", stderr=True)
+        with (
+            connected(access, sites),
+            progress_bars() as listener,
+            session("Fit", listener) as (runner, progress),
+        ):
+            flow = flow_over(runner, progress, sites, settings, folder / "labels", journal)
+            try:
+                run = flow.fit(sites, labels=True)
+            finally:
+                costly = settings.privacy.epsilon or any(site.remote for site in sites)
+                journal.worth_keeping = bool(costly) and flow.quorum.has_asked
+            _write_withheld(flow.withheld, folder / "withheld")
+            _finish(run, folder)
     _show(run)
+    withheld = sum(each["records"] for each in flow.withheld.values())
     if withheld:
         say(f"{counted(withheld, 'far or empty record')} got a label but entered no release.")
     for name, store in run.summary["remote_labels"].items():
@@ -145,14 +148,21 @@ def fit_and_label(
 
 @contextmanager
 def run_folder(output: str, force: bool) -> Iterator[Path]:
-    from dmc_dask.io.atomic import holds, staged
+    from dmc_dask.io.atomic import staged
+
+    _check_output(output, force)
+    with staged(output, replace=force) as folder, announce_compilation():
+        folder.mkdir()
+        yield folder
+
+
+def _check_output(output: str, force: bool) -> None:
+    from dmc_dask.io.atomic import check_target, holds
 
     taken = force and (holds(output) or Path(output).is_file())
     if taken and not (holds(output, "summary.json") and holds(output, "report.html")):
         raise DmcError(f"{output} is not a run, so --force will not replace it.")
-    with staged(output, replace=force) as folder, announce_compilation():
-        folder.mkdir()
-        yield folder
+    check_target(output, force)
 
 
 def _show(run: "Run") -> None:
@@ -171,12 +181,8 @@ def _finish(run: "Run", folder: Path) -> None:
     (folder / "report.html").write_text(run_report(run), encoding="utf-8")
 
 
-def _copy_withheld(notes: Path, run: "Run", folder: Path) -> int:
-    """Whoever names the files here is their owner, and may see how many records were kept back."""
-    records = 0
-    for name in run.summary["sites"]:
-        if (note := notes / f"{name}.json").exists():
-            folder.mkdir(exist_ok=True)
-            (folder / note.name).write_text(text := note.read_text())
-            records += json.loads(text)["records"]
-    return records
+def _write_withheld(withheld: dict[str, dict], folder: Path) -> None:
+    """Whoever names the files here is their owner, and may see what the gate kept back."""
+    for name, note in withheld.items():
+        folder.mkdir(exist_ok=True)
+        (folder / f"{name}.json").write_text(json.dumps(note) + "\n")

@@ -4,7 +4,7 @@ import csv
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import wraps
 from pathlib import Path
@@ -55,6 +55,15 @@ Sites = Annotated[
         metavar="NAME,...",
         help="Remote sites, started by `dmc worker`.",
         rich_help_panel="Cluster",
+    ),
+]
+Clusterer = Annotated[
+    str | None,
+    typer.Option(
+        "--clusterer",
+        metavar="NAME[:ARG=V,...]",
+        help="A scikit-learn clusterer in place of mixtures, such as DBSCAN:eps=0.3.",
+        rich_help_panel="Model",
     ),
 ]
 
@@ -140,6 +149,32 @@ def split_names(values: list[str] | None) -> tuple[str, ...]:
     """The names in a repeated option of comma lists. Double quotes protect a comma."""
     rows = csv.reader((value.replace("\n", ",") for value in values or ()), skipinitialspace=True)
     return tuple(name.strip() for row in rows for name in row if name.strip())
+
+
+def clusterer_named(text: str, k: int | None) -> Any:
+    from ast import literal_eval
+
+    from sklearn.utils import all_estimators
+
+    name, _, arguments = text.partition(":")
+    kinds = {n: kind for n, kind in all_estimators("cluster") if hasattr(kind, "fit_predict")}
+    kinds.pop("FeatureAgglomeration", None)  # it clusters columns
+    if name not in kinds:
+        raise DmcError(f"There is no clusterer {name!r}. Choose from {', '.join(kinds)}.")
+    clusterer = kinds[name]()
+    known = clusterer.get_params()
+    given: dict[str, Any] = {}
+    for entry in split_names([arguments]):
+        key, _, given[key] = entry.partition("=")
+        if key not in known:
+            raise DmcError(f"{name} has no argument {key!r}. Choose from {', '.join(known)}.")
+        with suppress(ValueError, SyntaxError):  # a bare word is text
+            given[key] = literal_eval(given[key])
+    if "n_clusters" in known and "n_clusters" not in given:
+        if k is None:
+            raise DmcError(f"{name} needs a number of clusters. Give --local-k, or n_clusters=K.")
+        given["n_clusters"] = k
+    return clusterer.set_params(**given)
 
 
 def _family(family: str = "gaussian", **given: Any) -> Any:

@@ -13,7 +13,7 @@ from dmc_dask.cli.cluster import with_tls
 from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
-from dmc_dask.errors import DataError, DmcError
+from dmc_dask.errors import DmcError
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="The site's file or folder.")]
 
@@ -34,21 +34,21 @@ def release(
     force: opt.Force = False,
     home: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Keep a log and the budget here, as `dmc worker` does."),
+        typer.Option(
+            metavar="DIR", help="Keep the ledger here, and not in the user's state folder."
+        ),
     ] = None,
     family: Any,
     privacy: Any,
     reading: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
-    from dmc_dask.coordinator.settings import Settings
-    from dmc_dask.dataflow.owner import release_first
-    from dmc_dask.dataflow.sites import Holding, Site, site_name
+    from dmc_dask.coordinator.settings import Settings, or_none
+    from dmc_dask.coordinator.sites import Site, site_name
     from dmc_dask.io.atomic import check_target, write_text
-    from dmc_dask.io.formats import release_json
-    from dmc_dask.io.ledger import Ledger
-    from dmc_dask.io.records import read_records
-    from dmc_dask.kernels.threads import allowed_threads
+    from dmc_dask.protocol.files import release_json
+    from dmc_dask.protocol.messages import ReleaseRequest, new_run
+    from dmc_dask.site.ledger import Ledger
 
     name = Site(site or site_name(file)).name
     settings = Settings(
@@ -56,12 +56,16 @@ def release(
     )
     opt.refuse_input_as_output(output, file)
     check_target(output, force)
-    if home:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    holding = Holding(name, file, home=home, ledger=Ledger.within(home) if home else None)
-    with opt.about(file), announce_compilation():
-        records = read_records(file, family, reading, threads=allowed_threads())
-        made, withheld, balance = release_first(holding, records, *settings.requests(1))
+    request = ReleaseRequest(
+        run=new_run(),
+        family=family,
+        clusters=or_none(settings.n_components),
+        components=settings.local_counts(1)[0],
+        privacy=privacy,
+        seed=seed,
+    )
+    answer = _ask_own(request, name, file, reading, ledger=Ledger.within(home) if home else None)
+    made, private, withheld = answer.release, answer.private, answer.private.withheld
     text = release_json(made)
     write_text(output, text, replace=force)
     the = "about" if privacy.epsilon else "the"
@@ -70,12 +74,14 @@ def release(
         f"{counted(made.model.n_components, 'component')}, in {len(text.encode()) / 1000:,.1f} kB."
     )
     say(protection(made))
-    if balance:
-        say(f"Of the budget of {balance.budget:g}, {balance.spent:g} is now spent.")
+    if private.budget:
+        say(f"Of the budget of {private.budget:g}, {private.spent:g} is now spent.")
+    elif private.spent:
+        say(f"The releases of this file have now spent an epsilon of {private.spent:g} in all.")
     if privacy.gated and not privacy.epsilon:
         say(
-            f"Withheld: {withheld.records:,} far or empty records, {withheld.components} small "
-            f"components (merged into others) and {withheld.levels} rare levels or symbols."
+            f"Withheld: {withheld['records']:,} far or empty records, {withheld['components']} "
+            f"small components (merged into others) and {withheld['levels']} rare levels."
         )
     if absent := made.model.absent_columns():
         say(f"Released as absent, for want of observed values: {', '.join(absent)}.")
@@ -94,61 +100,41 @@ def label(
     reading: Any,
 ) -> None:
     """Label a file's records with a model."""
-    from dmc_dask.coordinator.notes import Outline, labelling_notes
-    from dmc_dask.dataflow.site_tasks import labelled
-    from dmc_dask.io.formats import read_model, run_reading
-    from dmc_dask.io.labels import write_labels
-    from dmc_dask.io.records import read_records
-    from dmc_dask.io.suspects import respelled
-    from dmc_dask.kernels.threads import allowed_threads
+    from dmc_dask.coordinator.sites import site_name
+    from dmc_dask.io.formats import read_model
+    from dmc_dask.io.labels import check_labels_target
+    from dmc_dask.protocol.messages import LabelRequest, new_run
+    from dmc_dask.site.ledger import Ledger
 
-    fitted = read_model(model)
-    reading = _like_the_fit(reading, run_reading(model), file)
+    request = LabelRequest(run=new_run(), model=read_model(model))
     opt.refuse_input_as_output(output, file)
-    outlines: list[Outline] = []
-
-    def outlining(block: Any) -> Any:
-        if not outlines or block.schema != outlines[-1].schema:
-            if complaint := respelled(block, fitted.schema, reading.keep):
-                raise DataError(f"{complaint} Spell them alike, or keep them apart with --keep.")
-            outlines.append(Outline.of_records(block))
-        return block
-
-    with opt.about(file), announce_compilation():
-        records = read_records(file, fitted.family, reading, fitted.schema, allowed_threads())
-        parts = labelled(fitted, records.through(outlining))
-        id_name = reading.sequence or reading.id
-        counts = write_labels(
-            output, parts, replace=force, n_labels=fitted.n_components, id_name=id_name
-        )
-    total = max(counts.sum(), 1)
-    names = [*range(len(counts) - 1), -1]
-    rows = [
-        (j, f"{n:,}", f"{n / total:.1%}") for j, n in zip(names, counts, strict=True) if n or j >= 0
-    ]
-    show_table(f"{counts.sum():,} records", ["Label", "Records", "Share"], rows)
-    if counts[-1]:
-        say(f"Note: {counts[-1]:,} empty records are labelled -1.")
-    for note in labelling_notes(fitted, outlines):
+    check_labels_target(output, force)
+    where = {"ledger": Ledger(), "labels": output, "replace": force}  # Nothing leaves the site.
+    private = _ask_own(request, site_name(file), file, reading, **where).private
+    *counts, n_empty = private.label_counts
+    total, labels = sum(counts) + n_empty, [*enumerate(counts), *[(-1, n_empty)] * bool(n_empty)]
+    rows = [(j, f"{n:,}", f"{n / max(total, 1):.1%}") for j, n in labels]
+    show_table(f"{total:,} records", ["Label", "Records", "Share"], rows)
+    if n_empty:
+        say(f"Note: {n_empty:,} empty records are labelled -1.")
+    for note in private.notes:
         say(f"Note: {note}")
     say(f"The labels are in {output}")
 
 
-def _like_the_fit(reading: Any, fits: Any, file: str) -> Any:
-    """Add those of the fit's options without which the file would be misread, and say so."""
-    from dmc_dask.io.records import has_column
-    from dmc_dask.records.schema import column_key
+def _ask_own(request: Any, name: str, file: str, reading: Any, **settings: Any) -> Any:
+    """The answer of a site whose owner runs this command, and so sees a refusal's full cause."""
+    from dmc_dask.kernels.threads import allowed_threads
+    from dmc_dask.protocol.messages import Refusal
+    from dmc_dask.protocol.refusals import MEANINGS
+    from dmc_dask.site.answer import answer
+    from dmc_dask.site.local import LocalSite
 
-    taken = {"missing": fits.missing} if fits.missing and not reading.missing else {}
-    ignored = set(map(column_key, reading.ignore))
-    for role, own in ("sequence", reading.sequence or reading.id), ("step", reading.step):
-        name = getattr(fits, role)
-        if name and not own and column_key(name) not in ignored and has_column(file, reading, name):
-            taken[role] = name
-    if taken:
-        shown = (f"--{o} {v if isinstance(v, str) else ','.join(v)}" for o, v in taken.items())
-        say(f"Reading with {' '.join(shown)}, as the fit did.", stderr=True)
-    return replace(reading, **taken)
+    site = LocalSite(name, file, reading, threads=allowed_threads(), one_of_many=False, **settings)
+    with opt.about(file), announce_compilation():
+        if isinstance(made := answer(site, request), Refusal):
+            raise MEANINGS[made.code][0](made.private.cause)
+    return made
 
 
 @with_tls
@@ -161,7 +147,9 @@ def worker(
     data: Annotated[str, typer.Option(metavar="FILE", help="The site's file or folder.")],
     home: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where labels and logs stay; by default ./NAME.dmc."),
+        typer.Option(
+            metavar="DIR", help="Where the labels and the ledger stay; by default ./NAME.dmc."
+        ),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default, one per core.")
@@ -171,10 +159,20 @@ def worker(
         typer.Option(
             min=0,
             metavar="N",
-            help="The most different releases, rounds included, while --home lasts.",
+            help="The most different releases, rounds and labelings while --home lasts.",
             rich_help_panel="Privacy",
         ),
     ] = 100,
+    share_labels: Annotated[
+        bool,
+        typer.Option(
+            "--share-labels",
+            help="Let `dmc ensemble` have each record's --id and labels, from all the columns "
+            "that are not ignored here, in clusters of at least --min-records.",
+            rich_help_panel="Privacy",
+        ),
+    ] = False,
+    clusterer: opt.Clusterer = None,
     listen_address: Annotated[
         str | None,
         typer.Option(
@@ -197,13 +195,14 @@ def worker(
 ) -> None:
     """Start a site's Dask worker.
 
-    Its privacy options are a floor that no coordinator can lower.
+    Its reading and privacy options are the owner's, and no coordinator can weaken them.
     """
-    from dmc_dask.dataflow.sites import Holding, Site
+    from dmc_dask.coordinator.sites import Site
     from dmc_dask.dataflow.worker import serve
     from dmc_dask.io.atomic import absolute, is_url
-    from dmc_dask.io.ledger import Ledger
     from dmc_dask.kernels.threads import allowed_threads
+    from dmc_dask.site.ledger import Ledger
+    from dmc_dask.site.local import LocalSite
 
     gc.set_threshold(700)  # Python's own: a worker lives long, and must not keep records as garbage
     name = Site(site).name
@@ -211,12 +210,24 @@ def worker(
         raise DmcError(f"{data} does not exist.")
     if privacy.epsilon and not privacy.budget:
         raise DmcError("--epsilon needs a --budget here, or a coordinator could ask without end.")
-    ledger = Ledger.within(home.resolve()) if home else None
+    if share_labels and (privacy.epsilon or privacy.min_bits is not None):
+        raise DmcError("--epsilon and --min-bits do not cover labels, so leave out --share-labels.")
+    if share_labels and not (reading.id or reading.sequence):
+        raise DmcError("--share-labels needs the --id by which other sites know the same objects.")
     home = (home or Path(f"{name}.dmc")).resolve()
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    holding = Holding(
-        name, absolute(data), reading, privacy, home, threads or allowed_threads(),
-        ledger=ledger, max_releases=max_releases,
-    )  # fmt: skip
+    with (ledger := Ledger.within(home)).open():
+        pass  # A damaged ledger, or a home that cannot be written, stops the worker now.
+    local = LocalSite(
+        name,
+        absolute(data),
+        reading,
+        policy=privacy,
+        ledger=ledger,
+        home=home,
+        threads=threads or allowed_threads(),
+        max_releases=max_releases,
+        share_labels=share_labels,
+        clusterer=opt.clusterer_named(clusterer, None) if clusterer else None,
+    )
     say(f"The home of site {name} is {home}", stderr=True)
-    serve(replace(access, scheduler=address), holding, listen_address, contact_address)
+    serve(replace(access, scheduler=address), local, listen_address, contact_address)

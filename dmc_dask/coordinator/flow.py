@@ -2,57 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from dmc_dask.coordinator.progress import Progress
-from dmc_dask.coordinator.refit import refit
-from dmc_dask.coordinator.settings import Settings
+from dmc_dask.coordinator.quorum import Quorum, cause_of, named_columns, unknown_columns
+from dmc_dask.coordinator.refit import GlobalFit, refit
+from dmc_dask.coordinator.runner import Runner
+from dmc_dask.coordinator.settings import Settings, or_none
+from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.summary import summarise
-from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.dataflow.owner import release_further, stamp
-from dmc_dask.dataflow.resume import Journal, remembered
-from dmc_dask.dataflow.runner import Runner
-from dmc_dask.dataflow.site_tasks import label_task, release_task
-from dmc_dask.dataflow.sites import Site
-from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.io.atomic import Location
-from dmc_dask.io.records import refuse_absent
+from dmc_dask.errors import TooFewRecords
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
 from dmc_dask.mixture.rounds import Report, continue_em
 from dmc_dask.privacy.matching import matched_models
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.protocol.messages import (
+    Columns,
+    LabelAnswer,
+    LabelRequest,
+    Refusal,
+    ReleaseAnswer,
+    ReleaseRequest,
+    RoundAnswer,
+    RoundRequest,
+    new_run,
+)
+from dmc_dask.protocol.refusals import Code
+from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, union
 
 
 class Flow:
-    """One run. journal: lets the sites repeat their answers if it is resumed."""
+    """One run. run: the id of an unfinished one, whose answers the sites then repeat."""
 
     def __init__(
-        self, runner: Runner, settings: Settings, progress: Progress, journal: Journal | None = None
+        self, runner: Runner, quorum: Quorum, settings: Settings, run: str | None = None
     ) -> None:
-        self.runner, self.settings, self.progress = runner, settings, progress
-        self.journal = journal
-        self.attendance = Attendance(runner, progress, settings.reading, settings.min_sites)
+        self.runner, self.quorum, self.progress = runner, quorum, quorum.progress
+        self.settings, self.run = settings, run or new_run()
+        self.left_out: dict[str, str] = {}  # why a site has no release
+        self.withheld: dict[str, dict] = {}  # at the sites whose records the caller holds
+        self.notes: list[str] = []
 
     def fit(
-        self, sites: Sequence[Site], releases: Sequence[Release] = (), labels: Path | None = None
+        self, sites: Sequence[Site], releases: Sequence[Release] = (), labels: bool = False
     ) -> Run:
         """Merugu and Ghosh's Algorithm 1, followed by any further rounds and the labels.
 
-        releases: if the sites have made them already. labels: a folder, if they are wanted.
+        releases: if the sites have made them already.
         """
         # Each site fits its records in place, and releases a gated model.
         releases = releases or self.collect_releases(sites)
         reports, columns = _weighed(releases, sites)
-        # 1. The mean model is the weighted mean of those.
-        mean_model = self._mean_model(reports).conform(columns.sorted())
-        # 2 and 3. Virtual records are drawn from it, and EM fits the global model to them.
-        refitted = refit(self.runner, mean_model, reports.values(), self.settings, self.progress)
+        # The mean model is the weighted mean of those. EM fits the global model to its draws.
+        mean_model, refitted = self.runner.attempt(lambda: self._merge(reports, columns))
         # Each further round is an EM step on the sites' own records.
         model, further = refitted.fit.model, []
         for number in range(1, self.settings.rounds + 1):
@@ -61,79 +66,81 @@ class Flow:
             further += answers
         # The largest cluster is number 0, and each site labels its records.
         order = model.size_order()
-        model = model[order].conform(columns)
-        remote_labels = self._label(sites, model, labels) if labels else {}
+        reading = ModelReading.of_sites({r.site: r.model.reading for r in releases})
+        model = replace(model[order].conform(columns), reading=reading)
+        stores = label(self.quorum, model, sites, self._columns(sites), self.run) if labels else {}
 
         run = Run(model, mean_model.conform(columns), list(releases), further, {})
-        summary = summarise(run, reports, refitted, order, self.settings, self.attendance)
-        return replace(run, summary=summary | {"remote_labels": remote_labels})
+        lost = {s: cause for s, cause in self.quorum.missing.items() if s not in self.left_out}
+        found = (run, reports, refitted, order, self.settings, self.left_out, lost)
+        summary = self.runner.attempt(lambda: summarise(self.runner, self.progress, *found))
+        summary["notes"] += self.notes
+        remote = {site.name for site in sites if site.remote}
+        summary["remote_labels"] = {s: made.store for s, made in stores.items() if s in remote}
+        return replace(run, summary=summary)
 
     def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
-        """Of the sites that have one; the attendance notes why any other has none."""
+        """Of the sites that have one; `left_out` says why any other has none."""
+        settings, counts = self.settings, self.settings.local_counts(len(sites))
         requests = {
-            site.name: replace(request, fitted=site.model)
-            for site, request in zip(sites, self.settings.requests(len(sites)), strict=True)
+            count: ReleaseRequest(
+                run=self.run,
+                columns=self._columns(sites),
+                family=settings.local_family,
+                clusters=or_none(settings.n_components),
+                components=count,
+                privacy=settings.privacy,
+                seed=settings.seed,
+            )
+            for count in set(counts)
         }
-        notes = self.journal.withheld if self.journal else None
-        answers = self.attendance.ask(
-            "Fitting at the sites", "fit-site", sites, self._resumable(release_task),
-            lambda site: (requests[site.name], notes),
-        )  # fmt: skip
-        releases = [answer.release for answer in answers.values() if answer.release]
-        refused = {name: answer.refusal for name, answer in answers.items() if not answer.release}
-        if len(releases) < (self.settings.min_sites or 1):
+        by_name = {site.name: requests[count] for site, count in zip(sites, counts, strict=True)}
+        answers = self.quorum.ask(
+            "Fitting at the sites", sites, lambda site: by_name[site.name], [Code.TOO_FEW]
+        )
+        releases = [a.release for a in answers.values() if isinstance(a, ReleaseAnswer)]
+        refused = {name: cause_of(a) for name, a in answers.items() if isinstance(a, Refusal)}
+        if len(releases) < (settings.min_sites or 1):
             name, reason = next(iter(refused.items()))
-            few = f"Fewer than {self.settings.min_sites} sites have" if releases else "No site has"
+            few = f"Fewer than {settings.min_sites} sites have" if releases else "No site has"
             raise TooFewRecords(f"{few} anything to release. Site {name!r}: {reason}")
-        refuse_absent(answer.absent for answer in answers.values())
-        self.attendance.left_out = self.attendance.missing | refused
+        used = {name for release in releases for name in release.model.schema.columns}
+        self.notes += unknown_columns(answers, sites, used)
+        self.left_out = self.quorum.missing | refused
+        self.withheld = {s: a.private.withheld for s, a in answers.items() if a.private.withheld}
         return releases
 
-    def _mean_model(self, reports: Mapping[str, Report]) -> Model:
+    def _merge(self, reports: Mapping[str, Report], columns: Schema) -> tuple[Model, GlobalFit]:
         with self.progress.stage("Merging the releases"):
             weighted = [(report.model, report.weight) for report in reports.values()]
-            return self.runner.reduce("mean-model", pool, weighted).result()[0]
+            mean_model = self.runner.reduce("mean-model", pool, weighted).result()[0]
+        mean_model = mean_model.conform(columns.sorted())
+        found = refit(self.runner, mean_model, reports.values(), self.settings, self.progress)
+        return mean_model, found
 
     def _round(self, sites: Sequence[Site], model: Model, number: int) -> list[RoundRelease]:
-        answers = self.attendance.ask(
-            f"Round {number}", "round", sites, self._resumable(release_further),
-            lambda _: (model, self.settings.privacy, number, self.settings.seed),
-        )  # fmt: skip
-        return [answers[name] for name in sorted(answers)]
+        request = RoundRequest(
+            run=self.run,
+            columns=self._columns(sites),
+            model=model,
+            number=number,
+            privacy=self.settings.privacy,
+            seed=self.settings.seed,
+        )
+        answers = self.quorum.ask(f"Round {number}", sites, lambda _: request)
+        return [a.release for _, a in sorted(answers.items()) if isinstance(a, RoundAnswer)]
 
-    def _label(self, sites: Sequence[Site], model: Model, folder: Path) -> dict[str, str]:
-        """Returns where the remote sites keep their labels; the others' are in `folder`."""
-        run = self.journal.run if self.journal else None
-        # All that there can be to replace is this run's own earlier attempt.
-        stores = label(self.attendance, model, sites, folder, replace=True, run=run)
-        for site in sites:
-            if site.data is None or site.name not in stores:
-                continue
-            if not Path(stores.pop(site.name)).exists():
-                raise DmcError(
-                    f"Site {site.name!r} was labelled by a worker that does not share this "
-                    "machine's disk. Write the run to a shared folder, or serve the site with "
-                    "`dmc worker`."
-                )
-        return stores
-
-    def _resumable(self, task: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(remembered, self.journal, task) if self.journal else task
+    def _columns(self, sites: Sequence[Site]) -> Columns:
+        return named_columns(self.settings.reading, sites)
 
 
 def label(
-    attendance: Attendance,
-    model: Model,
-    sites: Sequence[Site],
-    folder: Location,
-    replace: bool,
-    run: str | None = None,
-) -> dict[str, str]:
-    """Each site labels its records into its own store; returns where, by site."""
-    given = (model, folder, run or stamp(), replace)
-    return attendance.ask(
-        "Labelling at the sites", "label-site", sites, label_task, lambda _: given
-    )
+    quorum: Quorum, model: Model, sites: Sequence[Site], columns: Columns, run: str
+) -> dict[str, LabelAnswer]:
+    """Each site labels its records into its own store."""
+    request = LabelRequest(run=run, columns=columns, model=model)
+    answers = quorum.ask("Labelling at the sites", sites, lambda _: request)
+    return {name: made for name, made in answers.items() if isinstance(made, LabelAnswer)}
 
 
 def _weighed(

@@ -9,22 +9,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
-from dmc_dask.dataflow.runner import Future, Runner, current_client
-from dmc_dask.dataflow.site_tasks import Answer
-from dmc_dask.io.formats import release_json
+from dmc_dask.coordinator.runner import Future, Runner
+from dmc_dask.coordinator.sites import Site
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.protocol.files import release_json
+from dmc_dask.protocol.messages import Answer, Refusal, ReleaseAnswer, Request, RoundAnswer
 
 Listener = Callable[[str, int, int | None], None]  # stage, steps done, steps in all if known
 MAX_SHOWN = 100  # sites, clusters or iterations in one event
 
-# A site's state while it runs each kind of task, and after it.
+# A site's state while it answers each kind of request, and after it.
 _STATES = {
-    "fit-site": ("fitting", "released"),
+    "release": ("fitting", "released"),
     "round": ("in a round", "answered"),
-    "label-site": ("labelling", "labelled"),
-    "cluster-view": ("clustering", "sent labels"),
+    "label": ("labelling", "labelled"),
+    "labelings": ("clustering", "sent labels"),
 }
 _OTHER = ("asked", "answered")
 
@@ -34,23 +35,6 @@ class Progress:
         self.listener: Listener = listener or (lambda *_: None)
         self.seconds: dict[str, float] = {}
         self.board = Board()
-
-    @contextmanager
-    def on_dashboard(self, title: str) -> Iterator[Self]:
-        """Show what happens meanwhile on the dashboard of the current client, if there is one."""
-        if not (client := current_client()):
-            yield self
-            return
-        from dmc_dask.dataflow.dashboard import publishing
-
-        start, state = time.perf_counter(), "failed"
-        self.board.show(title=title, state="running")
-        with publishing(client, self.board):
-            try:
-                yield self
-                state = "finished"
-            finally:
-                self.board.show(state=state, seconds=time.perf_counter() - start)
 
     @contextmanager
     def stage(self, name: str, total: int | None = None) -> Iterator[Callable[[], None]]:
@@ -97,21 +81,30 @@ class Board:
         self._facts = self._facts | facts
         self.changed.set()
 
-    def asked(self, names: Iterable[str], stage: str) -> None:
-        for name in names:
-            self._move(name, _STATES.get(stage, _OTHER)[0], finished=False)
+    @contextmanager
+    def running(self, title: str) -> Iterator[None]:
+        start, state = time.perf_counter(), "failed"
+        self.show(title=title, state="running")
+        try:
+            yield
+            state = "finished"
+        finally:
+            self.show(state=state, seconds=time.perf_counter() - start)
 
-    def answered(self, name: str, stage: str, answer: Any) -> None:
+    def asked(self, requests: Iterable[tuple[Site, Request]]) -> None:
+        for site, request in requests:
+            self._move(site.name, _STATES.get(request.kind, _OTHER)[0], finished=False)
+
+    def answered(self, name: str, answer: Answer) -> None:
+        if isinstance(answer, Refusal):
+            self._move(name, "left out", finished=False)
+            return
         site = self._sites[name]
-        if isinstance(answer, RoundRelease):
-            site.unmeasured.append(answer)
-        elif isinstance(answer, Answer):
-            if answer.release is None:
-                self._move(name, "left out", finished=False)
-                return
+        if isinstance(answer, ReleaseAnswer | RoundAnswer):
             site.unmeasured.append(answer.release)
+        if isinstance(answer, ReleaseAnswer):
             site.release = answer.release
-        self._move(name, _STATES.get(stage, _OTHER)[1], finished=True)
+        self._move(name, _STATES.get(answer.kind, _OTHER)[1], finished=True)
 
     def lost(self, names: Iterable[str]) -> None:
         for name in names:

@@ -9,8 +9,8 @@ from itertools import chain
 import numpy as np
 
 from dmc_dask.coordinator.progress import Progress
+from dmc_dask.coordinator.runner import Future, Runner
 from dmc_dask.coordinator.settings import Settings, or_none
-from dmc_dask.dataflow.runner import Future, Runner
 from dmc_dask.mixture.em import Fit, Totals, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.refit import Refit, finish

@@ -9,13 +9,11 @@ from typing import Any
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
-from dmc_dask.io.formats import family_fields
 from dmc_dask.privacy.bounded import bounded_sums
-from dmc_dask.privacy.local import Request
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.files import family_fields
+from dmc_dask.protocol.messages import MAX_CLUSTERS
 from dmc_dask.records.reading import Reading
-
-MAX_CLUSTERS = 5000
 
 
 @dataclass(frozen=True)
@@ -66,16 +64,14 @@ class Settings:
             if epsilon * (1 + self.rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
                 raise DmcError("The budget does not cover the first release and all the rounds.")
 
-    def requests(self, n_sites: int) -> list[Request]:
+    def local_counts(self, n_sites: int) -> list[int | None]:
+        """The components that each site is asked for; None where it may choose."""
         given = self._local_counts(n_sites)
         if len(given) != n_sites:
             raise DmcError(
                 f"local_components (--local-k) has {len(given)} entries for {n_sites} sites."
             )
-        k = or_none(self.n_components)
-        return [
-            Request(self.local_family, k, or_none(own), self.privacy, self.seed) for own in given
-        ]
+        return list(map(or_none, given))
 
     def to_json(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:

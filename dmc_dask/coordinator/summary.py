@@ -14,31 +14,34 @@ from typing import Any
 import numpy as np
 
 from dmc_dask import __version__
-from dmc_dask.coordinator.notes import Outline, run_notes, weight_notes
+from dmc_dask.coordinator.notes import run_notes, weight_notes
+from dmc_dask.coordinator.progress import Progress
 from dmc_dask.coordinator.refit import GlobalFit
+from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings
-from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.io.formats import VERSION, release_json
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import compare
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.outlines import Outline
 from dmc_dask.mixture.rounds import Report
 from dmc_dask.privacy.release import Release
+from dmc_dask.protocol.files import VERSION, release_json
 
 _SITES_PER_TASK = 16
 
 
 def summarise(
+    runner: Runner,
+    progress: Progress,
     run: Run,
     reports: Mapping[str, Report],
     result: GlobalFit,
     order: np.ndarray,
     settings: Settings,
-    attendance: Attendance,
+    left_out: dict[str, str],
+    lost: dict[str, str],
 ) -> dict[str, Any]:
     """order: which of the refit's components each of the run's clusters is."""
-    runner, progress, left_out = attendance.runner, attendance.progress, attendance.left_out
-    lost = {name: cause for name, cause in attendance.missing.items() if name not in left_out}
     model, pairs = run.model, [(release, reports[release.site].model) for release in run.releases]
     pending = [
         runner.submit(

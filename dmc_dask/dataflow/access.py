@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 from dmc_dask.errors import DmcError
 
+_ENCRYPTED = ("tls://", "wss://", "gateway://")  # Dask Gateway's proxy takes only TLS.
+
 
 @dataclass(frozen=True)
 class Access:
@@ -54,7 +56,9 @@ def secured(address: str, role: str) -> tuple[str, Any]:
     if "://" not in address:
         address = f"{'tls' if has_certificate else 'tcp'}://{address}"
     host_and_port(address)
-    if not address.startswith("tls://"):
+    if address.startswith("wss://") and not has_certificate:  # The system vouches for the server.
+        return address, Security()
+    if not address.startswith(_ENCRYPTED):
         if has_certificate or Security().require_encryption:
             raise DmcError(f"TLS is set up, but {address} would not use it. Write tls://.")
         refuse_plain_text(address)
@@ -75,7 +79,7 @@ def secured(address: str, role: str) -> tuple[str, Any]:
 def refuse_plain_text(address: str) -> None:
     from dask import config
 
-    if address.startswith(("tls://", "wss://", "inproc://")):
+    if address.startswith((*_ENCRYPTED, "inproc://")):
         return
     if (
         not _is_loopback(host_and_port(address)[0])

@@ -12,9 +12,9 @@ from typing import Any
 import dask
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
+from dmc_dask.coordinator.sites import Site
 from dmc_dask.dataflow.access import Access, secured
 from dmc_dask.dataflow.dashboard import PAGE, DashboardOnDemand, install
-from dmc_dask.dataflow.sites import Site
 from dmc_dask.dataflow.worker import LOOPBACK, PromptWorker, worker_options
 from dmc_dask.errors import DmcError
 from dmc_dask.kernels.threads import allowed_threads, serial_blas

@@ -7,20 +7,22 @@ import logging
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from importlib import import_module
 from typing import Any
 
 import dask
-from distributed import Worker, WorkerPlugin
+from distributed import Client, SchedulerPlugin, Worker, WorkerPlugin
 from distributed.utils import get_ip
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.access import Access, host_and_port, refuse_plain_text, secured
-from dmc_dask.dataflow.sites import PLUGIN, Holding, site_log
-from dmc_dask.dataflow.watch import VERSION_FIELD, site_resource
+from dmc_dask.dataflow.watch import PLUGIN, VERSION_FIELD, site_resource
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import sweep
 from dmc_dask.kernels.threads import serial_blas
+from dmc_dask.site.answer import site_log
+from dmc_dask.site.local import LocalSite
 
 LOOPBACK = "127.0.0.1"
 _CAPACITY = 1000  # a resource is also a semaphore, and this one is never meant to block
@@ -45,8 +47,18 @@ class SitePlugin(WorkerPlugin):
 
     name = PLUGIN
 
-    def __init__(self, holding: Holding) -> None:
-        self.holding = holding
+    def __init__(self, site: LocalSite) -> None:
+        self.site = site
+
+
+class KeepSites(SchedulerPlugin):
+    """An adaptive cluster would shut an idle site's worker down, and could not start it again."""
+
+    name = "dmc-keep-sites"
+    idempotent = True
+
+    def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
+        return [worker for worker in workers if VERSION_FIELD not in worker.extra]
 
 
 def worker_options(sites: Sequence[str], threads: int) -> dict[str, Any]:
@@ -59,22 +71,22 @@ def worker_options(sites: Sequence[str], threads: int) -> dict[str, Any]:
 
 
 def serve(
-    access: Access, holding: Holding, listen: str | None = None, contact: str | None = None
+    access: Access, site: LocalSite, listen: str | None = None, contact: str | None = None
 ) -> None:
     """Run a site's worker until it is stopped or its scheduler closes.
 
     listen: by default any port of the interface that leads to the scheduler.
     contact: where others reach it, if that differs.
     """
-    import_module("dmc_dask.coordinator.flow")  # a task's imports would hold up the heartbeat
+    import_module("dmc_dask.dataflow.route")  # a task's imports would hold up the heartbeat
     with dask.config.set(access.config()), serial_blas():
         scheduler, security = secured(access.scheduler or "", "worker")
-        protocol = scheduler.partition("://")[0]
-        options = worker_options([holding.name], holding.threads) | {
-            "name": holding.name,
+        protocol = scheduler.partition("://")[0].replace("gateway", "tls")
+        options = worker_options([site.name], site.threads) | {
+            "name": site.name,
             "protocol": protocol,
             "security": security,
-            "plugins": (SitePlugin(holding),),
+            "plugins": (SitePlugin(site),),
             "startup_information": {VERSION_FIELD: lambda _: __version__},
             "death_timeout": access.timeout or _JOIN_SECONDS,
         }
@@ -88,23 +100,43 @@ def serve(
         _log_plainly()
         site_log.info("Connecting to %s", scheduler)
         try:
-            asyncio.run(_work(scheduler, options, holding))
+            asyncio.run(_work(scheduler, options, site))
         except (TimeoutError, RuntimeError) as error:
-            raise DmcError(_not_joined(holding.name, scheduler, error)) from None
+            raise DmcError(_not_joined(site.name, scheduler, error)) from None
 
 
-async def _work(scheduler: str, options: dict[str, Any], holding: Holding) -> None:
+async def _work(scheduler: str, options: dict[str, Any], site: LocalSite) -> None:
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
-    assert task and holding.home
+    assert task and site.home
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # Windows
             loop.add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
+        await _ask_to_be_kept(scheduler, options)
         async with PromptWorker(scheduler, **options) as worker:
-            sweep(holding.home)
-            site_log.info("Site %s is ready. Its labels and logs stay in its home.", holding.name)
+            sweep(site.home)
+            site_log.info("Site %s is ready. Its labels and logs stay in its home.", site.name)
             await worker.finished()
     site_log.info("The worker has stopped.")
+
+
+async def _ask_to_be_kept(scheduler: str, options: dict[str, Any]) -> None:
+    """Before the worker joins, so that there is no moment at which it could be shut down."""
+    security = copy(options["security"])
+    security.tls_client_cert = security.tls_worker_cert
+    security.tls_client_key = security.tls_worker_key
+    link = {"security": security, "timeout": options["death_timeout"], "set_as_default": False}
+    try:
+        client = await Client(scheduler, asynchronous=True, **link)
+    except OSError:
+        raise TimeoutError from None
+    async with client:
+        try:
+            await client.register_plugin(KeepSites())
+        except Exception:
+            site_log.info(
+                "The scheduler lacks dmc-dask, so an adaptive cluster may stop this site."
+            )
 
 
 def _log_plainly() -> None:

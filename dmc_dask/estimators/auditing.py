@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dmc_dask.dataflow.sites import is_path
 from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.files import find_files
-from dmc_dask.io.formats import read_release, release_json
+from dmc_dask.io.formats import read_release
 from dmc_dask.io.records import read_records
+from dmc_dask.io.stamps import is_path
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.mixture.fitting import CACHED_CELLS
@@ -27,6 +27,7 @@ from dmc_dask.privacy.audit import (
 )
 from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.release import Release
+from dmc_dask.protocol.files import release_json
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.source import Source
 

@@ -12,18 +12,19 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.coordinator.settings import check_count, check_family
-from dmc_dask.dataflow.sites import is_path
 from dmc_dask.errors import DataError, DmcError, DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import Location, write_text
-from dmc_dask.io.formats import model_json
+from dmc_dask.io.formats import model_options
 from dmc_dask.io.records import read_records
+from dmc_dask.io.stamps import is_path
 from dmc_dask.io.suspects import respelled
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic
+from dmc_dask.protocol.files import model_json
 from dmc_dask.records.blocks import Block, concatenate
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.reading import Reading
@@ -122,9 +123,13 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
 
     def _records(self, X: Any) -> Block:
         model, reading = self.model_, self._reading()
+        reading = replace(reading, id=None)
+        reading = replace(reading, **model_options(model, X, reading))
         is_table = getattr(X, "ndim", 0) == 2
-        if is_path(X) or (is_table and (reading.missing or reading.sequence)):
-            reading = replace(reading, id=None)
+        if is_path(X) or (is_table and (reading.missing or reading.sequence or reading.split)):
+            if isinstance(X, np.ndarray) and model.schema.named and not reading.names:
+                self._check_width(X)
+                reading = replace(reading, names=model.schema.columns)  # for codes by column
             block = concatenate(list(read_records(X, model.family, reading, model.schema).read()))
         else:
             X = checked(X, model.family)

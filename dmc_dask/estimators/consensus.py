@@ -10,7 +10,8 @@ from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dmc_dask.consensus.settings import Settings
-from dmc_dask.dataflow.consensus import Outcome, run_consensus
+from dmc_dask.coordinator.consensus import Outcome
+from dmc_dask.dataflow.runs import run_consensus
 from dmc_dask.errors import DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.io.atomic import Location, write_text

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
-from dmc_dask.coordinator.flow import Flow, label
-from dmc_dask.coordinator.progress import Progress
 from dmc_dask.coordinator.settings import Settings
-from dmc_dask.dataflow.attendance import Attendance
-from dmc_dask.dataflow.runner import open_runner
-from dmc_dask.dataflow.sites import as_sites
+from dmc_dask.coordinator.sites import as_sites
+from dmc_dask.dataflow.runner import session
+from dmc_dask.dataflow.runs import flow_over, run_labels
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location, absolute, write_text
-from dmc_dask.io.labels import check_labels_target
 from dmc_dask.io.runs import Run
 from dmc_dask.kernels.seeds import as_seed
 from dmc_dask.privacy.policy import Privacy
@@ -104,8 +101,9 @@ class DistributedMixture(BaseMixture):
             reading=self._reading(),
             min_sites=self.min_sites,
         )
-        with open_runner(self.timeout) as runner, Progress().on_dashboard("Fit") as progress:
-            run = Flow(runner, settings, progress).fit(as_sites(sites))
+        sites = as_sites(sites)
+        with session("Fit", timeout=self.timeout) as (runner, progress):
+            run = flow_over(runner, progress, sites, settings).fit(sites)
         self._adopt(run.model, settings.seed)
         self.mean_model_, self.summary_ = run.mean_model, run.summary
         self.releases_, self.round_releases_ = run.releases, run.round_releases
@@ -136,14 +134,8 @@ class DistributedMixture(BaseMixture):
 
         A remote site writes under its own `dmc worker --home` instead.
         """
-        model, sites, folder = self._fitted(), as_sites(sites), absolute(folder)
-        for site in sites:
-            if site.data is not None:
-                check_labels_target(f"{folder}/{site.name}.zarr", replace)
-        with open_runner(self.timeout) as runner, Progress().on_dashboard("Labels") as progress:
-            needed = self.min_sites and min(self.min_sites, len(sites))
-            attendance = Attendance(runner, progress, self._reading(), needed)
-            stores = label(attendance, model, sites, folder, replace)
-        for name, cause in attendance.missing.items():
+        given = (self._fitted(), as_sites(sites), self._reading(), absolute(folder), replace)
+        answers, missing = run_labels(*given, self.min_sites, self.timeout)
+        for name, cause in missing.items():
             warn(f"Site {name!r} has no labels. {cause}")
-        return stores
+        return {name: answer.store for name, answer in answers.items()}

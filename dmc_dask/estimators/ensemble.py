@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from dmc_dask.dataflow.ensemble import make_recipes, run_ensemble
-from dmc_dask.dataflow.sites import as_sites
+from dmc_dask.coordinator.ensemble import make_recipes
+from dmc_dask.coordinator.sites import as_sites
+from dmc_dask.dataflow.runs import run_ensemble
 from dmc_dask.estimators.consensus import BaseConsensus
 from dmc_dask.io.atomic import Location
 from dmc_dask.records.reading import Reading

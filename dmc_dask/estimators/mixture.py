@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dmc_dask.coordinator.settings import MAX_CLUSTERS, check_count
+from dmc_dask.coordinator.settings import check_count
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.estimators.base import BaseMixture, checked, warn
 from dmc_dask.families.base import Family
@@ -18,6 +18,7 @@ from dmc_dask.io.suspects import check_keys
 from dmc_dask.kernels.seeds import as_seed, generator
 from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.mixture.fitting import fit_source
+from dmc_dask.protocol.messages import MAX_CLUSTERS
 from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.convert import as_block, has_names
 from dmc_dask.records.source import Source

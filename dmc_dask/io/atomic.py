@@ -172,18 +172,6 @@ def write_text(path: Location, text: str, *, replace: bool = False) -> None:
         draft.write_bytes(text.encode())  # the same line ends, and so hashes, on every system
 
 
-def append_line(path: Path, line: str) -> None:
-    """For a log with one writer. A full disk must not leave half a line."""
-    size = path.stat().st_size if path.exists() else 0
-    try:
-        with writing(path), path.open("ab") as file:
-            file.write(f"{line}\n".encode())
-    except StorageError:
-        with suppress(OSError):
-            os.truncate(path, size)
-        raise
-
-
 def _plain(path: Location) -> str:
     return os.path.expanduser(os.fspath(path).removeprefix("file://"))
 

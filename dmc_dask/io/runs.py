@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dmc_dask.io.formats import model_json, release_json
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.protocol.files import model_json, release_json
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, singledispatch
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,15 @@ from dmc_dask.kernels.draws import categories
 from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.convert import as_block
+from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, union
 from dmc_dask.records.source import Source
+
+
+@singledispatch
+def as_html(value: Any) -> str | None:
+    """How a notebook shows a value. The estimators register the pages, which lie above us."""
+    return None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +35,7 @@ class Model:
     schema: Schema
     weights: np.ndarray
     components: Components
+    reading: ModelReading = field(default_factory=ModelReading)
 
     @classmethod
     def of_counts(
@@ -38,16 +46,13 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model: {self.n_components} x {self.family}, {len(self.schema.columns)} columns>"
 
-    def _repr_html_(self) -> str:
-        from dmc_dask.report.notebook import show_model
-
-        return show_model(self)
+    def _repr_html_(self) -> str | None:
+        return as_html(self)
 
     def __getitem__(self, index: np.ndarray) -> Model:
         """The mixture of some of the components."""
-        return Model.of_counts(
-            self.family, self.schema, self.weights[index], self.components[index]
-        )
+        weights = self.weights[index]
+        return replace(self, weights=weights / weights.sum(), components=self.components[index])
 
     @property
     def n_components(self) -> int:

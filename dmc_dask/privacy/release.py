@@ -9,7 +9,7 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Statistics
-from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.model import Model, as_html
 from dmc_dask.privacy.policy import Privacy
 
 
@@ -28,10 +28,8 @@ class Release:
     log_privacy: float | None
     asked: tuple[int | None, int | None] = (None, None)
 
-    def _repr_html_(self) -> str:
-        from dmc_dask.report.notebook import show_release
-
-        return show_release(self)
+    def _repr_html_(self) -> str | None:
+        return as_html(self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,8 @@ from dmc_dask.families.base import Family, family_named
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease, check_site_name
+from dmc_dask.protocol.files import fields_of
+from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
 
 MAX_NUMBERS = 1 << 26  # in one array
@@ -34,6 +36,14 @@ class _SparseArray(_Strict):
     values: list[float] = Field(fail_fast=True)
 
 
+class _Reading(_Strict):
+    missing: list[Name] = []
+    sequence: Name | None = None
+    step: Name | None = None
+    split: Name | None = None
+    missing_by_site: dict[Name, list[Name]] = {}
+
+
 class _ModelFile(_Strict):
     family: dict[Name, Any]
     named: bool
@@ -41,6 +51,7 @@ class _ModelFile(_Strict):
         Annotated[list[Name], Field(fail_fast=True)] | Annotated[int, Field(ge=1, le=MAX_COLUMNS)]
     )
     levels: dict[Name, list[Name]]
+    reading: _Reading
     weights: list[Annotated[float, Field(gt=0)]] = Field(max_length=MAX_COMPONENTS, fail_fast=True)
     components: dict[Name, Any]
 
@@ -58,48 +69,77 @@ class _ReleaseFile(_ModelFile):
     asked: _Asked
 
 
-def as_model(document: dict[str, Any]) -> Model:
-    return _model(_validated(_ModelFile, document))
+class _RoundFile(_Strict):
+    site: str
+    privacy: dict[Name, Any]
+    round: int
+    counts: list[Annotated[float, Field(ge=0)]] = Field(fail_fast=True)
+    statistics: dict[Name, Any]
 
 
-def as_release(document: dict[str, Any]) -> Release:
-    file = _validated(_ReleaseFile, document)
-    model, privacy = _model(file), _settings(Privacy, file.privacy)
+def as_model(document: Any) -> Model:
+    return _model(validated(_ModelFile, fields_of(document, "model")))
+
+
+def as_release(document: Any) -> Release:
+    file = validated(_ReleaseFile, fields_of(document, "release"))
+    model, privacy = _model(file), as_privacy(file.privacy)
     site, asked = check_site_name(file.site), (file.asked.clusters, file.asked.components)
     return Release(site, file.records, model, privacy, file.log_privacy_bits, asked)
 
 
-def as_round(document: dict[str, Any], family: Family) -> RoundRelease:
-    """For a site's own copy alone, since the shapes go unchecked."""
-    arrays = {name: _array(name, value) for name, value in document["statistics"].items()}
-    counts, statistics = _array("counts", document["counts"]), family.statistics_type(**arrays)
-    privacy = _settings(Privacy, document["privacy"])
-    return RoundRelease(document["site"], document["round"], counts, statistics, privacy)
+def as_round(document: Any, model: Model) -> RoundRelease:
+    """model: the one under which the statistics were asked for."""
+    file, kind = validated(_RoundFile, fields_of(document, "round")), model.family.statistics_type
+    statistics = _arrays(kind, file.statistics)
+    statistics.check_shapes(model.n_components, model.schema)
+    finite = all(np.isfinite(array).all() for _, array in statistics.items())
+    if len(file.counts) != model.n_components or not finite:
+        raise DmcError("its counts or statistics do not fit the model")
+    site, privacy = check_site_name(file.site), as_privacy(file.privacy)
+    return RoundRelease(site, file.round, np.array(file.counts), statistics, privacy)
 
 
-def _validated(form: type[F], document: dict[str, Any]) -> F:
+def as_family(document: Any) -> Family:
+    if not isinstance(document, dict):
+        raise DmcError("a family must be given by its name and settings")
+    settings = dict(document)
+    return _settings(family_named(str(settings.pop("name", ""))), settings)
+
+
+def as_privacy(document: Any) -> Privacy:
+    if not isinstance(document, dict):
+        raise DmcError("a policy must be given by its settings")
+    return _settings(Privacy, document)
+
+
+def validated(form: type[F], document: Any, context: Any = None) -> F:
     try:
-        return form.model_validate(document)
+        return form.model_validate(document, context=context)
     except ValidationError as error:
         first = error.errors()[0]
     raise DmcError(f"{'.'.join(map(str, first['loc']))[:60]!r}: {first['msg']}")
 
 
 def _model(file: _ModelFile) -> Model:
-    settings = dict(file.family)
-    family = _settings(family_named(str(settings.pop("name", ""))), settings)
+    family = as_family(file.family)
     schema, weights = _schema(file, family), np.array(file.weights)
     if abs(weights.sum() - 1) > 1e-6:
         raise DmcError("the weights do not sum to 1")
-    expected = {field.name for field in fields(family.components_type)}
-    if set(file.components) != expected:
-        raise DmcError(f"{family.name} components consist of {', '.join(sorted(expected))}")
-    arrays = {name: _array(name, value) for name, value in file.components.items()}
-    components = family.components_type(**arrays)
+    components = _arrays(family.components_type, file.components)
     components.check_shapes(len(weights), schema)
     with np.errstate(all="ignore"):
         family.validate(components, schema)
-    return Model(family, schema, weights, components)
+    held = file.reading
+    by_site = {site: tuple(codes) for site, codes in held.missing_by_site.items()}
+    reading = ModelReading(tuple(held.missing), held.sequence, held.step, held.split, by_site)
+    return Model(family, schema, weights, components, reading)
+
+
+def _arrays(kind: Any, given: dict[str, Any]) -> Any:
+    if set(given) != (expected := {field.name for field in fields(kind)}):
+        raise DmcError(f"the family's arrays are {', '.join(sorted(expected))}")
+    return kind(**{name: _array(name, value) for name, value in given.items()})
 
 
 def _settings(kind: Any, given: dict[str, Any]) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from dmc_dask.errors import DmcError
+from dmc_dask.records.schema import column_key
 
 _LISTS = ("ignore", "names", "missing", "keep")
 _CHOICES = {"decimal": (".", ","), "empty_rows": ("skip", "keep")}
@@ -55,3 +57,38 @@ class Reading:
                 raise DmcError(f"--{name.replace('_', '-')} is {choices[0]!r} or {choices[1]!r}.")
         if self.header is not None and self.header < 1:
             raise DmcError("--header counts lines from 1. For a file without one, give --names.")
+
+
+@dataclass(frozen=True)
+class ModelReading:
+    """The options without which a model would score a table wrongly. Its file holds them.
+
+    missing_by_site: each site's own codes, where the sites did not all give the same ones.
+    """
+
+    missing: tuple[str, ...] = ()
+    sequence: str | None = None
+    step: str | None = None
+    split: str | None = None
+    missing_by_site: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, reading: Reading, columns: Iterable[str], sequential: bool) -> ModelReading:
+        """Codes for other columns than the model's are left out, since they name those columns."""
+        keys = {"", *map(column_key, columns)}
+        codes = (code for code in reading.missing if column_key(code.rpartition("=")[0]) in keys)
+        sequence = (reading.sequence or reading.id) if sequential else None
+        return cls(tuple(sorted(set(codes))), sequence, reading.step, reading.split)
+
+    @classmethod
+    def of_sites(cls, readings: Mapping[str, ModelReading]) -> ModelReading:
+        by_site = {name: readings[name].missing for name in sorted(readings)}
+        options = {
+            option: next(filter(None, (getattr(readings[name], option) for name in by_site)), None)
+            for option in ("sequence", "step", "split")
+        }
+        return cls(
+            missing=tuple(sorted({code for codes in by_site.values() for code in codes})),
+            missing_by_site=by_site if len(set(by_site.values())) > 1 else {},
+            **options,
+        )

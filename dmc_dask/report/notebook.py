@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release
+from dmc_dask.protocol.files import release_json
 from dmc_dask.report.render import render
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmc_dask.dataflow.sites import is_path
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
 from dmc_dask.io.arrays import open_in_memory
@@ -16,6 +15,7 @@ from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.records import read_records
+from dmc_dask.io.stamps import is_path
 from dmc_dask.io.tables import MATRICES, open_grid
 from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Block, concatenate

@@ -13,7 +13,7 @@ import pandas as pd
 
 from dmc_dask.coordinator.summary import versions
 from dmc_dask.io.atomic import Location, write_text
-from dmc_dask.io.formats import VERSION
+from dmc_dask.protocol.files import VERSION
 from dmc_dask.report.simulation import simulation_report
 from dmc_dask.simulation.plan import Plan
 

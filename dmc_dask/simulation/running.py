@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dmc_dask.coordinator.progress import Listener, Progress
+from dmc_dask.coordinator.progress import Listener
 from dmc_dask.coordinator.settings import Settings, check_count
-from dmc_dask.dataflow.runner import open_runner
-from dmc_dask.dataflow.sites import is_path
+from dmc_dask.dataflow.runner import session
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import absolute
+from dmc_dask.io.stamps import is_path
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.records.reading import Reading
@@ -99,9 +99,12 @@ def simulate(
     else:
         data = absolute(data) if is_path(data) else data
         source = Given(data, family, reading or Reading(), label, by)
-    progress = Progress(listener)
-    with open_runner() as runner, progress.on_dashboard("Simulation"):
-        shared = runner.share(source)
-        pending = [runner.submit("trial", run_trial, shared, plan, i) for i in range(trials)]
-        outcomes = progress.gather(_STAGE, runner, pending)
+    with session("Simulation", listener) as (runner, progress):
+
+        def run_trials() -> list[Any]:
+            shared = runner.share(source)
+            pending = [runner.submit("trial", run_trial, shared, plan, i) for i in range(trials)]
+            return progress.gather(_STAGE, runner, pending)
+
+        outcomes = runner.attempt(run_trials)
     return Simulation.of(plan, outcomes, known, progress.seconds[_STAGE])

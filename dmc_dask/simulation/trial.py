@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.consensus.measures import nmi
-from dmc_dask.coordinator.flow import Flow
 from dmc_dask.coordinator.progress import Progress
+from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings, or_none
-from dmc_dask.dataflow.runner import Runner
-from dmc_dask.dataflow.sites import Site
+from dmc_dask.coordinator.sites import Site
+from dmc_dask.dataflow.runs import flow_over
 from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.io.runs import Run
 from dmc_dask.kernels.seeds import generator
@@ -117,7 +117,7 @@ class _Trial:
     ) -> tuple[Run, float, float]:
         """The run, and the processor's seconds up to the releases and up to its end."""
         sites = [Site(name, self.data.records[own]) for name, own in rows.items()]
-        flow, start = Flow(Runner(), settings, Progress()), time.thread_time()
+        flow, start = flow_over(Runner(), Progress(), sites, settings), time.thread_time()
         releases = flow.collect_releases(sites)
         released = time.thread_time()
         run = flow.fit(sites, releases)

@@ -131,10 +131,10 @@ def test_views_at_remote_sites(dmc, tmp_path):
                 9 * np.eye(3)[truth] + rng.normal(size=(300, 3)),
                 rng.permutation(300),
             )
-            line = f"worker {address} --site {name} --data {name}.csv --id id"
+            line = f"worker {address} --site {name} --data {name}.csv --id id --share-labels"
             workers.append(stack.enter_context(subprocess.Popen([DMC, *line.split()])))
             stack.callback(workers[-1].terminate)
         cluster.wait_for_workers(2, timeout=60)
         dmc(f"ensemble --scheduler {address} --site a,b -k 3 -o out.zarr")
     assert reference_nmi(by_id("out.zarr").to_numpy(), truth) == pytest.approx(1)
-    assert len(list(tmp_path.rglob("releases.log"))) == 2
+    assert "labelings" in dmc("ledger a.dmc")

@@ -15,7 +15,6 @@ OPTIONS = "-k 2 --seed 3 --id who"
 @pytest.fixture(autouse=True)
 def sites(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return {name: write_site(f"{name}.csv", seed=i) for i, name in enumerate(["north", "south"])}
 
 
@@ -82,6 +81,19 @@ def test_the_budget_outlasts_commands_names_and_working_folders(tmp_path, monkey
     assert "1 is now spent" in dmc(f"release ../south.csv {private} --budget 2.5 -o south.json")
 
 
+def test_releases_without_a_budget_or_from_another_home_are_charged_too():
+    pytest.importorskip("opendp")
+    private = f"release north.csv {OPTIONS} --local-k 1 --epsilon 1 --bounds=-5:15 --force -o a"
+    dmc(private)
+    assert "epsilon of 2 in all" in dmc(f"{private} --home first")
+    for home in "", "--home first", "--home second":
+        with pytest.raises(DmcError, match="2 is spent"):
+            dmc(f"{private} --budget 2.5 {home}")
+    shutil.rmtree("first")
+    with pytest.raises(DmcError, match=r"first/ledger\.sqlite, which is gone"):
+        dmc(f"{private} --budget 2.5")
+
+
 def test_each_round_spends_the_budget():
     pytest.importorskip("opendp")
     privacy = Privacy(epsilon=1, bounds=(-5, 15), budget=3)
@@ -103,8 +115,9 @@ def test_the_release_and_the_log_state_the_policy(given, bounds):
     dmc(f"release north.csv {OPTIONS} {private} --home home -o north.json")
     stated = json.loads(Path("north.json").read_text())["privacy"]
     assert (stated["epsilon"], stated["delta"], stated["bounds"]) == (2, 1e-8, bounds)
-    entry = json.loads(Path("home/releases.log").read_text())
-    assert Path("home", entry["file"]).read_text() == Path("north.json").read_text()
+    entry = json.loads(dmc("ledger home --show 1"))
+    assert entry["answer"]["release"] == json.loads(Path("north.json").read_text())
+    assert "epsilon of 2 and a delta of 1e-08" in dmc("ledger home")
 
 
 @pytest.mark.parametrize(

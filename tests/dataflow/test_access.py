@@ -8,14 +8,14 @@ import pytest
 from distributed import LocalCluster, Security
 
 from dmc_dask import DistributedMixture
-from dmc_dask.dataflow.access import Access, secured
+from dmc_dask.dataflow.access import Access, refuse_plain_text, secured
 from dmc_dask.dataflow.cluster import connect
-from dmc_dask.dataflow.sites import Holding
 from dmc_dask.dataflow.worker import serve
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import refuse_credentials, write_text
 from dmc_dask.io.certificates import write_certificates
 from dmc_dask.io.formats import read_model
+from dmc_dask.site.local import LocalSite
 from tests.clusters import free_port
 
 FAR = ["tcp://192.0.2.1:8786", "0.0.0.0:8786", "tcp://[::]:1", "tcp://127.0.0.1.example.org:1"]
@@ -40,10 +40,19 @@ def test_a_malformed_address_is_explained(address):
         secured(address, "client")
 
 
+@pytest.mark.parametrize("address", ["gateway://hub:8786/name.1f", "wss://hub:443"])
+def test_other_encrypted_protocols_are_accepted(address, tmp_path):
+    refuse_plain_text(address)
+    write_certificates(str(tmp_path / "certs"), ["north"], 1)
+    with dask.config.set(access_of(tmp_path / "certs/north", address).config()):
+        found, security = secured(address, "client")
+    assert found == address and security.require_encryption
+
+
 def test_a_worker_will_not_listen_beyond_loopback_in_plain_text(tmp_path):
-    holding = Holding("north", "north.csv", home=tmp_path)
+    site = LocalSite("north", "north.csv", home=tmp_path)
     with pytest.raises(DmcError, match="does not use TLS"):
-        serve(Access(f"tcp://127.0.0.1:{free_port()}", timeout=1), holding, "0.0.0.0:0")
+        serve(Access(f"tcp://127.0.0.1:{free_port()}", timeout=1), site, "0.0.0.0:0")
 
 
 def access_of(folder, address):

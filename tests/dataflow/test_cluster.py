@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_limits
 
 from dmc_dask import DistributedMixture, Site
 from dmc_dask.errors import DataError, SiteError
-from dmc_dask.io.formats import model_json
 from dmc_dask.io.labels import read_labels
+from dmc_dask.protocol.files import model_json
 from dmc_dask.records.reading import Reading
 from tests.clusters import Cluster, leftovers, until, write_sites
 
@@ -48,9 +48,9 @@ def test_fit_leaves_the_labels_at_the_sites(cluster, truth):
     for name in NAMES:
         store = cluster.folder / f"{name}.dmc" / summary["remote_labels"][name]
         assert adjusted_rand_score(truth[name], read_labels(store).labels) == 1
-        sent = cluster.folder / f"{name}.dmc" / cluster.releases(name)[-1]["file"]
-        assert sent.read_text() == (cluster.folder / f"run/releases/{name}.json").read_text()
-        cluster.workers[name].wait_for("Released a model of 400").wait_for(f"{name}.zarr")
+        sent = json.loads(cluster.releases(name)[-1].answer)["release"]
+        assert sent == json.loads((cluster.folder / f"run/releases/{name}.json").read_text())
+        cluster.workers[name].wait_for("Answered a release").wait_for("Answered a label")
     assert not list((cluster.folder / "run").rglob("*.zarr"))
     assert not leftovers(cluster.folder)
     until(lambda: not any(cluster.client.has_what().values()), "the results to be freed")
@@ -74,7 +74,7 @@ def test_an_absent_site_is_named_or_left_out(cluster, truth):
 
 def test_the_model_does_not_depend_on_the_scheduler(cluster):
     write_sites(cluster.folder, NAMES)
-    cluster.ensure(NAMES)
+    cluster.ensure(NAMES, ["one", "two"])
     files = [cluster.folder / f"{name}.csv" for name in NAMES]
     mixture = DistributedMixture(3, n_virtual=100_000, rounds=1, random_state=7)
     models = set()
@@ -86,7 +86,7 @@ def test_the_model_does_not_depend_on_the_scheduler(cluster):
     assert len(models) == 1
     for stage in ("virtual-e-step", "restart"):
         workers = {task["worker"] for task in stream.data if task["key"].startswith(stage)}
-        assert workers == set(cluster.joined().values())
+        assert workers == {cluster.joined()[name] for name in ("one", "two")}
 
 
 @pytest.mark.parametrize("kind", ["array", "frame"])
@@ -132,8 +132,9 @@ def test_a_marker_reaches_nothing_beyond_its_site(cluster, truth):
         with pytest.raises(DataError, match="Site 'north'") as caught:
             mixture.fit(REMOTE)
         errors.append(caught.value)
-    assert "'x1'" in str(errors[0]) and "10" in str(errors[0])
-    assert "Traceback" not in cluster.workers["north"].wait_for("A request failed. Column").output
+    assert len(set(map(str, errors))) == 1 and "x1" not in str(errors[0])
+    assert "Column 'x1', row 10" in (folder / "north.dmc/errors.log").read_text()
+    assert "Traceback" not in cluster.workers["north"].wait_for("Refused a release").output
 
     def exposed():
         pages = ["info/main/exceptions.html", "info/main/logs.html", "info/main/workers.html"]

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from dmc_dask.consensus.settings import METHODS, Settings
 from dmc_dask.dataflow import consensus
-from dmc_dask.dataflow.consensus import run_consensus
+from dmc_dask.dataflow.runs import run_consensus
 from dmc_dask.errors import DmcError
 from dmc_dask.io.labels import open_labels
 from tests.consensus.samples import noisy, ragged, reference_anmi, reference_nmi

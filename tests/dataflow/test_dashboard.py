@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import numpy as np
@@ -13,15 +14,17 @@ import pytest
 from distributed import Client, SchedulerPlugin
 
 from dmc_dask import Consensus, DmcError, Site
-from dmc_dask.coordinator.progress import Board, Progress
+from dmc_dask.coordinator.progress import Board
 from dmc_dask.dataflow import dashboard
 from dmc_dask.dataflow.cluster import connect, dashboard_link
 from dmc_dask.dataflow.dashboard import EVENT_VERSION, TOPIC, latest_runs
-from dmc_dask.dataflow.site_tasks import Answer
+from dmc_dask.dataflow.runner import session
+from dmc_dask.protocol.messages import ReleaseAnswer
 from dmc_dask.report.live import show_runs
 from tests.browser import SITE, open_page
 from tests.clusters import SITES, Cluster, until, write_sites
 from tests.report.pages import Page, fit, records
+from tests.site.asking import release_request
 
 TWO = {"north": records(300, 0), "south": records(200, 1)}
 
@@ -151,9 +154,9 @@ def test_an_event_is_small_with_a_thousand_sites_and_lists_the_stragglers():
     release, board = fit(TWO).releases_[0], Board()
     names = [f"site {i}" for i in range(1000)]
     board.show(title="Fit", state="running")
-    board.asked(names, "fit-site")
+    board.asked((Site(name), release_request()) for name in names)
     for name in names[:-1]:
-        board.answered(name, "fit-site", Answer(replace(release, site=name)))
+        board.answered(name, ReleaseAnswer(release=replace(release, site=name)))
     board.refitted(np.arange(10_000.0), np.full(5000, 1 / 5000))
     event = board.snapshot()
     assert len(json.dumps(event)) < 25_000 and event["records"] == 999 * 300
@@ -179,8 +182,8 @@ def test_the_page_follows_a_run_in_a_browser(client):
         page.goto(link.replace("/dmc", "/system"))
         page.get_by_role("link", name="dmc").click()
         page.get_by_text("No run yet").wait_for()
-        with Progress().on_dashboard("Waiting") as progress:
-            progress.board.asked([SITE], "fit-site")
+        with session("Waiting") as (_, progress):
+            progress.board.asked([(SimpleNamespace(name=SITE), release_request())])
             row = page.locator("[data-state=running] tr", has_text="fitting")
             assert row.locator("td").first.inner_text() == SITE
         Consensus(3).fit(np.tile(np.arange(60)[:, None] % 3, 3))

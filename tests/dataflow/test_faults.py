@@ -12,8 +12,8 @@ import pytest
 from dmc_dask import DistributedMixture, Site
 from dmc_dask.dataflow.watch import on_version
 from dmc_dask.errors import DmcError, SiteError
-from dmc_dask.io.formats import model_json
 from dmc_dask.io.labels import open_labels
+from dmc_dask.protocol.files import model_json
 from tests.clusters import SITES, Cluster, leftovers, until, write_sites
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def cluster(running):
-    write_sites(running.folder)
+    write_sites(running.folder)  # Rewritten files also keep the sites from repeating old answers.
     running.ensure(SITES)
     return running
 
@@ -86,22 +86,21 @@ def test_a_site_on_another_version_does_no_work(cluster):
 def test_a_frozen_site_is_named_or_left_out(cluster):
     warm_up(cluster)
     cluster.workers["east"].signal(signal.SIGSTOP)
-    # It must have asked the site before the other run has the scheduler drop it.
     failing = cluster.fit("frozen", "--timeout", 10).wait_for("Fitting at the sites")
     cluster.fit("without", "--timeout", 10, "--min-sites", 2).succeeds()
     assert "Site 'east': It has" in failing.fails()
     model, summary = written(cluster, "without")
     assert model == expected(cluster, SITES[:2])
     assert list(summary["left_out"]) == ["east"] and "'east' is left out" in summary["notes"][0]
-    cluster.remove("east")  # the scheduler may have dropped it, so a supervisor would restart it
+    cluster.remove("east")
     cluster.ensure(SITES)
     cluster.fit("frozen").succeeds()
     assert written(cluster, "frozen")[0] == expected(cluster)
 
 
-def test_a_site_that_freezes_in_the_refit_holds_nothing_up(cluster):
+def test_a_site_that_freezes_after_its_release_holds_nothing_up(cluster):
     warm_up(cluster)
-    cluster.trap("east", "restart", signal.SIGSTOP)
+    cluster.trap("east", "round", signal.SIGSTOP)
     cluster.fit("late", "--timeout", 10, "--min-sites", 2, "--rounds", 1).succeeds()
     _, summary = written(cluster, "late")
     assert list(summary["lost"]) == ["east"] and not summary["left_out"]
@@ -160,7 +159,7 @@ def test_resuming_spends_no_privacy_budget(cluster):
     assert "Labelling" in cluster.fit("spent", sites=["east"]).fails()
     (cluster.folder / "private/labels").unlink()
     cluster.fit("spent", sites=["east"]).succeeds()
-    with cluster.client.as_current(), pytest.raises(DmcError, match="does not cover"):
+    with cluster.client.as_current(), pytest.raises(DmcError, match="budget is spent"):
         DistributedMixture(3).fit([Site("east")])
     cluster.remove("east")
 
@@ -203,11 +202,20 @@ def test_an_ensemble_goes_on_without_a_site(cluster):
         file = cluster.folder / f"{name}.csv"
         lines = file.read_text().splitlines()
         file.write_text("".join(f"id{i or ''},{line}\n" for i, line in enumerate(lines)))
-    where = ("--scheduler", cluster.address, "--site", "north,south,west", "--id", "id", "-k", 3)
+    where = ("--scheduler", cluster.address, "--site", "north,south,west", "-k", 3)
+    assert (
+        "--share-labels"
+        in cluster.dmc("ensemble", *where, "-o", "a.zarr", "--min-sites", 2).fails()
+    )
+    cluster.ensure()
+    for name in SITES[:2]:
+        cluster.site(name, "--id", "id", "--share-labels")
+    cluster.wait_for(*SITES[:2])
     assert "Site 'west'" in cluster.dmc("ensemble", *where, "-o", "views.zarr").fails()
     cluster.dmc("ensemble", *where, "-o", "views.zarr", "--min-sites", 2).succeeds()
     notes = open_labels(cluster.folder / "views.zarr").attrs["consensus"]["notes"]
     assert any("'west' is left out" in note for note in notes)
+    cluster.ensure()
 
 
 def test_a_site_stops_on_request_in_the_middle_of_a_task(cluster):

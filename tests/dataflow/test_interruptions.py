@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,7 +20,8 @@ FIT = ("fit", "north.csv", "south.csv", "-k", 3, "-o")
 PATCHED = """
 import os, signal, threading, time
 from dmc_dask.cli import main
-from dmc_dask.dataflow import owner, site_tasks
+from dmc_dask.errors import DataError
+from dmc_dask.site import work
 from dmc_dask.io import runs
 def patch(*arguments, **options):
     {statement}
@@ -76,21 +78,11 @@ def test_a_living_writer_is_not_cleared_up_after(tmp_path):
     assert contents(tmp_path) == {tmp_path / "a.txt": b"slow"}
 
 
-def test_a_log_takes_a_whole_line_or_none(tmp_path):
-    code = (
-        "import pathlib, resource; from dmc_dask.io.atomic import append_line; "
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (8, 8)); "
-        "[append_line(pathlib.Path('log'), line) for line in ('first', 'second')]"
-    )
-    assert subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path).returncode == 1
-    assert (tmp_path / "log").read_text() == "first\n"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_run_in_the_middle_of_a_task(processes, tmp_path, number):
     endless = "print('begun'); threading.Event().wait()"
-    run = patched(processes, "site_tasks.write_labels", endless, *FIT, "run").wait_for("begun")
+    run = patched(processes, "work.write_labels", endless, *FIT, "run").wait_for("begun")
     assert {address.ip for address in run.listeners()} == {"127.0.0.1"}
     run.signal(number)
     assert run.finish() == 128 + number
@@ -100,15 +92,34 @@ def test_a_signal_ends_a_run_in_the_middle_of_a_task(processes, tmp_path, number
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task", ["restart", "converge"])
+def test_an_interrupt_during_the_refit_gives_one_line(processes, task):
+    code = f"from dmc_dask.mixture.refit import Refit; Refit.{task}"
+    busy = "print('begun'); time.sleep(1)"
+    run = patched(processes, code, busy, *FIT, "run").wait_for("begun")
+    run.signal(signal.SIGINT)
+    assert run.finish() == 130
+    assert run.output.rpartition("begun")[2].split() == ["Interrupted."]
+
+
+@pytest.mark.slow
+def test_a_second_command_for_the_same_run_is_refused_before_it_asks(processes):
+    endless = "print('begun'); threading.Event().wait()"
+    patched(processes, "work.write_labels", endless, *FIT, "run").wait_for("begun")
+    output = processes.dmc(*FIT, "run", "--seed", 1).fails()
+    assert "Another command is making run" in output and "Fitting" not in output
+
+
+@pytest.mark.slow
 def test_a_mistake_at_one_site_does_not_wait_for_another(processes):
     statement = """
     if arguments[0].name == "south":
         begun.set()
         threading.Event().wait()
     begun.wait()
-    raise owner.DmcError("A mistake.")
+    raise DataError("A mistake.")
 begun = threading.Event()"""
-    run = patched(processes, "site_tasks.release_first", statement, *FIT, "run")
+    run = patched(processes, "work._release", statement, *FIT, "run")
     assert "A mistake" in run.fails()
 
 
@@ -120,7 +131,7 @@ def test_a_run_killed_while_writing_is_resumed_and_harms_nothing(processes, tmp_
     assert killed.finish() == -signal.SIGKILL
     assert contents(tmp_path / "run") == earlier
 
-    patched(processes, "owner._let_out", "raise SystemError", *again).succeeds()
+    patched(processes, "work.local.fit_and_release", "raise SystemError", *again).succeeds()
     processes.dmc(*FIT, "fresh", "--rounds", 1).succeeds()
     for file in ("model.json", "releases/north.json", "rounds/1/north.json", "withheld/north.json"):
         assert (tmp_path / "run" / file).read_text() == (tmp_path / "fresh" / file).read_text()
@@ -174,7 +185,10 @@ def test_a_full_disk_harms_nothing(processes, tmp_path):
     for room in (0, 40_000, 100_000):  # so that each of several writes is the one to fail
         with (disk / "filler").open("rb+") as file:
             file.truncate(full - room)
-        assert "No space left" in fit("--force", "--seed", 1).fails()
+        output = fit("--force", "--seed", 1).fails()
+        assert (
+            re.search("disk/.*(No space left|disk is full)", output) and "min-sites" not in output
+        )
         assert contents(disk / "run") == earlier
     (disk / "filler").unlink()
     fit("--force", "--seed", 1).succeeds()

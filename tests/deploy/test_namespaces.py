@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from dmc_dask import DistributedMixture
-from dmc_dask.io.formats import model_json
+from dmc_dask.protocol.files import model_json
 from tests.clusters import SITES, Processes, until, write_sites
 
 pytestmark = pytest.mark.slow

@@ -1,5 +1,3 @@
-import pickle
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,11 +7,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dmc_dask import DmcError, Ensemble, Gaussian, Reading, Site
-from dmc_dask.consensus.views import Recipe
 from dmc_dask.dataflow.dashboard import TOPIC, latest_runs
-from dmc_dask.dataflow.ensemble import view_task
 from dmc_dask.dataflow.runner import ClientRunner
-from dmc_dask.dataflow.sites import Holding
 from tests.clusters import until
 from tests.consensus.samples import reference_nmi
 
@@ -76,17 +71,6 @@ def test_an_old_segmentation_counts_as_much_as_a_view():
 def test_frames_in_different_orders_need_an_id():
     with pytest.raises(DmcError, match="indexes differ"):
         Ensemble(4).fit([view(0).drop(columns="id"), view(1).drop(columns="id")])
-
-
-def test_only_ids_and_labels_leave(tmp_path):
-    frame = view(0, width=50)
-    frame.to_csv(tmp_path / "view.csv", index=False)
-    holding = Holding("a", tmp_path / "view.csv", BY_ID, home=tmp_path)
-    sent = view_task(holding, Recipe(4), 0)
-    assert set(np.unique(sent.codes)) == {0, 1, 2, 3}
-    assert sent.ids.tolist() == frame["id"].tolist()
-    assert len(pickle.dumps(sent)) < len(pickle.dumps((sent.codes, sent.ids))) + 300
-    assert '"records": 400' in (tmp_path / "releases.log").read_text()
 
 
 def test_a_clusterers_error_quotes_no_record(tmp_path):

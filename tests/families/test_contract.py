@@ -6,8 +6,9 @@ from scipy.special import logsumexp, softmax
 from sklearn.metrics import adjusted_rand_score
 
 from dmc_dask import DistributedMixture, Mixture, Privacy, load
-from dmc_dask.io.formats import read_release, release_json
+from dmc_dask.io.formats import read_release
 from dmc_dask.mixture.em import expect, m_step, over, run_em, tally
+from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
 from tests.makers import MAKERS, make_case, split

@@ -11,9 +11,9 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import adjusted_rand_score
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Mixed, Mixture, Privacy, load
-from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import m_step, tally
 from dmc_dask.mixture.merge import SigmaPoints
+from dmc_dask.protocol.files import release_json
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FAMILY = Mixed(["colour", "size"])

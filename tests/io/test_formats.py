@@ -9,8 +9,9 @@ import pytest
 from dmc_dask.errors import DmcError
 from dmc_dask.io import formats
 from dmc_dask.io.atomic import write_text
-from dmc_dask.io.formats import model_json, read_model, read_release, release_json, run_reading
+from dmc_dask.io.formats import read_model, read_release
 from dmc_dask.mixture.merge import SigmaPoints
+from dmc_dask.protocol.files import model_json, release_json
 from tests.makers import MAKERS, make_case
 from tests.privacy.releasing import release
 
@@ -67,16 +68,11 @@ def test_what_is_no_release(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize("scheme", ["", "memory:/"])
-def test_a_run_gives_its_model_and_missing_codes(scheme, tmp_path):
+def test_a_run_gives_its_model(scheme, tmp_path):
     case, run = make_case("gaussian-full", 150), f"{scheme}{tmp_path}/run"
     text = model_json(release(case.data, case.family, local=2).model)
-    for name in ("model", "other"):
-        write_text(f"{run}/{name}.json", text)
-    assert model_json(read_model(run)) == text and not run_reading(run).missing
-    summary = {"format": "dmc-run", "version": 1, "settings": {"reading": {"missing": ["a=0"]}}}
-    write_text(f"{run}/summary.json", json.dumps(summary))
-    assert run_reading(run + "/").missing == run_reading(f"{run}/model.json").missing == ("a=0",)
-    assert not run_reading(f"{run}/other.json").missing
+    write_text(f"{run}/model.json", text)
+    assert model_json(read_model(run)) == model_json(read_model(run + "/")) == text
 
 
 def test_a_cut_file_a_model_and_an_oversized_file(tmp_path):
@@ -97,7 +93,7 @@ def empty(*shape):
 @pytest.mark.parametrize(
     "name, path, value, cause",
     [
-        ("gaussian-full", "version", 2, "newer"),
+        ("gaussian-full", "version", 3, "newer"),
         ("gaussian-full", "version", "1", "version"),
         ("gaussian-full", "site", "../../etc/x", "cannot name a site"),
         ("gaussian-full", "records", 0, "records"),

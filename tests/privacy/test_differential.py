@@ -11,10 +11,11 @@ from sklearn.mixture import GaussianMixture
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy, Site, VonMisesFisher
 from dmc_dask.cli.privacy import protection
-from dmc_dask.io.formats import read_release, release_json
+from dmc_dask.io.formats import read_release
 from dmc_dask.privacy import noise
 from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.bounded.base import SENSITIVITY
+from dmc_dask.protocol.files import release_json
 from dmc_dask.records.blocks import Table
 from dmc_dask.records.convert import as_block
 from tests.makers import MAKERS, make_case, split, take

@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 
 from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, VonMisesFisher
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import Totals, m_step
+from dmc_dask.protocol.files import release_json
 from tests.makers import MAKERS, make_case, take
 from tests.privacy.releasing import DEFAULT, far_records, joined, release, round_release
 

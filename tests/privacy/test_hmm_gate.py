@@ -6,12 +6,12 @@ import pytest
 from dmc_dask import CategoricalHMM, GaussianHMM, Mixture, Privacy
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.hmm import lengths
-from dmc_dask.io.formats import release_json
 from dmc_dask.mixture.em import expect
 from dmc_dask.privacy import local
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
 from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.protections.ratios import Ratios, coarsened
+from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
 

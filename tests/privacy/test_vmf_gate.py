@@ -9,8 +9,8 @@ from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, Privacy, VonMisesFisher
 from dmc_dask.families.vmf.sampling import draw
-from dmc_dask.io.formats import release_json
 from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.schema import Schema
 from dmc_dask.records.source import Source

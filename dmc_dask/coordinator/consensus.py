@@ -15,12 +15,11 @@ from dmc_dask.consensus.plan import Verdict, add, count, judge, label, solve
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Survey, draw_sample, join
 from dmc_dask.coordinator.progress import Progress
-from dmc_dask.dataflow.runner import FAN_IN, ClientRunner, Future, Runner, open_runner
+from dmc_dask.coordinator.runner import FAN_IN, Future, Runner
 from dmc_dask.io.atomic import Location, refuse_credentials, staged
 from dmc_dask.io.labelings import Joined, store_summary
 from dmc_dask.io.labels import (
     Labelled,
-    check_labels_target,
     create_store,
     finish_store,
     open_labels,
@@ -38,20 +37,6 @@ class Outcome(NamedTuple):
 
     summary: dict[str, Any]
     labelled: Labelled
-
-
-def run_consensus(
-    labelings: Any,
-    settings: Settings,
-    weights: Any = None,
-    output: Location | None = None,
-    replace: bool = False,
-) -> Outcome:
-    """Combine labelings: a table of any kind, or `Joined` files, whose ids are kept."""
-    if output is not None:
-        check_labels_target(output, replace)
-    with open_runner() as runner, Progress().on_dashboard("Consensus") as progress:
-        return combine(runner, progress, labelings, settings, weights, output, replace)
 
 
 def combine(
@@ -163,12 +148,8 @@ class _Chunks:
             (task, self.names, part, start, *args)
             for part, start in zip(self._parts, self.starts, strict=True)
         ]
-        if self._delayed and isinstance(self.runner, ClientRunner):
-            from dask import delayed
-
-            # In one graph with its source, a chunk is freed as soon as it has been used.
-            lazy = delayed(_on_chunk, name=stage, pure=False)
-            return iter(self.runner.client.compute([lazy(*call) for call in calls]))
+        if self._delayed:
+            return self.runner.over_lazy(stage, _on_chunk, calls)
         return (self.runner.submit(stage, _on_chunk, *call) for call in calls)
 
 

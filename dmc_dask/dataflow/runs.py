@@ -1,0 +1,110 @@
+"""The coordinator's flows, joined to the sites and run on the current Dask client or on threads."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dmc_dask.consensus.settings import Settings as ConsensusSettings
+from dmc_dask.consensus.views import Recipe
+from dmc_dask.coordinator.consensus import Outcome, combine
+from dmc_dask.coordinator.ensemble import ensemble
+from dmc_dask.coordinator.flow import Flow, label
+from dmc_dask.coordinator.journal import Journal
+from dmc_dask.coordinator.progress import Listener, Progress
+from dmc_dask.coordinator.quorum import Quorum, named_columns
+from dmc_dask.coordinator.runner import Runner
+from dmc_dask.coordinator.settings import Settings
+from dmc_dask.coordinator.sites import Site
+from dmc_dask.dataflow.route import TaskRoute, own_sites
+from dmc_dask.dataflow.runner import session
+from dmc_dask.errors import DmcError
+from dmc_dask.io.atomic import Location
+from dmc_dask.io.labels import check_labels_target
+from dmc_dask.mixture.model import Model
+from dmc_dask.protocol.messages import LabelAnswer, new_run
+from dmc_dask.records.reading import Reading
+
+
+def flow_over(
+    runner: Runner,
+    progress: Progress,
+    sites: Sequence[Site],
+    settings: Settings,
+    labels: Path | None = None,
+    journal: Journal | None = None,
+) -> Flow:
+    """labels: a new folder, in which the caller's own sites keep their labels."""
+    own = own_sites(
+        sites,
+        settings.reading,
+        labels=labels,
+        journal=journal.folder if journal else None,
+        spends_budget=bool(settings.privacy.epsilon),
+    )
+    quorum = Quorum(TaskRoute(runner, own), progress, settings.min_sites)
+    return Flow(runner, quorum, settings, journal.run if journal else None)
+
+
+def run_labels(
+    model: Model,
+    sites: Sequence[Site],
+    reading: Reading,
+    folder: Location,
+    replace: bool,
+    min_sites: int | None = None,
+    timeout: float | None = None,
+) -> tuple[dict[str, LabelAnswer], dict[str, str]]:
+    """The sites' answers, and why any other site has none."""
+    own = own_sites(sites, reading, labels=folder, replace=replace)
+    for site in own.values():
+        check_labels_target(str(site.labels), replace)
+    with session("Labels", timeout=timeout) as (runner, progress):
+        quorum = Quorum(TaskRoute(runner, own), progress, min_sites and min(min_sites, len(sites)))
+        return label(quorum, model, sites, named_columns(reading, sites), new_run()), quorum.missing
+
+
+def run_consensus(
+    labelings: Any,
+    settings: ConsensusSettings,
+    weights: Any = None,
+    output: Location | None = None,
+    replace: bool = False,
+) -> Outcome:
+    """Combine labelings: a table of any kind, or `Joined` files, whose ids are kept."""
+    if output is not None:
+        check_labels_target(output, replace)
+    with session("Consensus") as (runner, progress):
+        given = (labelings, settings, weights, output, replace)
+        return runner.attempt(lambda: combine(runner, progress, *given))
+
+
+def run_ensemble(
+    views: Sequence[Site],
+    recipes: Sequence[Recipe],
+    segmentations: Sequence[Any],
+    reading: Reading,
+    settings: ConsensusSettings,
+    weights: Mapping[str, float] | None,
+    output: Location | None,
+    replace: bool = False,
+    listener: Listener | None = None,
+    min_sites: int | None = None,
+) -> Outcome:
+    if output is not None:
+        check_labels_target(output, replace)
+    own = own_sites(views, reading)
+    for view, recipe in zip(views, recipes, strict=True):
+        if not view.remote:
+            own[view.name] = dataclasses.replace(own[view.name], clusterer=recipe.clusterer)
+        elif recipe.clusterer is not None:
+            raise DmcError(
+                f"Site {view.name!r} is remote, so only its owner can choose a clusterer, with the "
+                "--clusterer of `dmc worker`."
+            )
+    with session("Ensemble", listener) as (runner, progress):
+        quorum = Quorum(TaskRoute(runner, own), progress, min_sites)
+        given = (segmentations, reading, settings, weights, output, replace)
+        return ensemble(quorum, views, recipes, *given)

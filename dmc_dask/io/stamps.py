@@ -1,0 +1,38 @@
+"""Telling whether a site's data has changed, without reading it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dmc_dask.errors import DmcError
+from dmc_dask.io.files import File, find_files
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def data_stamp(data: Any) -> str | None:
+    """Text that changes whenever the data does; None if nothing can be relied on to."""
+    if not is_path(data):
+        return None
+    states = [_state(file) for file in find_files(data)]
+    return None if None in states else hashlib.sha256(repr(states).encode()).hexdigest()[:32]
+
+
+def _state(file: File) -> Any:
+    if file.fs is None:
+        root = Path(file.path)
+        paths = sorted(root.rglob("*")) if root.is_dir() else [root]
+        found = [(path, path.stat()) for path in paths]
+        # A copy can keep a file's size and modification time, but not its change time.
+        return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found]
+    if "http" in file.fs.protocol:
+        return None
+    with suppress(OSError, DmcError):
+        return [(name, file.fs.ukey(name)) for name in file.fs.find(file.path)]
+    return None

@@ -1,0 +1,265 @@
+"""Every request that a site takes, and every answer that it gives.
+
+A coordinator sends a `Request`. The site replies with that request's `answer_type` or with a
+`Refusal`, and nothing else crosses its boundary. A request holds no path, no code and no fitted
+object of another library: it chooses among the columns that the owner offers, and sets the model.
+
+Between processes, messages travel as JSON and are validated on arrival. Within one process they
+are passed as they are.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic_core import to_json
+
+from dmc_dask.errors import DmcError
+from dmc_dask.families.base import Family
+from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.protocol import files, validation
+from dmc_dask.protocol.refusals import Code
+from dmc_dask.protocol.validation import Name
+
+MAX_CLUSTERS = 5000
+MAX_LABELINGS = 16  # from one view
+RUN_PATTERN = "[0-9]{8}T[0-9]{6}-[0-9a-f]{1,32}"
+
+M = TypeVar("M", bound="Message")
+
+
+def _carried(kind: type, read: Callable[[Any, Any], Any]) -> PlainValidator:
+    """One of our objects as it is, or else read(its document, the request that it answers)."""
+    return PlainValidator(lambda v, info: v if isinstance(v, kind) else read(v, info.context))
+
+
+def _labels(rows: Any, _: Any) -> np.ndarray:
+    codes = np.array(rows)
+    if codes.ndim != 2 or codes.dtype.kind != "i" or not 0 < codes.shape[1] <= MAX_LABELINGS:
+        raise DmcError("labels must be a table of whole numbers")
+    if codes.min() < -1 or codes.max() >= len(codes) + MAX_CLUSTERS:
+        raise DmcError("a label is out of range")
+    return codes.astype(np.int32)
+
+
+Count = Annotated[int, Field(ge=1, le=MAX_CLUSTERS)]
+Names = Annotated[tuple[Name, ...], Field(max_length=validation.MAX_COLUMNS)]
+Seed = Annotated[int, Field(gt=-(2**256), lt=2**256)]
+AnyFamily = Annotated[
+    Family,
+    _carried(Family, lambda document, _: validation.as_family(document)),
+    PlainSerializer(files.family_fields),
+]
+Policy = Annotated[
+    Privacy,
+    _carried(Privacy, lambda document, _: validation.as_privacy(document)),
+    PlainSerializer(lambda policy: asdict(policy)),
+]
+AnyModel = Annotated[
+    Model,
+    _carried(Model, lambda document, _: validation.as_model(document)),
+    PlainSerializer(files.model_document),
+]
+
+
+def new_run() -> str:
+    """An id for the requests that belong together. It names a folder at each remote site."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(6)}"
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Message(Part):
+    format: Literal["dmc-message"] = "dmc-message"
+    version: int = files.VERSION
+    kind: str
+
+    @cached_property
+    def text(self) -> str:
+        """As it travels. A request that goes to many sites is written once."""
+        text = to_json(self.model_dump(), inf_nan_mode="null", fallback=lambda v: v.tolist())
+        return text.decode()
+
+
+class Private(Part):
+    """What a site tells its owner alone. It has no place in a message's JSON.
+
+    cause: a refusal's full message. withheld: what the gate kept back.
+    spent, budget: epsilons, with this answer. label_counts: of each label, with -1 last.
+    """
+
+    cause: str = ""
+    withheld: dict[str, Any] = {}
+    spent: float | None = None
+    budget: float | None = None
+    label_counts: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Answer(Message):
+    """absent: those of the columns that the coordinator named which the site does not offer."""
+
+    absent: Names = ()
+    private: Private = Field(default_factory=Private, exclude=True)
+
+    def with_private(self, private: Private) -> Self:
+        return self.model_copy(update={"private": private})
+
+
+class Refusal(Answer):
+    kind: Literal["refusal"] = "refusal"
+    code: Code
+
+
+class ReleaseAnswer(Answer):
+    kind: Literal["release"] = "release"
+    release: Annotated[
+        Release,
+        _carried(Release, lambda document, _: validation.as_release(document)),
+        PlainSerializer(files.release_document),
+    ]
+
+
+class RoundAnswer(Answer):
+    kind: Literal["round"] = "round"
+    release: Annotated[
+        RoundRelease,
+        _carried(RoundRelease, lambda document, asked: validation.as_round(document, asked.model)),
+        PlainSerializer(files.release_document),
+    ]
+
+
+class LabelAnswer(Answer):
+    """store: where the labels lie. At a remote site it is a path within the site's home."""
+
+    kind: Literal["label"] = "label"
+    store: Annotated[str, Field(max_length=10_000)]
+
+
+class LabelingsAnswer(Answer):
+    """labels: (objects, labelings), -1 where missing."""
+
+    kind: Literal["labelings"] = "labelings"
+    labels: Annotated[
+        np.ndarray, _carried(np.ndarray, _labels), PlainSerializer(lambda array: array.tolist())
+    ]
+    ids: list[str] | None
+
+    @model_validator(mode="after")
+    def _one_id_each(self) -> Self:
+        if self.ids is not None and len(self.ids) != len(self.labels):
+            raise DmcError("the ids and the labels differ in number")
+        return self
+
+
+class Columns(Part):
+    """What a coordinator says about the columns.
+
+    Only `ignore` has an effect. The rest is what the coordinator takes the owner to have set, so
+    that a site which would read its file otherwise refuses, and gives no misleading answer.
+    """
+
+    ignore: Names = ()
+    id: Name | None = None
+    sequence: Name | None = None
+    step: Name | None = None
+    missing: Names = ()
+
+
+class Request(Message):
+    answer_type: ClassVar[type[Answer]]
+
+    run: Annotated[str, Field(pattern=f"^{RUN_PATTERN}$")]
+    columns: Columns = Field(default_factory=Columns)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of what is asked, whichever run asks it."""
+        return hashlib.sha256(self.text.replace(self.run, "", 1).encode()).hexdigest()
+
+
+class ReleaseRequest(Request):
+    """Fit a local model, and release it. A count of None leaves the choice open."""
+
+    answer_type = ReleaseAnswer
+
+    kind: Literal["release"] = "release"
+    family: AnyFamily
+    clusters: Count | None
+    components: Count | None = None
+    privacy: Policy = Field(default_factory=Privacy)
+    seed: Seed = 0
+
+
+class RoundRequest(Request):
+    """Release the statistics of the records under a global model."""
+
+    answer_type = RoundAnswer
+
+    kind: Literal["round"] = "round"
+    model: AnyModel
+    number: Annotated[int, Field(ge=1)]
+    privacy: Policy = Field(default_factory=Privacy)
+    seed: Seed = 0
+
+
+class LabelRequest(Request):
+    """Label the records, and keep the labels where the owner has said."""
+
+    answer_type = LabelAnswer
+
+    kind: Literal["label"] = "label"
+    model: AnyModel
+
+
+class LabelingsRequest(Request):
+    """Cluster the records, and send each one's id and labels, for an ensemble."""
+
+    answer_type = LabelingsAnswer
+
+    kind: Literal["labelings"] = "labelings"
+    family: AnyFamily | None = None
+    clusters: Annotated[int, Field(ge=1, le=10**6)] | None
+    seed: Seed = 0
+
+
+REQUESTS: dict[str, type[Request]] = {
+    "release": ReleaseRequest,
+    "round": RoundRequest,
+    "label": LabelRequest,
+    "labelings": LabelingsRequest,
+}
+
+
+def read_request(text: str) -> Request:
+    return _read(text, REQUESTS, None)
+
+
+def read_answer(text: str, request: Request, site: str) -> Answer:
+    """site: the one that was asked."""
+    kinds: dict[str, type[Answer]] = {request.kind: request.answer_type, "refusal": Refusal}
+    made = _read(text, kinds, request)
+    if isinstance(made, ReleaseAnswer | RoundAnswer) and made.release.site != site:
+        raise DmcError("it is in another site's name")
+    return made
+
+
+def _read(text: str, kinds: dict[str, type[M]], request: Request | None) -> M:
+    if not isinstance(text, str):
+        raise DmcError("it is not text")
+    fields = files.fields_of(files.parse(text.encode(errors="replace")), "message")
+    if not isinstance(kind := fields.get("kind"), str) or kind not in kinds or "private" in fields:
+        raise DmcError(f"it is no {' or '.join(kinds)} message")
+    return validation.validated(kinds[kind], fields, request)

@@ -1,0 +1,79 @@
+"""Why a site may refuse. A refusal carries only its code; the coordinator adds the words."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from dmc_dask.errors import DataError, DmcError, SiteError, TooFewRecords
+
+
+class Code(StrEnum):
+    INVALID = "invalid"
+    READING = "reading"
+    EPSILON = "epsilon"
+    LABELINGS = "labelings"
+    QUOTA = "quota"
+    ROUNDS = "rounds"
+    BUDGET = "budget"
+    TOO_FEW = "too-few"
+    RECORDS = "records"
+    CHANGED = "changed"
+    UNSUPPORTED = "unsupported"
+    STORAGE = "storage"
+    FAILED = "failed"
+
+
+_DETAILS = "Its owner has the details in errors.log."
+# A run with --min-sites goes on after a SiteError. The others are mistakes that someone must mend.
+MEANINGS: dict[Code, tuple[type[DmcError], str]] = {
+    Code.INVALID: (
+        SiteError,
+        f"It could not read the request, whose family may be unknown there. {_DETAILS}",
+    ),
+    Code.READING: (
+        SiteError,
+        "Only its owner can set --id, --sequence, --step and --missing. Leave them out here, or "
+        "have the owner give the same to `dmc worker`.",
+    ),
+    Code.EPSILON: (
+        SiteError,
+        "Only its owner can turn on differential privacy, with the --epsilon and --budget of "
+        "`dmc worker`.",
+    ),
+    Code.LABELINGS: (
+        SiteError,
+        "Labels leave it only if its owner gives --share-labels and --id to `dmc worker`, and "
+        "then only for all the columns that the owner offers, without --ignore.",
+    ),
+    Code.QUOTA: (
+        SiteError,
+        "It has given as many different answers as its owner allows, since many would average "
+        "their noise away. The owner can raise --max-releases.",
+    ),
+    Code.ROUNDS: (SiteError, "Its owner's --max-rounds allows no further round."),
+    Code.BUDGET: (SiteError, "Its privacy budget is spent. Only its owner can raise it."),
+    Code.TOO_FEW: (TooFewRecords, "It has too few records to release anything under its policy."),
+    Code.RECORDS: (
+        DataError,
+        "Its records cannot be read or modelled as asked. A column may need --ignore or "
+        f"--categorical, or a cell may be wrong. {_DETAILS}",
+    ),
+    Code.CHANGED: (DataError, "Its data changed during the run. Run the command again."),
+    Code.UNSUPPORTED: (
+        DmcError,
+        f"Its owner's policy does not cover this family or these settings. {_DETAILS}",
+    ),
+    Code.STORAGE: (
+        SiteError,
+        "It cannot write to its home, whose disk may be full. Its owner must mend that.",
+    ),
+    Code.FAILED: (SiteError, f"It failed unexpectedly. {_DETAILS}"),
+}
+
+
+class Refused(DmcError):
+    """Raised within a site. The message is for its owner, and the code for the coordinator."""
+
+    def __init__(self, code: Code, message: str = "", absent: tuple[str, ...] = ()) -> None:
+        super().__init__(message or MEANINGS[code][1])
+        self.code, self.absent = code, absent

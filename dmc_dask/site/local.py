@@ -1,0 +1,44 @@
+"""A site as its owner set it up. None of this comes from a request, and none of it leaves."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.records.reading import Reading
+from dmc_dask.site.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class LocalSite:
+    """data: a path, or records in memory.
+
+    policy: the owner's, which no request can weaken. None where the caller is the owner, and so
+        sets the policy in each request.
+    ledger: None for the one that the user's state folder keeps for `data`.
+    home: where the site keeps its labels and the details of its errors.
+    labels, replace: where the caller wants the labels instead, and whether they may replace others.
+    one_of_many: its caller asks other sites too, so it may lack a column that an option names.
+    max_releases: how many different answers that rest on the records it gives in all.
+    share_labels: whether an ensemble may have each record's id and labels.
+    fitted: another library's model, to use as the local model.
+    clusterer: a scikit-learn clusterer, to make an ensemble's labelings.
+    """
+
+    name: str
+    data: Any = field(repr=False)
+    reading: Reading = field(default_factory=Reading, repr=False)
+    _: KW_ONLY
+    policy: Privacy | None = None
+    ledger: Ledger | None = None
+    home: Path | None = None
+    labels: str | None = None
+    replace: bool = False
+    threads: int = 1
+    one_of_many: bool = True
+    max_releases: int = 100
+    share_labels: bool = False
+    fitted: Any = field(default=None, repr=False)
+    clusterer: Any = field(default=None, repr=False)

@@ -1,0 +1,55 @@
+"""Whether the owner allows a request. All of this is decided before any record is read."""
+
+from __future__ import annotations
+
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.messages import Columns, LabelingsRequest, Request
+from dmc_dask.protocol.refusals import Code, Refused
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import column_key
+from dmc_dask.site.ledger import Book, Entry
+from dmc_dask.site.local import LocalSite
+
+
+def permitted(site: LocalSite, request: Request) -> Privacy | None:
+    """The policy under which the request is answered; None for one that no policy shapes."""
+    asked: Privacy | None = getattr(request, "privacy", None)
+    if site.policy is None:
+        return asked
+    if not _reads_as_expected(site.reading, request.columns):
+        raise Refused(Code.READING)
+    if isinstance(request, LabelingsRequest):
+        left_out = set(map(column_key, site.reading.ignore))
+        narrowed = not left_out.issuperset(map(column_key, request.columns.ignore))
+        if narrowed or not site.share_labels:
+            raise Refused(Code.LABELINGS)
+    if asked is None:
+        return None
+    # Differential privacy takes the gate's place, and without a budget it has no end.
+    if asked.epsilon and not site.policy.epsilon and site.policy.gated:
+        raise Refused(Code.EPSILON)
+    return asked.at_least(site.policy)
+
+
+def check_quotas(site: LocalSite, book: Book, entry: Entry, new: bool) -> None:
+    """They are counted from the ledger, since a coordinator numbers its requests as it likes.
+
+    new: whether the answer would be a new one. A repeated one tells nothing more, and is free.
+    """
+    if site.policy is None or entry.kind == "label":
+        return
+    assert entry.run
+    if entry.kind == "round" and len(book.rounds(entry.run) | {entry.key}) > site.policy.max_rounds:
+        raise Refused(Code.ROUNDS)
+    if new and site.policy.gated and book.disclosures() >= site.max_releases:
+        raise Refused(Code.QUOTA)
+
+
+def _reads_as_expected(own: Reading, asked: Columns) -> bool:
+    """Sites may have different names for the id, the sequence and the step."""
+    return (
+        (not asked.id or bool(own.id or own.sequence))
+        and (not asked.sequence or bool(own.sequence or own.id))
+        and (not asked.step or bool(own.step))
+        and set(asked.missing) <= set(own.missing)
+    )

@@ -1,0 +1,169 @@
+"""The work behind each kind of request. Only `answer` calls it, once the owner's policy allows."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from dmc_dask.consensus.views import Recipe, cluster_view
+from dmc_dask.errors import DataError, TooFewRecords
+from dmc_dask.families.base import Family
+from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.io.formats import model_options
+from dmc_dask.io.labelings import Labelings
+from dmc_dask.io.labels import Labelled, write_labels
+from dmc_dask.io.records import Records, read_records
+from dmc_dask.io.suspects import respelled
+from dmc_dask.kernels.seeds import generator
+from dmc_dask.mixture.fitting import CACHED_CELLS
+from dmc_dask.mixture.outlines import Outline, labelling_notes
+from dmc_dask.privacy import local
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.messages import (
+    Answer,
+    LabelAnswer,
+    LabelingsAnswer,
+    LabelingsRequest,
+    LabelRequest,
+    Private,
+    ReleaseAnswer,
+    ReleaseRequest,
+    Request,
+    RoundAnswer,
+    RoundRequest,
+)
+from dmc_dask.protocol.refusals import Code, Refused
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.reading import ModelReading
+from dmc_dask.records.schema import Schema, column_key
+from dmc_dask.site.local import LocalSite
+
+
+def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_here: bool) -> Answer:
+    """fitted_here: whether the request's run began with a release of this site."""
+    match request:
+        case ReleaseRequest() if policy:
+            return _release(site, request, policy)
+        case RoundRequest() if policy:
+            return _round(site, request, policy)
+        case LabelRequest():
+            return _label(site, request, fitted_here)
+        case LabelingsRequest():
+            return _labelings(site, request)
+    raise TypeError(type(request))
+
+
+def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> ReleaseAnswer:
+    records, family = _records(site, request, request.family), request.family
+    wanted = local.Request(
+        family, request.clusters, request.components, policy, request.seed, site.fitted
+    )
+    try:
+        release, withheld = local.fit_and_release(site.name, records.cached(CACHED_CELLS), wanted)
+    except TooFewRecords as error:
+        secret = site.policy is not None and family.allows_sparse
+        raise Refused(Code.TOO_FEW, str(error), () if secret else records.absent) from None
+    model = release.model
+    reading = ModelReading.of(site.reading, model.schema.columns, family.sequential)
+    # Whether a table of terms has some column would tell whether anyone holds that term.
+    secret = site.policy is not None and family.has_terms(model.components)
+    return ReleaseAnswer(
+        release=replace(release, model=replace(model, reading=reading)),
+        absent=() if secret else records.absent,
+        private=Private(withheld=asdict(withheld)),
+    )
+
+
+def _round(site: LocalSite, request: RoundRequest, policy: Privacy) -> RoundAnswer:
+    model = request.model
+    records = _records(site, request, model.family, model.schema).cached(CACHED_CELLS)
+    made = local.answer_round(site.name, records, model, policy, request.number, request.seed)
+    return RoundAnswer(release=made[0], private=Private(withheld=asdict(made[1])))
+
+
+def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAnswer:
+    """The counts of the labels have not passed the gate, so only the owner sees them."""
+    model, outlines, notes = request.model, list[Outline](), []
+    # An owner who labels other data gets the fit's reading, and a check that the data suits it.
+    stranger = site.policy is None and not fitted_here
+    if stranger and (options := model_options(model, site.data, site.reading, site.name)):
+        site = replace(site, reading=replace(site.reading, **options))
+        shown = (f"--{o} {v if isinstance(v, str) else ','.join(v)}" for o, v in options.items())
+        notes.append(f"The records were read with {' '.join(shown)}, as in the fit.")
+    if stranger and model.reading.step and not site.reading.step:
+        notes.append(f"There is no column {model.reading.step!r}, so the rows' own order holds.")
+
+    def outlined(block: Block) -> Block:
+        if stranger and (not outlines or block.schema != outlines[-1].schema):
+            if complaint := respelled(block, model.schema, site.reading.keep):
+                raise DataError(f"{complaint} Spell them alike, or keep them apart with --keep.")
+            outlines.append(Outline.of_records(block))
+        return block
+
+    records = _records(site, request, model.family, model.schema).through(outlined)
+    parts = records.map(lambda block: Labelled(*model.assign(model.prepare(block)), block.ids))
+    if site.labels:
+        store = target = site.labels
+    else:
+        assert site.home
+        store = f"labels/{request.run}/{site.name}.zarr"
+        target = str(site.home / store)
+    counts = write_labels(
+        target,
+        parts,
+        replace=site.replace or not site.labels,  # The run's folder holds only its own attempts.
+        n_labels=model.n_components,
+        id_name=site.reading.sequence or site.reading.id,
+    )
+    notes += labelling_notes(model, outlines)
+    return LabelAnswer(store=store, private=Private(label_counts=counts.tolist(), notes=(*notes,)))
+
+
+def _labelings(site: LocalSite, request: LabelingsRequest) -> LabelingsAnswer:
+    records = _records(site, request, request.family or Gaussian())
+    source, recipe = (
+        records.cached(CACHED_CELLS),
+        Recipe(request.clusters, request.family, site.clusterer),
+    )
+    parts = [block.ids for block in source.read() if block.ids is not None]
+    labels = cluster_view(source, recipe, generator(request.seed, "view", site.name))
+    ids = np.concatenate(parts) if parts else None
+    Labelings(site.name, [], labels, ids)  # An empty or repeated id is named here, at the site.
+    if site.policy and site.policy.gated:
+        labels = np.column_stack([_without_small(column, site.policy) for column in labels.T])
+    return LabelingsAnswer(
+        labels=labels,
+        ids=None if ids is None else ids.tolist(),
+        absent=() if site.policy else records.absent,
+    )
+
+
+def _without_small(labels: np.ndarray, policy: Privacy) -> np.ndarray:
+    """Small clusters join the largest. Left unlabelled, their members would stand out as much."""
+    found, inverse, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    if (sizes * (found >= 0)).max() < policy.min_records:
+        raise TooFewRecords(f"No cluster has the {policy.min_records} records that it needs.")
+    largest = found[(sizes * (found >= 0)).argmax()]
+    return np.where(sizes[inverse] < policy.min_records, largest, labels)
+
+
+def _records(
+    site: LocalSite, request: Request, family: Family, schema: Schema | None = None
+) -> Records:
+    """The columns that the owner offers, less those that the request leaves out."""
+    own, asked = site.reading, request.columns.ignore
+    reading = replace(own, ignore=(*own.ignore, *asked))
+    records = read_records(
+        site.data, family, reading, schema, site.threads, one_of_many=site.one_of_many
+    )
+    if site.policy is None:
+        return records
+    lacking = set(map(column_key, records.absent))
+    # Under another spelling, a column that the owner means to keep back would leave after all.
+    if misspelt := [name for name in own.ignore if column_key(name) in lacking]:
+        raise DataError(f"There is no column {misspelt[0]!r}, which the owner's --ignore names.")
+    # A column that the owner does not offer is, for the coordinator, one that does not exist.
+    lacking |= {column_key(name) for name in (*own.ignore, own.id, own.sequence, own.step) if name}
+    named = (*asked, *map(str, getattr(family, "categorical", ())))
+    return replace(records, absent=tuple(name for name in named if column_key(name) in lacking))

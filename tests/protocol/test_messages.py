@@ -1,0 +1,120 @@
+"""Messages come back as they were sent, and a stranger's text does no harm."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+
+from dmc_dask.errors import DmcError
+from dmc_dask.protocol import files
+from dmc_dask.protocol.messages import (
+    LabelAnswer,
+    LabelingsAnswer,
+    LabelingsRequest,
+    LabelRequest,
+    Private,
+    Refusal,
+    ReleaseAnswer,
+    RoundAnswer,
+    RoundRequest,
+    new_run,
+    read_answer,
+    read_request,
+)
+from tests.io.test_formats import paths
+from tests.makers import make_case
+from tests.privacy.releasing import release, round_release
+from tests.site.asking import release_request
+
+WRONG = (..., None, True, "x", -1, 0.5, 1e308, 10**400, [], [[1]], {}, {"a": None})
+
+
+@cache
+def exchanges():
+    case, run = make_case("mixed", 150), new_run()
+    made = release(case.data, case.family, local=2)
+    model, labels = made.model, np.array([[0], [-1]])
+    return [
+        (release_request(family=case.family), ReleaseAnswer(release=made, absent=["a"])),
+        (release_request(), Refusal(code="quota")),
+        (
+            RoundRequest(run=run, model=model, number=1),
+            RoundAnswer(release=round_release(case.data, model)),
+        ),
+        (LabelRequest(run=run, model=model), LabelAnswer(store="labels/a.zarr")),
+        (LabelingsRequest(run=run, clusters=2), LabelingsAnswer(labels=labels, ids=["a", "é"])),
+    ]
+
+
+def changed(text, path, value):
+    document = inner = json.loads(text)
+    *parents, last = [int(key) if key.isdecimal() else key for key in path.split(".")]
+    for key in parents:
+        inner = inner[key]
+    if value is ...:
+        del inner[last]
+    else:
+        inner[last] = value
+    return json.dumps(document)
+
+
+def test_messages_survive_their_text_exactly():
+    for request, answer in exchanges():
+        assert read_request(request.text).text == request.text
+        assert read_answer(answer.text, request, "site").text == answer.text
+
+
+def test_any_wrong_value_anywhere_is_refused_by_name_or_read():
+    for request, answer in exchanges():
+        readers = {
+            request.text: read_request,
+            answer.text: lambda t, r=request: read_answer(t, r, "site"),
+        }
+        for text, read in readers.items():
+            refused = 0
+            for path in paths(json.loads(text)):
+                for value in WRONG:
+                    try:
+                        read(changed(text, path, value))
+                    except DmcError as error:
+                        refused += len(str(error)) < 300
+            assert refused > 3 * len(WRONG)
+
+
+@pytest.mark.parametrize(
+    "path, value, cause",
+    [
+        ("version", 3, "newer"),
+        ("kind", "python", "no release or"),
+        ("run", "../../etc", "run"),
+        ("data", "/etc/passwd", "data"),
+        ("columns.header", 4, "header"),
+        ("family.name", "os.system", "Unknown family"),
+        ("clusters", 10**6, "clusters"),
+    ],
+)
+def test_a_request_holds_nothing_but_its_own_fields(path, value, cause):
+    with pytest.raises(DmcError, match=cause):
+        read_request(changed(release_request().text, path, value))
+
+
+def test_an_answer_must_be_to_the_request_and_from_the_site():
+    (request, answer), *_, (other, _) = exchanges()
+    with pytest.raises(DmcError, match="no labelings or refusal"):
+        read_answer(answer.text, other, "site")
+    with pytest.raises(DmcError, match="another site's name"):
+        read_answer(answer.text, request, "north")
+
+
+def test_what_is_for_the_owner_neither_leaves_nor_arrives():
+    refusal = Refusal(code="records", private=Private(cause="row 7"))
+    assert "row 7" not in refusal.text
+    with pytest.raises(DmcError):
+        read_answer(changed(refusal.text, "private", {"cause": "x"}), release_request(), "site")
+
+
+def test_an_oversized_message_is_refused_unparsed(monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    with pytest.raises(DmcError, match="larger than the limit"):
+        read_request(release_request().text)
