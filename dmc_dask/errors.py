@@ -17,7 +17,7 @@ class SiteError(DmcError):
     """A site failed or cannot be reached."""
 
 
-class StorageError(DmcError, OSError):
+class StorageError(OSError, DmcError):
     """A result cannot be written, as on a full disk. Names the path and the cause."""
 
 

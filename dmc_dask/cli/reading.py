@@ -3,7 +3,6 @@
 from typing import Any
 
 from dmc_dask.cli.options import option_group
-from dmc_dask.records.reading import Reading
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "id": (str, "COL", "A column that names each record; kept beside the labels."),
@@ -26,4 +25,11 @@ _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "empty_rows": (str, "skip|keep", "Whether a row of empty cells is a record."),
 }
 
-with_reading = option_group("reading", "Reading", _OPTIONS, Reading)
+
+def _reading(**given: Any) -> Any:
+    from dmc_dask.records.reading import Reading
+
+    return Reading(**given)
+
+
+with_reading = option_group("reading", "Reading", _OPTIONS, _reading)

@@ -67,7 +67,7 @@ def test_label_applies_the_saved_model(folder, fitted):
 def test_label_knows_the_missing_codes_of_the_fit(folder, fitted):
     (folder / "gaps.csv").write_text("[red],b\n8,8\n8,-999\n0,0\n")
     result = dmc("label", "run", "gaps.csv", "-o", "gaps-out.csv", cwd=folder)
-    assert "--missing -999" in result.stderr
+    assert "--missing -999" in result.stdout
     whole, gap, other = pd.read_csv(folder / "gaps-out.csv")["label"]
     assert whole == gap != other
 
@@ -86,7 +86,7 @@ def test_label_orders_steps_as_the_fit_did(tmp_path):
         ("ordered.csv", "--sequence person"),
     ):
         result = dmc("label", "run", *given.split(), "-o", "out.csv", "--force", cwd=tmp_path)
-        assert f"with {taken}, as the fit did" in result.stderr
+        assert f"with {taken}, as in the fit" in result.stdout
         found = pd.read_csv(tmp_path / "out.csv")
         assert adjusted_rand_score(restless[found["person"]], found["label"]) == 1
 

@@ -8,7 +8,7 @@ from distributed import Client
 from threadpoolctl import threadpool_limits
 
 from dmc_dask.consensus.settings import METHODS, Settings
-from dmc_dask.dataflow import consensus
+from dmc_dask.coordinator import consensus
 from dmc_dask.dataflow.runs import run_consensus
 from dmc_dask.errors import DmcError
 from dmc_dask.io.labels import open_labels

@@ -104,4 +104,4 @@ def test_a_cluster_shows_the_candidates_and_is_sent_no_labels(monkeypatch):
         (run,) = until(finished, "the last event")
     assert run["candidates"] == fitted.candidates_
     assert [site["state"] for site in run["sites"]] == ["sent labels"] * 2
-    assert not stages
+    assert stages == {"cluster-view"}
