@@ -18,15 +18,15 @@ from dmc_dask.records.blocks import select
 from dmc_dask.records.schema import Schema, positions
 
 
-def axes(*names: str, absent: float = 0.0) -> Any:
+def axes(*names: str, absent: float = 0.0, sparse: bool = False) -> Any:
     """Declare a float64 array.
 
     "component" comes first, if at all; an array without it is shared by all components.
     "column" runs over the schema's numeric columns and "slot" over its slots; `absent` fills
     those that a site lacks. Other names are the family's own. A last name that ends in "?" is
-    an axis that the array may lack.
+    an axis that the array may lack. `sparse` marks a tally over bins of which most stay empty.
     """
-    return field(metadata={"axes": names, "absent": absent})
+    return field(metadata={"axes": names, "absent": absent, "sparse": sparse})
 
 
 @dataclass(frozen=True, eq=False)

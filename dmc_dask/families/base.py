@@ -130,6 +130,21 @@ class Family(ABC, Generic[B, C, S]):
     def maximise(self, components: C, counts: np.ndarray, statistics: S) -> C:
         """The M-step, from statistics taken under `components`. All counts are positive."""
 
+    def peaks(self, components: C, block: B) -> np.ndarray:
+        """About the highest log density that a record with the same gaps could have.
+
+        The shape is (k, n) or (k, 1). How far a record lies below it tells how unusual it is. Any
+        constant will do where all records have one shape, or where densities are probabilities.
+        """
+        return np.zeros((len(components), 1))
+
+    def units(self, components: C) -> dict[str, np.ndarray]:
+        """By name, about what one record adds to each statistic that is not a tally.
+
+        A tally counts events, so it is never negative and its unit is 1.
+        """
+        return {}
+
     def constrained(self) -> Self:
         """A variant with fewer parameters, which overfits less where records are few."""
         return self

@@ -18,6 +18,7 @@ from dmc_dask.families.gaussian.parameters import (
     diagonal,
     estimate,
     floored,
+    squares,
 )
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot
@@ -56,8 +57,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         _check_dense(block)
         unknown = components.absent.all(axis=0)
         if unknown.any():
-            return replace(block, values=np.where(unknown, np.nan, block.values))
-        return block
+            block = replace(block, values=np.where(unknown, np.nan, block.values))
+        return without_empty(block)
 
     def survey(self, sample: Table) -> GaussianComponents:
         _check_dense(sample)
@@ -158,6 +159,17 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
             floor = np.full_like(floor, floor[known].min())
         return np.broadcast_to(covariances, shape), floor
 
+    def peaks(self, components: GaussianComponents, block: Table) -> np.ndarray:
+        """With gaps, each column counts as if the columns before it were observed."""
+        if block.complete:
+            return components.packed[2][:, None]
+        by_column = -np.log(diagonal(components.roots) * np.sqrt(2 * np.pi))
+        return np.asarray(by_column @ ~np.isnan(block.values).T)
+
+    def units(self, components: GaussianComponents) -> dict[str, np.ndarray]:
+        deviations = np.sqrt(diagonal(components.filled[1]))
+        return {"first": deviations, "second": squares(deviations, components.correlated)}
+
     def sample(
         self,
         components: GaussianComponents,
@@ -239,6 +251,14 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         covariances = np.broadcast_to(covariances, (k, d, d))
         covariances = floored(covariances if self.correlated else diagonal(covariances), base.floor)
         return np.array(fitted.weights_, float), replace(base, means=means, covariances=covariances)
+
+
+def without_empty(block: Table) -> Table:
+    """With weight 0 for the rows in which every cell is missing."""
+    # The first column rules out most rows, which spares a pass over the others.
+    rows = np.flatnonzero(np.isnan(block.values[:, :1]).all(axis=1))
+    rows = rows[np.isnan(block.values[rows]).all(axis=1) & (block.codes[rows] < 0).all(axis=1)]
+    return block.reweighted(np.bincount(rows, minlength=len(block)) == 0) if len(rows) else block
 
 
 def _check_dense(block: Table) -> None:

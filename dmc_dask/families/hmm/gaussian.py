@@ -119,6 +119,16 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
             variances=np.where(unknown, np.nan, variances),
         )
 
+    def peaks(self, components: NormalChains, block: Sequences) -> np.ndarray:
+        """As if every cell lay at the mean of its column's narrowest normal."""
+        by_column = -np.log(2 * np.pi * components.filled[1].min(axis=(1, 2))) / 2
+        cells = np.add.reduceat(~np.isnan(block.steps.values), block.offsets[:-1], dtype=float)
+        return np.asarray(by_column @ cells.T)
+
+    def units(self, components: NormalChains) -> dict[str, np.ndarray]:
+        variances = components.filled[1]
+        return {"first": np.sqrt(variances), "second": variances}
+
     def log_overlaps(self, first: NormalChains, second: NormalChains) -> np.ndarray | None:
         def of_states(both: NormalChains) -> np.ndarray:
             shares = np.log(np.maximum(both.mixing, 1e-300))

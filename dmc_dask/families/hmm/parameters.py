@@ -29,7 +29,7 @@ class Chains(Components):
 class ChainCounts(Statistics):
     starts: np.ndarray = axes("component", "state")
     transitions: np.ndarray = axes("component", "state", "state")
-    lengths: np.ndarray = axes("component", "length")
+    lengths: np.ndarray = axes("component", "length", sparse=True)
 
 
 @dataclass(frozen=True, eq=False)

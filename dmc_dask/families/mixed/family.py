@@ -106,6 +106,12 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         tallies = components.smoothed(statistics.tallies, _FALLBACK)
         return replace(moved, probabilities=components.normalised(tallies))
 
+    def peaks(self, components: MixedComponents, block: Table) -> np.ndarray:
+        return self._numeric.peaks(components, block)
+
+    def units(self, components: MixedComponents) -> dict[str, np.ndarray]:
+        return self._numeric.units(components)
+
     def sample(
         self,
         components: MixedComponents,

@@ -1,0 +1,193 @@
+"""A site's part of the total statistics under several candidate models: clipped, with noise."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import pairwise
+
+import numpy as np
+
+from dmc_dask.families.arrays import Statistics
+from dmc_dask.kernels.jit import plain
+from dmc_dask.kernels.seeds import generator
+from dmc_dask.mixture.em import Totals, tally
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.noisy import NoisyTotals
+from dmc_dask.privacy.blur import virtual_noise, with_tally_noise
+from dmc_dask.privacy.clipping import Radii, clip_responsibilities
+from dmc_dask.privacy.roster import Roster, Share
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.source import Source
+
+# Virtual and tally noise each come twice. The lasting half stands against averaging. The half that
+# is new for each model hides the few records that change component from one model to the next.
+_HALF = 0.5  # the variance of each half of the virtual noise, as a share of min_records
+_TALLY_HALF = 1 / 11  # and of the noise on a tally: one holder's worth by default
+_NATS = 64.0  # a log-likelihood's unit, so that those of long documents do not overflow
+_STACKED = 128  # components scored at once; more would spill a block's scores from the cache
+
+
+class Candidates:
+    """Some models over one schema. All that does not depend on a site is worked out once.
+
+    A site's vector holds, for each stack of models, the number of people; each component's size,
+    clipped count and part of the log-likelihood; and then the statistics, in their units.
+    """
+
+    def __init__(self, models: Sequence[Model], roster: Roster) -> None:
+        self.roster, runs = roster, list[list[Model]]()
+        for model in models:
+            if runs and _stackable(runs[-1], model):
+                runs[-1].append(model)
+            else:
+                runs.append([model])
+        self._stacks = [_Stack(run, roster) for run in runs]
+
+    @property
+    def size(self) -> int:
+        return sum(len(stack.units) for stack in self._stacks)
+
+    def vector(self, records: Source, share: Share) -> np.ndarray:
+        """records: laid out by the models' schema, and with their lasting weights."""
+
+        def of_block(block: Block) -> np.ndarray:
+            return np.concatenate([stack.clipped(block) for stack in self._stacks])
+
+        vector = reduce(np.add, records.map(of_block))
+        if share.part:
+            vector += np.concatenate([stack.noise(share) for stack in self._stacks])
+        return vector
+
+    def read(self, total: np.ndarray) -> list[NoisyTotals]:
+        ends = np.cumsum([len(stack.units) for stack in self._stacks])
+        parts = zip(self._stacks, np.split(total, ends[:-1]), strict=True)
+        return [totals for stack, part in parts for totals in stack.read(part)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Stack:
+    """Models whose components go through the family together, which spares small sites calls."""
+
+    models: list[Model]
+    roster: Roster
+
+    @cached_property
+    def joint(self) -> Model:
+        first, parts = self.models[0], [model.components for model in self.models]
+        if len(parts) == 1:
+            return first
+        components = type(parts[0]).pool(parts, [1.0] + [0.0] * (len(parts) - 1))
+        weights = np.concatenate([model.weights for model in self.models])
+        return Model(first.family, first.schema, weights, components)
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        return np.cumsum([0, *(model.n_components for model in self.models)])
+
+    @cached_property
+    def radii(self) -> Radii:
+        if not self.roster.min_records:
+            return Radii.unbounded(self.joint.n_components)
+        each = [Radii.of(model, model.weights * self.roster.people) for model in self.models]
+        return Radii(
+            np.concatenate([r.usual for r in each]), np.concatenate([r.reach for r in each])
+        )
+
+    @cached_property
+    def layout(self) -> Statistics:
+        """Statistics of the right shapes."""
+        drawn, _ = self.models[0].draw(1, generator(0, "layout"))
+        return tally(self.joint, drawn, np.zeros((self.joint.n_components, 1))).statistics
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        k, named = self.joint.n_components, self.joint.family.units(self.joint.components)
+        each = (np.broadcast_to(named.get(name, 1.0), a.shape) for name, a in self.layout.items())
+        return np.concatenate([[1.0], np.repeat([1.0, 1.0, _NATS], k), *(a.ravel() for a in each)])
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        return [_digest(model) for model in self.models]
+
+    def clipped(self, block: Block) -> np.ndarray:
+        model = self.joint
+        block = model.prepare(block)
+        scores = model.family.log_density(model.components, block)
+        sums = clip_responsibilities(
+            scores,
+            plain(self.radii.levels(model, block)),
+            self.radii.reach,
+            model.log_weights,
+            self.bounds,
+            plain(block.record_weights()),
+        )
+        statistics = model.family.statistics(model.components, block, scores)
+        return self._flat(block.record_weights().sum(), sums, [statistics])
+
+    def noise(self, share: Share) -> np.ndarray:
+        scalars, statistics = [], []
+        for model, digest in zip(self.models, self.digests, strict=True):
+            k = model.n_components
+            variances = np.full(k, self._half * share.part)
+            lasting, fresh = (
+                virtual_noise(model, variances, share.seed(purpose), self.roster.n_noise_makers)
+                for purpose in (b"", digest)
+            )
+            noise, own = lasting + fresh, np.zeros((3, k))
+            summed = noise.statistics
+            for purpose in b"", digest:
+                # The sizes less the clipped counts would tell how many records lie far out.
+                own[0] += share.noise(self._tally_half, k, "far", purpose)
+                variance = self._tally_half * share.part
+                summed = with_tally_noise(model, summed, variance, share.seed("tally", purpose))
+            own[:2] += noise.counts
+            own[2] += share.noise(self._tally_half / k, k, "likelihood", digest)
+            scalars.append(own)
+            statistics.append(summed)
+        people = share.noise(self._tally_half, 1, "people")[0]
+        return self._flat(people, np.hstack(scalars), statistics)
+
+    def read(self, total: np.ndarray) -> Iterator[NoisyTotals]:
+        values, k = total * self.units, self.joint.n_components
+        at, arrays = 1 + 3 * k, {}
+        sizes, counts, log_likelihoods = values[1:at].reshape(3, k)
+        for name, like in self.layout.items():
+            arrays[name], at = values[at : at + like.size].reshape(like.shape), at + like.size
+        statistics = replace(self.layout, **arrays)
+        for model, (first, end) in zip(self.models, pairwise(self.bounds), strict=True):
+            own = slice(first, end)
+            totals = Totals(counts[own], float(log_likelihoods[own].sum()), statistics[own])
+            variances = 2 * self._half, 2 * self._tally_half
+            yield NoisyTotals(model, values[0], sizes[own], totals, *variances)
+
+    @property
+    def _half(self) -> float:
+        return _HALF * self.roster.min_records
+
+    @property
+    def _tally_half(self) -> float:
+        return _TALLY_HALF * self.roster.min_records
+
+    def _flat(self, people: float, scalars: np.ndarray, statistics: list[Statistics]) -> np.ndarray:
+        arrays = (getattr(s, name) for name, _ in self.layout.items() for s in statistics)
+        return np.asarray(np.concatenate([people, scalars, *arrays], axis=None) / self.units)
+
+
+def _stackable(run: list[Model], model: Model) -> bool:
+    """Whether they differ in nothing but the values of their components' own parameters."""
+    first, none = run[0], slice(0)
+    pairs = zip(first.components[none].items(), model.components[none].items(), strict=False)
+    return (
+        sum(other.n_components for other in run) + model.n_components <= _STACKED
+        and (first.family, first.schema) == (model.family, model.schema)
+        and all(np.array_equal(ours, theirs, equal_nan=True) for (_, ours), (_, theirs) in pairs)
+    )
+
+
+def _digest(model: Model) -> bytes:
+    """Without the last bits, which may depend on the number of threads."""
+    values = np.concatenate([model.weights, *(a for _, a in model.components.items())], axis=None)
+    return hashlib.sha256((values.view(np.uint64) >> np.uint64(36)).tobytes()).digest()
