@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,10 +30,20 @@ _SLOW_TIMERS = {
 }
 
 
+class _ChildWorker(PromptWorker):
+    """A terminal sends Ctrl-C to every process, but it is the command that closes its cluster."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        super().__init__(*args, **options)
+
+
 @contextmanager
 def connect(access: Access | None = None, sites: Sequence[Site] = ()) -> Iterator[Client]:
     """A current client: of the scheduler, or of an embedded cluster with a worker per site."""
     access = access or Access()
+    # After Ctrl-C, asyncio would print a traceback for each result that nobody fetched.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     with (
         dask.config.set(access.config()),
         _remote(access) if access.scheduler else _embedded(sites) as client,
@@ -56,7 +67,7 @@ def _embedded(sites: Sequence[Site]) -> Iterator[Client]:
         security = Security.temporary()
         link: dict[str, Any] = {"protocol": "tls", "host": LOOPBACK, "security": security}
         options = worker_options((), 1) | link
-        options |= {"worker_class": PromptWorker, "silence_logs": logging.CRITICAL}
+        options |= {"worker_class": _ChildWorker, "silence_logs": logging.CRITICAL}
         count = min(cores, MAX_EMBEDDED_WORKERS)
         workers: dict[Any, Any] = {i: {"cls": Nanny, "options": options} for i in range(count)}
     else:

@@ -154,7 +154,8 @@ class Watch:
     def _cancel_all(self) -> None:
         from distributed.client import ClosedClientError
 
-        with suppress(ClosedClientError):  # which has cancelled them itself
+        # A client that has closed, or whose loop has, has cancelled them itself.
+        with suppress(ClosedClientError, RuntimeError):
             self._client.cancel([future for future, _ in self._held()])
 
     def _cancel_overdue(self, roster: Roster) -> None:

@@ -1,7 +1,6 @@
 """A site's worker runs its own site's requests and nothing else, and is never shut down."""
 
 import asyncio
-import time
 
 import dask
 import dask.array as da
@@ -12,7 +11,7 @@ from distributed import Client, LocalCluster, get_task_stream
 from dmc_dask import Consensus, DistributedMixture, DmcError, Reading, Site, simulate
 from dmc_dask.dataflow.watch import Stranded, Watch, computing
 from dmc_dask.protocol.files import model_json
-from tests.clusters import Cluster, Processes, write_sites
+from tests.clusters import Cluster, Processes, until, write_sites
 
 NAMES = ("north", "south")
 REMOTE = [Site(name) for name in NAMES]
@@ -88,7 +87,7 @@ def test_a_site_whose_budget_is_spent_is_left_out_and_named(cluster):
 @pytest.mark.slow
 def test_an_adaptive_cluster_keeps_its_sites(tmp_path):
     write_sites(tmp_path)
-    local = {"n_workers": 1, "processes": False, "protocol": "tcp://", "host": "127.0.0.1"}
+    local = {"n_workers": 3, "processes": False, "protocol": "tcp://", "host": "127.0.0.1"}
     with (
         LocalCluster(**local, dashboard_address="127.0.0.1:0", silence_logs=60) as cluster,
         Client(cluster) as client,
@@ -101,11 +100,10 @@ def test_an_adaptive_cluster_keeps_its_sites(tmp_path):
         def names():
             return [w["name"] for w in client.scheduler_info(n_workers=-1)["workers"].values()]
 
-        deadline = time.monotonic() + 60
-        while len(names()) > 1 and time.monotonic() < deadline:
-            time.sleep(0.1)
-        # The cluster stops shrinking once its own workers are gone, so ask the scheduler too.
-        assert cluster.scheduler.workers_to_close(target=0) == [] and names() == ["north"]
+        until(lambda: len(names()) < 4, "the cluster to shrink")
+        # It stops shrinking once it has no more workers than its target, so ask the scheduler too.
+        closable = cluster.scheduler.workers_to_close(target=0, attribute="name")
+        assert "north" in names() and "north" not in closable
         DistributedMixture(3).fit([Site("north")])
 
 
