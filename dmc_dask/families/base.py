@@ -146,8 +146,12 @@ class Family(ABC, Generic[B, C, S]):
         return {}
 
     def constrained(self) -> Self:
-        """A variant with fewer parameters, which overfits less where records are few."""
+        """The next variant with fewer parameters, for few records; itself if there is none."""
         return self
+
+    def adopt(self, components: C) -> C:
+        """Components of a more or a less constrained variant, laid out as ours are."""
+        return components
 
     def tolerance(self, components: C, tol: float) -> float:
         """The gain per record at which EM stops, where `tol` is that for an ordinary record."""

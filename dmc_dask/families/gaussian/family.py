@@ -25,7 +25,8 @@ from dmc_dask.families.posterior import one_hot
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema
 
-COVARIANCES = ("full", "tied", "diag", "spherical")
+COVARIANCES = ("full", "tied", "diag", "tied-diag", "spherical")
+_CONSTRAINED = {"full": "tied", "tied": "diag", "diag": "tied-diag"}
 MAX_CORRELATED_COLUMNS = 2000
 
 
@@ -33,7 +34,7 @@ MAX_CORRELATED_COLUMNS = 2000
 class Gaussian(Family[Table, GaussianComponents, Moments]):
     """Gaussian components over dense rows. NaN cells are marginalised.
 
-    covariance: "full", "tied" (one matrix for all), "diag" or "spherical".
+    covariance: "full", "tied" (one matrix for all), "diag", "tied-diag" or "spherical".
     """
 
     covariance: str = "full"
@@ -152,7 +153,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The nearest covariances of this family's type, and the floor that applies to them."""
         floor, known, shape = components.floor, ~components.absent.all(axis=0), covariances.shape
-        if self.covariance == "tied":
+        if self.covariance in ("tied", "tied-diag"):
             covariances = np.average(covariances, axis=0, weights=counts)
         elif self.covariance == "spherical" and known.any():
             covariances = covariances[:, known].mean(axis=1, keepdims=True)
@@ -196,7 +197,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def n_parameters(self, components: GaussianComponents) -> int:
         k, d = len(components), int((~components.absent).any(axis=0).sum())
         matrix = d * (d + 1) // 2
-        spread = {"full": k * matrix, "tied": matrix, "diag": k * d, "spherical": k}
+        spread = {"full": k * matrix, "tied": matrix, "diag": k * d, "tied-diag": d, "spherical": k}
         return k * d + spread[self.covariance]
 
     def validate(self, components: GaussianComponents, schema: Schema) -> None:
@@ -234,7 +235,13 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         return distances.l1_distance(first, second)
 
     def constrained(self) -> Self:
-        return replace(self, covariance="tied") if self.covariance == "full" else self
+        return replace(self, covariance=_CONSTRAINED.get(self.covariance, self.covariance))
+
+    def adopt(self, components: GaussianComponents) -> GaussianComponents:
+        if components.correlated == self.correlated:
+            return components
+        covariances = self.independent(components.variances, components.floor)
+        return replace(components, covariances=covariances).without(components.absent)
 
     def from_external(
         self, fitted: Any, base: GaussianComponents, schema: Schema

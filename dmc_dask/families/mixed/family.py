@@ -173,6 +173,9 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
     def constrained(self) -> Self:
         return replace(self, covariance=self._numeric.constrained().covariance)
 
+    def adopt(self, components: MixedComponents) -> MixedComponents:
+        return cast(MixedComponents, self._numeric.adopt(components))
+
     def of_groups(
         self, components: MixedComponents, sample: Table, groups: np.ndarray
     ) -> MixedComponents:
