@@ -17,7 +17,7 @@ class SiteError(DmcError):
     """A site failed or cannot be reached."""
 
 
-class StorageError(OSError, DmcError):
+class StorageError(OSError, DmcError):  # In the other order, Dask could not unpickle it.
     """A result cannot be written, as on a full disk. Names the path and the cause."""
 
 

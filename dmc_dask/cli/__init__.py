@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -62,12 +63,22 @@ def main() -> None:
     gc.set_threshold(100_000)  # imports make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds like Ctrl-C
     try:
-        app()
+        app(_arguments())
     except (DmcError, OSError) as error:
         say(f"Error: {error}", stderr=True)
         _exit(1)
     except SystemExit as stop:
         _exit(stop.code)
+
+
+def _arguments() -> list[str]:
+    """Given these, Click expands no globs on Windows, where it cannot tell which were quoted."""
+    if not any("://" in argument for argument in sys.argv):
+        return sys.argv[1:]
+    from dmc_dask.io.atomic import without_password
+
+    parts = (re.split(r"(?<=^--data=)", argument) for argument in sys.argv[1:])
+    return ["".join(map(without_password, part)) for part in parts]
 
 
 def _exit(code: Any) -> None:

@@ -22,6 +22,10 @@ _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "decimal": (str, "CHAR", "The decimal mark: '.' or ','."),
     "encoding": (str, "NAME", "The encoding of text that is not UTF-8, such as cp1252."),
     "sheet": (str, "NAME", "The sheet of a workbook."),
+    "layer": (str, "NAME", "The layer or embedding of AnnData to read instead of X."),
+    "table": (str, "NAME", "The table or view of a database that has several."),
+    "query": (str, "SQL", "A SELECT statement that gives a database's records."),
+    "terms": (str, "FILE", "Names the columns of a matrix, one to a line."),
     "empty_rows": (str, "skip|keep", "Whether a row of empty cells is a record."),
 }
 

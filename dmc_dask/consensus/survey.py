@@ -1,6 +1,7 @@
 """The first pass: which clusters there are, and a bounded sample of the objects.
 
 Nothing here depends on how the objects are chunked, or on the order or spelling of the labelings.
+The objects' order matters only to which of them are sampled, if there are too many to take all.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmc_dask.consensus.labelings import Cluster, Coded, check_width
-from dmc_dask.consensus.problem import NEVER, Inputs, Problem, ranks
+from dmc_dask.consensus.problem import NEVER, Inputs, Problem
 from dmc_dask.errors import DataError
 from dmc_dask.kernels.hashing import scramble
 from dmc_dask.kernels.jit import kernel
 from dmc_dask.kernels.seeds import generator
+
+_REFINEMENTS = 3  # Two tell nearly all clusters apart that differ at all; one more is cheap.
 
 
 def draw_sample(n_objects: int, k: int, seed: int) -> np.ndarray:
@@ -29,15 +32,14 @@ def draw_sample(n_objects: int, k: int, seed: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """Of some objects. The first three fields have an entry per input cluster.
+    """Of some objects. The first two fields have an entry per input cluster.
 
-    prints: a hash of the cluster's members. firsts: the position of its first member.
+    firsts: the position of the cluster's first member.
     rows: the clusters of the objects at `positions`. These were `drawn`, or else are the first
         member of a cluster that the draw missed.
     """
 
     clusters: list[Cluster]
-    prints: np.ndarray
     firsts: np.ndarray
     rows: np.ndarray
     positions: np.ndarray
@@ -47,8 +49,7 @@ class Survey:
     def of(cls, coded: Coded, start: int, sample: np.ndarray) -> Survey:
         """Of the objects from position `start` on."""
         starts, stop = coded.starts, start + len(coded.codes)
-        salts = scramble(np.arange(start, stop, dtype=np.uint64))
-        prints, firsts = _fingerprint(coded.codes, starts, salts)
+        firsts = _firsts(coded.codes, starts)
         used = firsts != NEVER
         clusters = [
             cluster for cluster, is_used in zip(coded.clusters(), used, strict=True) if is_used
@@ -59,7 +60,7 @@ class Survey:
         local = np.flatnonzero(kept | drawn)
         numbers = (np.cumsum(used) - 1).astype(np.int32)
         rows = _renumber(coded.codes[local], np.arange(len(coded.values)), starts, numbers)
-        whole = cls(clusters, prints[used], firsts[used] + start, rows, local + start, drawn[local])
+        whole = cls(clusters, firsts[used] + start, rows, local + start, drawn[local])
         return whole._pruned()
 
     def _pruned(self) -> Survey:
@@ -84,14 +85,13 @@ def join(names: Sequence[str], *parts: Survey) -> Survey:
         check_width(width, names[column])
     if len(parts) == 1:
         return parts[0]
-    prints, firsts = np.zeros(len(index), np.uint64), np.full(len(index), NEVER)
+    firsts = np.full(len(index), NEVER)
     for part, own in zip(parts, numbers, strict=True):
-        prints[own[:-1]] += part.prints
         np.minimum.at(firsts, own[:-1], part.firsts)
     rows = np.concatenate([own[part.rows] for part, own in zip(parts, numbers, strict=True)])
     positions = np.concatenate([part.positions for part in parts])
     drawn = np.concatenate([part.drawn for part in parts])
-    return Survey(list(index), prints, firsts, rows, positions, drawn)._pruned()
+    return Survey(list(index), firsts, rows, positions, drawn)._pruned()
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,13 +123,14 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
     owners = np.array([column for column, _ in survey.clusters], np.int64)
     widths = np.bincount(owners, minlength=len(weights))
     # The order comes from what the labelings say, and so not from how they were given.
-    signatures = np.zeros(len(weights), np.uint64)
-    np.add.at(signatures, owners, scramble(survey.prints))
+    prints, signatures = _fingerprints(survey.rows, owners, len(weights))
     used = (widths > 0) & (weights > 0)
     if not used.any():
         raise DataError("No object has a label in a labeling with any weight.")
     order = np.lexsort([signatures, -weights, ~used])
-    numbers = ranks(np.argsort(order)[owners] * (survey.firsts.max() + 1) + survey.firsts)
+    numbers = (
+        np.lexsort([survey.firsts, prints, np.argsort(order)[owners]]).argsort().astype(np.int32)
+    )
     columns = order[: used.sum()]
     inputs = Inputs(
         np.append(0, np.cumsum(widths[columns])), weights[columns] / weights[columns].mean()
@@ -146,19 +147,40 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
     return Catalogue(inputs, columns, index, salts, keys), problem
 
 
-@kernel
-def _fingerprint(
-    codes: np.ndarray, starts: np.ndarray, salts: np.ndarray
+def _fingerprints(
+    rows: np.ndarray, owners: np.ndarray, n_labelings: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    prints, firsts = np.zeros(starts[-1], np.uint64), np.full(starts[-1], NEVER)
+    """A hash of each cluster and each labeling, whatever the order of the rows.
+
+    By colour refinement: the first round hashes the clusters' sizes, and the next their overlaps.
+    """
+    prints = np.ones(len(owners), np.uint64)
+    for _ in range(_REFINEMENTS):
+        prints = scramble(_totals(rows, scramble(_keys(rows, prints)), len(owners)))
+        signatures = np.zeros(n_labelings, np.uint64)
+        np.add.at(signatures, owners, prints)
+        prints = scramble(prints + scramble(signatures)[owners])
+    return prints, signatures
+
+
+@kernel
+def _totals(rows: np.ndarray, keys: np.ndarray, n_clusters: int) -> np.ndarray:
+    totals = np.zeros(n_clusters, np.uint64)
+    for i in range(len(rows)):
+        for q in range(rows.shape[1]):
+            if rows[i, q] >= 0:
+                totals[np.uint32(rows[i, q])] += keys[i]
+    return totals
+
+
+@kernel
+def _firsts(codes: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    firsts = np.full(starts[-1], NEVER)
     for i in range(len(codes) - 1, -1, -1):
-        salt = salts[i]
         for q in range(codes.shape[1]):
             if codes[i, q] >= 0:
-                cluster = np.uint64(starts[q] + codes[i, q])
-                prints[cluster] += salt
-                firsts[cluster] = i
-    return prints, firsts
+                firsts[np.uint64(starts[q] + codes[i, q])] = i
+    return firsts
 
 
 @kernel

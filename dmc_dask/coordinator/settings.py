@@ -78,7 +78,8 @@ class Settings:
             if isinstance(value, Family):
                 return family_fields(value)
             if is_dataclass(value):
-                return {name: v for name, v in vars(value).items() if v not in (None, ())}
+                shown = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}
+                return {name: v for name, v in shown.items() if v not in (None, ())}
             return value.tolist() if hasattr(value, "tolist") else value
 
         return {f.name: plain(getattr(self, f.name)) for f in fields(self)}

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from dmc_dask.errors import DmcError
+from dmc_dask.io.atomic import without_password
+from dmc_dask.io.files import site_name
 from dmc_dask.io.stamps import is_path
 from dmc_dask.privacy.release import check_site_name
 
@@ -33,6 +32,8 @@ class Site:
 
     def __post_init__(self) -> None:
         check_site_name(self.name)
+        if isinstance(self.data, str):
+            object.__setattr__(self, "data", without_password(self.data))
         weight = 1 if self.weight is None else self.weight
         if not (isinstance(weight, Real) and 0 < weight < math.inf):
             raise DmcError(f"Site {self.name!r} needs a positive weight, not {weight!r}.")
@@ -46,15 +47,6 @@ class Site:
     def remote(self) -> bool:
         """Whether someone else holds its records, so that it can only be sent requests."""
         return self.data is None
-
-
-def site_name(path: str | os.PathLike) -> str:
-    """A file's stem, without that of any compression; for a glob, its folder's name."""
-    path = Path(path)
-    while re.search(r"[*?]", path.name):
-        path = path.parent
-    stem = Path(path.stem).stem if path.suffix.lower() in (".gz", ".bz2", ".xz") else path.stem
-    return stem or path.resolve().name
 
 
 def as_sites(sites: Any) -> list[Site]:

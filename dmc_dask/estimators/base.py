@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +28,7 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import bic
 from dmc_dask.protocol.files import model_json
 from dmc_dask.records.blocks import Block, concatenate
-from dmc_dask.records.convert import as_block
+from dmc_dask.records.convert import as_block, has_names
 from dmc_dask.records.reading import Reading
 
 
@@ -46,15 +48,15 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Each record's most probable component; -1 for a record that says nothing."""
-        return self._fitted().predict(self._records(X))
+        return self._apply(Model.predict, X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of shape (records, components)."""
-        return self._fitted().predict_proba(self._records(X))
+        return self._apply(Model.predict_proba, X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Each record's log-likelihood."""
-        return self._fitted().score_samples(self._records(X))
+        return self._apply(Model.score_samples, X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood."""
@@ -121,37 +123,60 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
     def _reading(self) -> Reading:
         return Reading()
 
-    def _records(self, X: Any) -> Block:
-        model, reading = self.model_, self._reading()
-        reading = replace(reading, id=None)
-        reading = replace(reading, **model_options(model, X, reading))
-        is_table = getattr(X, "ndim", 0) == 2
-        if is_path(X) or (is_table and (reading.missing or reading.sequence or reading.split)):
-            if isinstance(X, np.ndarray) and model.schema.named and not reading.names:
-                self._check_width(X)
-                reading = replace(reading, names=model.schema.columns)  # for codes by column
-            block = concatenate(list(read_records(X, model.family, reading, model.schema).read()))
-        else:
-            X = checked(X, model.family)
-            self._check_width(X)
-            block = as_block(X, model.family, model.schema)
-        absent = model.schema.missing_from(block.schema)
-        if absent and not model.family.has_terms(model.components):  # an absent term counts 0
-            names = ", ".join(map(repr, absent))
-            warn(f"The records lack {names}, so the result rests on the other columns.", depth=2)
-        if complaint := respelled(block, model.schema, reading.keep):
-            warn(complaint, depth=2)
-        return block
+    def _apply(self, method: Callable[[Model, Block], np.ndarray], X: Any) -> np.ndarray:
+        model = self._fitted()
+        work = partial(_applied, method, model, self._reading(), type(self).__name__)
+        # A sequence's rows may lie in several partitions of a frame.
+        if hasattr(X, "to_delayed") and not (model.family.sequential and hasattr(X, "columns")):
+            from dmc_dask.dataflow.chunks import map_chunks
 
-    def _check_width(self, X: Any) -> None:
-        """Where columns are matched by position; in the words that scikit-learn expects."""
-        if self.model_.family.sequential or (self.model_.schema.named and hasattr(X, "columns")):
-            return
-        if getattr(X, "ndim", 0) == 2 and X.shape[1] != self.n_features_in_:
-            raise DataError(
-                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input."
-            )
+            if not (parts := map_chunks(work, X, method.__name__.replace("_", "-"))):
+                raise DataError("There are no records.")
+        else:
+            parts = [work(X.compute() if hasattr(X, "to_delayed") else X)]
+        for complaint in dict.fromkeys(text for _, texts in parts for text in texts):
+            warn(complaint, depth=2)
+        return parts[0][0] if len(parts) == 1 else np.concatenate([found for found, _ in parts])
+
+
+def _applied(
+    method: Callable[[Model, Block], np.ndarray], model: Model, reading: Reading, name: str, X: Any
+) -> tuple[np.ndarray, list[str]]:
+    """method(model, records), and what to warn of."""
+    block, complaints = _records(model, reading, name, X), []
+    absent = model.schema.missing_from(block.schema)
+    if absent and not model.family.has_terms(model.components):  # an absent term counts 0
+        names = ", ".join(map(repr, absent))
+        complaints.append(f"The records lack {names}, so the result rests on the other columns.")
+    if complaint := respelled(block, model.schema, reading.keep):
+        complaints.append(complaint)
+    return method(model, block), complaints
+
+
+def _records(model: Model, reading: Reading, name: str, X: Any) -> Block:
+    family, schema = model.family, model.schema
+    reading = replace(reading, id=None)
+    reading = replace(reading, **model_options(model, X, reading))
+    is_table = getattr(X, "ndim", 0) == 2
+    options = reading.missing or reading.sequence or reading.split
+    if is_path(X) or (is_table and (options or (family.sequential and has_names(X)))):
+        if isinstance(X, np.ndarray) and schema.named and not reading.names:
+            _check_width(model, name, X)
+            reading = replace(reading, names=schema.columns)  # for codes by column
+        return concatenate(list(read_records(X, family, reading, schema).read()))
+    _check_width(model, name, X := checked(X, family))
+    return as_block(X, family, schema)
+
+
+def _check_width(model: Model, name: str, X: Any) -> None:
+    """Where columns are matched by position; in the words that scikit-learn expects."""
+    if model.family.sequential or (model.schema.named and hasattr(X, "columns")):
+        return
+    width = len(model.schema.columns)
+    if getattr(X, "ndim", 0) == 2 and X.shape[1] != width:
+        raise DataError(
+            f"X has {X.shape[1]} features, but {name} is expecting {width} features as input."
+        )
 
 
 def checked(X: Any, family: Family) -> Any:

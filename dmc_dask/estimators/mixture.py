@@ -14,13 +14,15 @@ from dmc_dask.estimators.base import BaseMixture, checked, warn
 from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.formats import read_model
+from dmc_dask.io.records import read_records
 from dmc_dask.io.suspects import check_keys
 from dmc_dask.kernels.seeds import as_seed, generator
 from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.mixture.fitting import fit_source
 from dmc_dask.protocol.messages import MAX_CLUSTERS
-from dmc_dask.records.blocks import Block, Table
-from dmc_dask.records.convert import as_block, has_names
+from dmc_dask.records.blocks import Block, Table, concatenate
+from dmc_dask.records.convert import as_block, by_lengths, has_names
+from dmc_dask.records.reading import Reading
 from dmc_dask.records.source import Source
 
 
@@ -64,14 +66,17 @@ class Mixture(BaseMixture):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """X is an array, a frame, a sparse matrix or a list of sequences, as the family needs."""
+        """X is an array, a frame, a sparse matrix or a list of sequences, as the family needs.
+
+        y is ignored, except that beside an array of steps it gives their `lengths`, as in hmmlearn.
+        """
         check_count("n_components", self.n_components, 1, MAX_CLUSTERS)
         check_count("n_init", self.n_init, 1, 1000)
         check_count("max_iter", self.max_iter, 1, 10**6)
         if not (isinstance(self.tol, Real) and self.tol >= 0):
             raise DmcError(f"tol must be 0 or more; got {self.tol!r}.")
         family, seed = self._family(), as_seed(self.random_state)
-        block = _block(X, family)
+        block = _block(_sequences_of(X, y, family), family)
         family.check_columns(block.schema)
         if sample_weight is not None:
             block = replace(block, weights=_weights(sample_weight, len(block)))
@@ -88,6 +93,7 @@ class Mixture(BaseMixture):
         return self
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        X = _sequences_of(X, y, self._family())
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
 
@@ -99,8 +105,17 @@ def load(path: Location) -> Mixture:
     return mixture
 
 
+def _sequences_of(X: Any, y: Any, family: Family) -> Any:
+    """A y with an entry for each row holds classes, as scikit-learn's tools pass them."""
+    if not family.sequential or y is None or np.shape(y) == (len(X),):
+        return X
+    return by_lengths(X, y) or X
+
+
 def _block(X: Any, family: Family) -> Block:
     try:
+        if family.sequential and has_names(X):  # a column for each step
+            return concatenate(list(read_records(X, family, Reading()).read()))
         block = as_block(checked(X, family), family)
         if has_names(X) and isinstance(block, Table) and len(block):
             check_keys(next(block.split()), ())

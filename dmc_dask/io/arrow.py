@@ -1,17 +1,23 @@
-"""Text and NumPy's arrays to and from Arrow. Its `array` and `to_numpy` would import pandas."""
+"""Text and Arrow's arrays as columns. Arrow's own `to_numpy` would import pandas, which is slow."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from dmc_dask.io.grid import Stacked
 from dmc_dask.records.cells import Factored
+
+
+def parse_cells(data: bytes, separator: str) -> list[str]:
+    """The text of one column."""
+    return _read_csv(data, separator, 1, {0: pa.string()}, 1)[0].to_pylist()
 
 
 def parse_csv(
@@ -23,48 +29,68 @@ def parse_csv(
     decimal: str | None,
     threads: int,
 ) -> Any:
-    """The columns {position: whether it is numeric}; None if Arrow objects to a row.
+    """The columns {position: whether it is numeric}; None if a row has another width.
 
     missing: what stands for NaN in a numeric column. Text is kept as it is.
     """
-    # Arrow's threads may outlast an error, and abort an ending Python if they hold its memory.
-    buffer = pa.allocate_buffer(len(data))
-    memoryview(buffer).cast("B")[:] = data
     padded = [form.format(code) for code in missing for form in ("{}", " {}", "{} ", " {} ")]
+    options = {"null_values": padded, "decimal_point": decimal or "."}
     text = pa.dictionary(pa.int32(), pa.string())
     for number in (pa.float64(), text):  # such as "true" or "1 234", which are for `numbers`
-        with suppress(ValueError):
-            table = pa.csv.read_csv(
-                buffer,
-                pa.csv.ReadOptions(
-                    column_names=list(map(str, range(width))),
-                    use_threads=threads > 1,
-                    block_size=len(data) // threads + 1,
-                ),
-                pa.csv.ParseOptions(delimiter=separator),
-                pa.csv.ConvertOptions(
-                    include_columns=list(map(str, chosen)),
-                    column_types={str(i): number if chosen[i] else text for i in chosen},
-                    null_values=padded,
-                    decimal_point=decimal or ".",
-                    check_utf8=False,
-                ),
-            )
-            batches = table.combine_chunks().to_batches()
-            return columns_of(batches[0], chosen.values()) if len(table) else None
+        with suppress(pa.ArrowInvalid):
+            types = {i: number if numeric else text for i, numeric in chosen.items()}
+            table = _read_csv(data, separator, width, types, threads, **options)
+            columns = columns_of(table.combine_chunks().to_batches()[0], chosen.values())
+            return list(map(_with_line_ends, columns)) if b"\r" in data else columns
     return None
 
 
-def columns_of(batch: pa.RecordBatch, numeric: Collection[bool]) -> Any:
-    """The `columns` of a `Batch`: the transpose of one matrix, if they are all plain numbers."""
-    kinds = set(batch.schema.types)
-    # Among other types float32 would widen, and no longer equal a missing code such as -99.9.
-    alike = kinds == {pa.float32()} or all(
-        kind == pa.float64() or pa.types.is_integer(kind) for kind in kinds
+def _read_csv(
+    data: bytes, separator: str, width: int, types: dict[int, Any], threads: int, **options: Any
+) -> pa.Table:
+    # Arrow's threads may outlast an error, and abort an ending Python if they hold its memory.
+    (copy := pa.BufferOutputStream()).write(data)
+    threads = 1 if b"\r" in data else threads
+    return pa.csv.read_csv(
+        copy.getvalue(),
+        pa.csv.ReadOptions(
+            column_names=list(map(str, range(width))),
+            use_threads=threads > 1,
+            block_size=max(len(data) // threads + 1, min(len(data), 1 << 20)),
+        ),
+        pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+        pa.csv.ConvertOptions(
+            include_columns=list(map(str, types)),
+            column_types={str(i): kind for i, kind in types.items()},
+            check_utf8=False,
+            **options,
+        ),
     )
-    if alike and all(numeric):
-        return batch.to_tensor(null_to_nan=True).to_numpy().T
-    return [_column(column, wanted) for column, wanted in zip(batch.columns, numeric, strict=True)]
+
+
+def _with_line_ends(column: Any) -> Any:
+    if not isinstance(column, Factored):
+        return column
+    return Factored(np.array([c.replace("\r", "\n") for c in column.cells], object), column.codes)
+
+
+def columns_of(batch: pa.RecordBatch, numeric: Collection[bool]) -> Any:
+    """The `columns` of a `Batch`, with the plain numbers that lead them as one matrix."""
+    kinds = batch.schema.types[: len(list(takewhile(bool, numeric)))]
+    # Among other types float32 would widen, and no longer equal a missing code such as -99.9.
+    alike = set(kinds) == {pa.float32()} or all(
+        kind == pa.float64() or pa.types.is_integer(kind) for kind in set(kinds)
+    )
+    width = len(kinds) if alike else 0
+    others = [_column(batch[i], wanted) for i, wanted in list(enumerate(numeric))[width:]]
+    if not width:
+        return others
+    return Stacked(batch.select(range(width)).to_tensor(null_to_nan=True).to_numpy(), others)
+
+
+def holds_vectors(kind: pa.DataType) -> bool:
+    inner = kind.field(0).type if kind.num_fields and not pa.types.is_struct(kind) else kind
+    return inner != kind and (pa.types.is_floating(inner) or pa.types.is_integer(inner))
 
 
 def _column(column: pa.Array, numeric: bool) -> Any:
@@ -76,6 +102,8 @@ def _column(column: pa.Array, numeric: bool) -> Any:
     exact = numeric or not column.null_count  # with gaps, long ids would be rounded to floats
     if pa.types.is_floating(kind) or (pa.types.is_integer(kind) and exact):
         return _numbers(column)
+    if holds_vectors(kind):
+        return column.to_numpy(zero_copy_only=False)
     if kind in (pa.string(), pa.large_string()):
         column = column.dictionary_encode()
     if not isinstance(column, pa.DictionaryArray):
@@ -90,26 +118,3 @@ def _numbers(column: pa.Array) -> np.ndarray:
     if column.null_count:
         return pa.record_batch([column], [""]).to_tensor(null_to_nan=True).to_numpy()[:, 0]
     return np.from_dlpack(column)
-
-
-def table_of(columns: dict[str, np.ndarray | list[str]]) -> pa.Table:
-    return pa.Table.from_arrays(list(map(_array, columns.values())), list(columns))
-
-
-def _array(cells: np.ndarray | list[str]) -> pa.Array:
-    if isinstance(cells, list):
-        encoded = list(map(str.encode, cells))
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        kind, parts = pa.large_string(), [offsets, b"".join(encoded)]
-    else:
-        kind, parts = pa.from_numpy_dtype(cells.dtype), [cells]
-    return pa.Array.from_buffers(kind, len(cells), [None, *map(pa.py_buffer, parts)])
-
-
-def append_csv(path: Path, columns: dict[str, np.ndarray | list[str]]) -> None:
-    """Arrow quotes either all text or none, so none unless some needs it."""
-    text = "".join("".join(cells) for cells in columns.values() if isinstance(cells, list))
-    style = "needed" if any(mark in text for mark in ',"\r\n') else "none"
-    with path.open("ab") as file:
-        options = pa.csv.WriteOptions(include_header=False, quoting_style=style)
-        pa.csv.write_csv(table_of(columns), file, options)

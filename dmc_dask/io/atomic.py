@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import re
 import secrets
@@ -32,8 +33,33 @@ def is_url(path: Location) -> bool:
 
 def absolute(path: Location) -> str:
     """A path that means the same on a worker with another working folder."""
-    _refuse_password(path)
+    _refuse_password(path := without_password(os.fspath(path)))
     return os.fspath(path) if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def is_database(path: Location) -> bool:
+    return os.fspath(path).startswith(("postgres://", "postgresql://"))
+
+
+def without_password(text: str) -> str:
+    """A database's address as tasks, messages and files may show it; any other text as it is.
+
+    The whole address stays in the environment, for this process and those that it starts.
+    """
+    if not is_database(text):
+        return text
+    bare = re.sub(r"(://[^:/@]*):[^?]*@", r"\1@", re.sub(r"(?<=[?&])password=[^&]*&?", "", text))
+    if bare != text:
+        os.environ[_variable(bare := bare.rstrip("?&"))] = text
+    return bare
+
+
+def with_password(address: str) -> str:
+    return os.environ.get(_variable(address), address)
+
+
+def _variable(address: str) -> str:
+    return f"DMC_DATABASE_{hashlib.sha256(address.encode()).hexdigest()[:16].upper()}"
 
 
 def refuse_credentials(data: Any) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from dmc_dask.errors import DataError
+from dmc_dask.io.grid import Grid
 from dmc_dask.records.cells import as_text
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
@@ -19,7 +21,13 @@ class Columns:
     absent: for each name in an option that matches no column, that option.
     """
 
-    def __init__(self, names: Sequence[str], reading: Reading, categorical: Sequence[str] = ()):
+    def __init__(
+        self,
+        names: Sequence[str],
+        reading: Reading,
+        categorical: Sequence[str] = (),
+        spare: Collection[str] = (),
+    ):
         self._spelled = {column_key(name): name for name in names if name}
         self.position = {name: i for i, name in enumerate(names)}
         self.absent: dict[str, str] = {}
@@ -29,6 +37,11 @@ class Columns:
         left_out = {self.id, self.sequence, self.step}
         self._optional(categorical, "categorical")
         self.kept = self._optional(reading.keep, "keep")
+        if reading.columns:
+            listed = {self._spelled.get(column_key(name), "") for name in reading.columns}
+            self.kept |= listed
+            left_out |= set(names) - listed
+        left_out |= set(spare) - self.kept
         left_out |= self._optional(reading.ignore, "ignore")
         self.features = [name for name in self._spelled.values() if name not in left_out]
         self.missing: dict[str, frozenset[str]] = {}
@@ -36,6 +49,12 @@ class Columns:
             column, _, code = entry.rpartition("=")
             for name in self._optional([column], "missing") if column else self.features:
                 self.missing[name] = self.missing.get(name, frozenset()) | {as_text(code)}
+
+    @classmethod
+    def of(cls, grid: Grid, reading: Reading, categorical: Sequence[str] = ()) -> Columns:
+        if grid.id and column_key(grid.id) not in map(column_key, reading.ignore):
+            reading = replace(reading, id=reading.id or grid.id)
+        return cls(grid.names, reading, categorical, grid.spare)
 
     def refuse_absent(self) -> None:
         """A misspelt --ignore would let the column into the fit, and --missing a code."""

@@ -1,120 +1,175 @@
-"""Delimited text, in chunks of whole lines.
+"""Delimited text, which Arrow parses in chunks of whole rows.
 
-Arrow parses a chunk in which every line is a plain record. The head, and any chunk with an
-empty or broken row, is gone through row by row, which finds the line to blame.
+Arrow wants rows of equal width, and says neither where a row stands nor whether its quotes are
+sound. So the rows that are no records are taken out of a chunk first, and the rest are mended.
 """
 
 from __future__ import annotations
 
-import codecs
-import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, compress, islice
+from functools import partial
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.io.files import File
-from dmc_dask.io.grid import Batch, Grid, block_rows
-from dmc_dask.io.layout import (
-    HEAD_ROWS,
-    Body,
-    Layout,
-    Row,
-    check_last_row,
-    find_layout,
-    usual_width,
-)
-from dmc_dask.records.cells import MISSING_NUMBER, Factored, factorize, to_number
+from dmc_dask.io.grid import Batch, Grid
+from dmc_dask.io.layout import HEAD_ROWS, Layout, Row, check_last_row, find_layout, usual_width
+from dmc_dask.records.cells import MISSING_NUMBER, factorize
 from dmc_dask.records.reading import Reading
 
 MAX_LINE = 1 << 24
 HEAD = 1 << 17  # characters, after which a few rows of a wide table will do
-CHUNK = 1 << 22  # per thread
-SMALL = 1 << 16  # not worth importing Arrow for
+CHUNK = 1 << 20  # per thread, which stays in its cache; or 1,000 for each column, which costs time
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*+'  # up to the closing quote
 
 
 def open_delimited(file: File, reading: Reading, threads: int) -> Grid:
-    try:
-        codecs.lookup(reading.encoding or "utf-8")
-    except LookupError:
-        raise DataError("--encoding names no known encoding. Try cp1252 or utf-16.") from None
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     with file.open_text(reading.encoding) as stream:
         lines, size, count = [], 0, HEAD_ROWS + (reading.header or 0)
         for line in islice(_lines(stream), count):
             lines.append(line)
             if (size := size + len(line)) > HEAD and len(lines) > count - HEAD_ROWS + 10:
                 break
-        if lines and 4 * lines[0].count("\0") > len(lines[0]) > 1:
-            raise UnicodeError
-        lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
         separator = _separator(lines, file, reading)
-        head = list(_rows(lines, separator, 1, _lines(stream)))
+        chunk = _Chunk("".join(lines), separator, 1, _lines(stream))
+    head = chunk.cells()
     layout = find_layout(head, reading)
-    text = _Text(file, reading, threads, separator, layout, head, len(lines))
+    start = int(chunk.lines[chunk.lines >= layout.start][0])  # A heading may span lines.
+    text = _Text(file, reading, threads, separator, layout, head, start)
     return Grid(layout.names, text.read, unnamed=layout.unnamed)
 
 
 def _lines(stream: Any) -> Iterator[str]:
-    while line := stream.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise DataError(f"A line has over {MAX_LINE:,} characters. Check that this is a table.")
-        yield line
+    return iter(partial(_whole, stream), "")
 
 
-def _squeezed(line: str) -> str:
-    return " ".join(line.split()) + "\n"
+def _whole(stream: Any, size: int = 0) -> str:
+    """That many characters, and the rest of their last line."""
+    text = stream.read(size) + stream.readline(MAX_LINE)
+    if len(text) - text.rfind("\n", 0, -1) > MAX_LINE:
+        raise DataError(f"A line has over {MAX_LINE:,} characters. Check that this is a table.")
+    return text
 
 
-def _rows(
-    lines: list[str], separator: str, first_line: int, more: Iterable[str] = ()
-) -> Iterator[Row]:
-    """The rows that start in `lines`. If a quoted cell runs on, lines move there from `more`."""
+class _Chunk:
+    """Whole rows. In `data` each ends with \\n, and a line end within a cell has become \\r.
 
-    def taken() -> Iterator[str]:
-        for line in more:
-            lines.append(line)
-            yield line
+    lines: the line on which each row starts, and then the next line.
+    more: further lines, of which a quoted cell that runs on takes as many as it needs.
+    """
 
-    count, done = len(lines), 0
-    source: Iterable[str] = chain(lines[:], taken())
-    source = map(_squeezed, source) if separator == " " else source
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        while done < count:
-            yield Row(first_line + done, next(reader))
-            done = reader.line_num
-    except csv.Error:
-        raise DataError(
-            f"Line {first_line + done} has a double quote that is not closed where its cell "
-            "ends. Close it, and double any quote inside a cell."
-        ) from None
+    def __init__(self, text: str, separator: str, line: int, more: Iterator[str]) -> None:
+        if separator == " ":
+            text = "\n".join(" ".join(row.split()) for row in text.split("\n"))
+        text = text if text.endswith("\n") else text + "\n"
+        self.separator = separator
+        self._hold(text)
+        if '"' in text and not self._plainly_quoted():
+            self._hold(self._requoted(text, line, more))
+        self.lines = line + np.arange(len(self.bounds))
+        if b"\r" in self.data:
+            self.lines += np.searchsorted(np.flatnonzero(self.bytes == ord("\r")), self.bounds)
+
+    def _hold(self, text: str) -> None:
+        self.data = text.encode()
+        self.bytes = np.frombuffer(self.data, np.uint8)
+        self.bounds = np.append(0, np.flatnonzero(self.bytes == ord("\n")) + 1)
+
+    def rows(self) -> list[bytes]:
+        return self.data.split(b"\n")[:-1]
+
+    def cells(self) -> list[Row]:
+        """Arrow parses the rows' cells as one column, since the rows differ in width."""
+        from dmc_dask.io.arrow import parse_cells
+
+        columns = [self.as_column(row) for row in self.rows()]
+        cells = iter(parse_cells(b"".join(columns), self.separator))
+        pairs = zip(self.lines.tolist(), columns, strict=False)
+        return [Row(line, list(islice(cells, column.count(b"\n")))) for line, column in pairs]
+
+    def as_column(self, row: bytes) -> bytes:
+        """A line for each of a row's cells."""
+        quoted = f'(?<![^{re.escape(self.separator)}])({_QUOTED}")'.encode()
+        parts = re.split(quoted, row) if b'"' in row else [row]
+        parts[::2] = [part.replace(self.separator.encode(), b"\n") for part in parts[::2]]
+        return b"".join(parts) + b"\n"
+
+    def equal_to(self, text: str, padding: str) -> np.ndarray:
+        """Which rows are `text` but for padding. Their two ends rule out nearly all, quickly."""
+        pad, starts, ends = padding.encode(), self.bounds[:-1], self.bounds[1:] - 1
+        wanted, ending = text.encode().translate(None, pad), np.zeros(256, bool)
+        ending[[*wanted[:1], *wanted[-1:], *pad]] = True
+        rows = np.flatnonzero(ends > starts)
+        for at, inward in (starts, 1), (ends - 1, -1):
+            at = at[rows]
+            rows = rows[ending[self.bytes[at + inward * (self.bytes[at] == ord('"'))]]]
+        found = (ends == starts) & (not wanted)
+        for i in rows.tolist():
+            found[i] = self.data[starts[i] : ends[i]].translate(None, pad) == wanted
+        return found
+
+    def _plainly_quoted(self) -> bool:
+        """Whether quotes enclose whole cells, within one line."""
+        quotes = np.flatnonzero(self.bytes == ord('"'))
+        outside = self.bytes[np.append(quotes[::2] - 1, quotes[1::2] + 1)]
+        plain = (outside == ord(self.separator)) | (outside == ord("\n")) | (outside == ord('"'))
+        return bool(plain.all()) and not (np.searchsorted(quotes, self.bounds) % 2).any()
+
+    def _requoted(self, text: str, line: int, more: Iterator[str]) -> str:
+        """Without padding round quoted cells. Arrow would read "1"2 as 12, so that is refused."""
+        mark, pad = re.escape(self.separator), "" if self.separator == " " else " *"
+        pattern = re.compile(rf'(?<![^{mark}\n]){pad}({_QUOTED})("{pad}(?=[{mark}\n]))?')
+        parts, done = [], 0
+        while cell := pattern.search(text, done):
+            if cell[2]:
+                parts += [text[done : cell.start()], cell[1].replace("\n", "\r"), '"']
+                done = cell.end()
+            elif cell.end() == len(text) and len(cell[1]) < MAX_LINE and (rest := _run_on(more)):
+                text += rest
+            else:
+                line += text.count("\n", 0, cell.start())
+                raise DataError(
+                    f"Line {line} has a double quote that is not closed where its cell ends. "
+                    "Close it, and double any quote inside a cell."
+                )
+        return "".join(parts) + text[done:]
+
+
+def _run_on(more: Iterator[str]) -> str:
+    """The lines up to one that may close a quoted cell."""
+    text = ""
+    for line in more:
+        text += line.removesuffix("\n") + "\n"
+        if '"' in line.replace('""', "") or len(text) > MAX_LINE:
+            break
+    return text
 
 
 def _separator(lines: list[str], file: File, reading: Reading) -> str:
     """The one that gives the most rows the same number of cells."""
     if reading.separator:
         separator = _SEPARATORS.get(reading.separator, reading.separator)
-        if len(separator) != 1 or separator in '"\r\n':
-            raise DataError("--separator is one character, 'tab' or 'space'.")
+        if len(separator.encode()) != 1 or separator in '"\r\n':
+            raise DataError("--separator is one ASCII character, 'tab' or 'space'.")
         return separator
     sample = [line for line in lines[(reading.header or 1) - 1 :] if line.strip()][:60]
 
     def support(separator: str) -> int:
-        rows: list[Row] = []
+        widths = []
         if 2 * sum(separator in line for line in sample) >= min(len(sample), 10) > 0:
-            with suppress(DataError):
-                rows.extend(_rows(sample, separator, 1))
-        if 2 * sum(len(row.cells) > 1 for row in rows) <= len(rows):
+            with suppress(DataError):  # The sample may end within a quoted cell, so one is closed.
+                chunk = _Chunk("".join(sample), separator, 1, iter(['"']))
+                widths = [chunk.as_column(row).count(b"\n") for row in chunk.rows()]
+        if 2 * sum(width > 1 for width in widths) <= len(widths):
             return 0
-        width, count = usual_width(rows)
+        width, count = usual_width(widths)
         return count * (width > 1)
 
     best = max("\t;|,", key=support)  # a tie goes against the comma, which may mark decimals
@@ -124,17 +179,11 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
     return " " if (has_numbers or file.suffix != ".csv") and support(" ") else ","
 
 
-def _spellings(columns: Iterable[Any]) -> str:
-    """The distinct cells of the columns that are still text, one to a line."""
-    texts = (c for c in columns if isinstance(c, Factored) or c.dtype == object)
-    return "\n".join(cell.strip() for column in texts for cell in factorize(column)[0])
-
-
 def _decimal_mark(cells: str, separator: str) -> str | None:
     """The comma if some cell proves it, and else None: a point, with no grouping of digits."""
 
     def found(pattern: str) -> list[str]:
-        return re.findall(rf"(?m)^[-+]?({pattern})(?:[eE][-+]?\d+)?$", cells)
+        return re.findall(rf"(?m)^ *[-+]?({pattern})(?:[eE][-+]?\d+)? *$", cells)
 
     def proof(numbers: list[str]) -> bool:
         return not all(
@@ -162,97 +211,84 @@ class _Text:
     separator: str
     layout: Layout
     head: list[Row]
-    head_lines: int
+    start: int
 
     def read(self, chosen: dict[int, bool]) -> Iterator[Batch]:
-        body, decimal = Body(self.layout, chosen, self.reading), self.reading.decimal
-        undecided = not decimal
+        """The head shows the decimal mark; among semicolons, the first chunk with a mark does."""
+        decimal, undecided, last = self.reading.decimal, False, None
 
-        def judged(batch: Batch) -> Batch:
-            """The head shows the decimal mark; among semicolons, the first batch with a mark."""
-            nonlocal decimal, undecided
-            if undecided:
-                cells = _spellings(compress(batch.columns, chosen.values()))
-                decimal = _decimal_mark(cells, self.separator)
-                undecided = self.separator == ";" and not re.search(r"[.,]\d", cells)
-            return batch._replace(decimal=decimal)
+        def judge(cells: str) -> tuple[str | None, bool]:
+            no_mark = self.separator == ";" and not re.search(r"[.,]\d", cells)
+            return _decimal_mark(cells, self.separator), no_mark
 
-        rows = [row for row in self.head if row.line >= self.layout.start]
-        yield from map(judged, body.batch(rows, decimal))
-        last, line = [row for row in rows if not row.empty][-1:], self.head_lines + 1
-        with self.file.open_text(self.reading.encoding) as stream:
-            for _ in range(self.head_lines):
-                stream.readline()
-            while text := stream.read(CHUNK * min(self.threads, 4)):
-                text += next(_lines(stream), "")
-                as_text = undecided and ("." in text or "," in text)
-                kinds = dict.fromkeys(chosen, False) if as_text else chosen
-                if not body.gap and (parsed := self._parse(text, kinds, decimal)):
-                    columns, filled, count = parsed
-                    yield judged(Batch(columns, line + filled, decimal))
-                    end = len(text.rstrip())
-                    final = io.StringIO(text[text.rfind("\n", 0, end) + 1 : end])
-                    last = list(_rows(list(_lines(final)), self.separator, line + filled[-1]))
-                else:
-                    lines = list(_lines(io.StringIO(text)))
-                    pending = _rows(lines, self.separator, line, _lines(stream))
-                    while rows := list(islice(pending, block_rows(4 * len(self.layout.names)))):
-                        yield from map(judged, body.batch(rows, decimal))
-                        last = [row for row in rows if not row.empty][-1:] or last
-                    count = len(lines)
-                line += count
-        for row in last:
+        if not decimal:
+            body = [row.cells for row in self.head if row.line >= self.start]
+            numeric = list(compress(chosen, chosen.values()))
+            decimal, undecided = judge("\n".join(r[i] for r in body for i in numeric if i < len(r)))
+        for chunk in self._chunks():
+            data, lines = self._records(chunk)
+            if not len(lines):
+                continue
+            as_text = undecided and (b"." in data or b"," in data)
+            kinds = dict.fromkeys(chosen, False) if as_text else chosen
+            parse = partial(self._parse, chosen=kinds, decimal=decimal)
+            if (columns := parse(data)) is None:
+                columns = parse(self._evened(chunk, data, lines))
+            if as_text:
+                cells = (factorize(column)[0] for column in compress(columns, chosen.values()))
+                decimal, undecided = judge("\n".join(map("\n".join, cells)))
+            yield Batch(columns, lines, decimal)
+            last = data[data.rfind(b"\n", 0, -1) + 1 :].decode(), int(lines[-1])
+        if last and re.search("(?i)total|sum", last[0]):
+            (row,) = _Chunk(last[0], self.separator, last[1], iter(())).cells()
             check_last_row(row, self.head)
 
-    def _parse(
-        self, text: str, chosen: dict[int, bool], decimal: str | None
-    ) -> tuple[Any, np.ndarray, int] | None:
-        """The columns, which lines they come from, and how many lines there are.
+    def _chunks(self) -> Iterator[_Chunk]:
+        """Only the last ends in empty rows, since what they mean depends on what follows."""
+        size, line = max(CHUNK, 1000 * len(self.layout.names)), self.start
+        size = min(size, 4 * MAX_LINE) * min(self.threads, 4)
 
-        None unless each line is blank or one plain record.
-        """
-        if len(text) < SMALL:
-            return None
+        def ends_empty(text: str) -> bool:
+            return not text[text.rfind("\n", 0, -1) + 1 :].strip(f'{self.separator} \t"\n')
+
+        with self.file.open_text(self.reading.encoding) as stream:
+            for _ in range(self.start - 1):
+                stream.readline()
+            while more := (text := _whole(stream, size)):
+                while more and len(text) < size + MAX_LINE and ends_empty(text):
+                    text += (more := _whole(stream, size // 64))
+                yield (chunk := _Chunk(text, self.separator, line, _lines(stream)))
+                line = chunk.lines[-1]
+
+    def _records(self, chunk: _Chunk) -> tuple[bytes, np.ndarray]:
+        """The rows that are records, and their lines."""
+        empty = chunk.equal_to("", f'{self.separator} \t"')
+        blank = chunk.equal_to("", " \t".replace(self.separator, "")) if empty.any() else empty
+        kept = self.layout.records(chunk.lines, empty, blank, self.reading)
+        if self.layout.may_recur:
+            kept &= ~chunk.equal_to(self.separator.join(self.layout.header), ' "')
+        if kept.all() and not empty.any():
+            return chunk.data, chunk.lines[:-1]
+        rows = np.where(empty, b"", np.array(chunk.rows(), object))[kept]
+        return b"\n".join([*rows, b""]), chunk.lines[:-1][kept]
+
+    def _parse(self, data: bytes, chosen: dict[int, bool], decimal: str | None) -> Any:
         from dmc_dask.io.arrow import parse_csv
 
-        if self.separator == " ":
-            text = "".join(map(_squeezed, io.StringIO(text)))
-        data, width = text.encode(), len(self.layout.names)
-        if b'"' in data and not _plainly_quoted(data, self.separator):
-            return None
         codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
-        columns = parse_csv(data, self.separator, width, chosen, codes, decimal, self.threads)
-        if columns is None or self._doubtful(columns, chosen):
-            return None
-        ends = np.frombuffer(data, np.uint8) == ord("\n")
-        filled = np.arange(count := int(np.count_nonzero(ends[:-1])) + 1)
-        if len(columns[0]) < count:
-            if self.layout.least_width == 1:  # a blank line may then be a record
-                return None
-            starts = np.append(0, np.flatnonzero(ends[:-1]) + 1)
-            filled = filled[~ends[starts]]
-        return columns, filled, count
+        width = len(self.layout.names)
+        return parse_csv(data, self.separator, width, chosen, codes, decimal, self.threads)
 
-    def _doubtful(self, columns: Any, chosen: Iterable[int]) -> bool:
-        """Whether some row may be empty or a repeat of the header."""
-        rows = np.arange(len(columns[0]))
-        for column, i in zip(columns, chosen, strict=True):
-            heading = "".join(self.layout.header[i : i + 1])
-            if isinstance(column, Factored):
-                cells, codes = factorize(column[rows])
-                rows = rows[np.array([cell.strip() in ("", heading) for cell in cells])[codes]]
-            else:
-                values = column[rows]
-                rows = rows[np.isnan(values) | (values == np.float64(to_number(heading)))]
-            if not len(rows):
-                return False
-        return True
-
-
-def _plainly_quoted(data: bytes, separator: str) -> bool:
-    """Whether quotes enclose whole cells, within one line. Arrow would read "1"2 as 12."""
-    text = np.frombuffer(b"\n" + data + b"\n", np.uint8)
-    quotes = np.flatnonzero(text == ord('"'))
-    outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
-    open_at_end = np.searchsorted(quotes, np.flatnonzero(text == ord("\n"))) % 2
-    return not open_at_end.any() and bool(np.isin(outside, [*f'{separator}"\n'.encode()]).all())
+    def _evened(self, chunk: _Chunk, data: bytes, lines: np.ndarray) -> bytes:
+        """Rows may differ in their number of empty cells beyond the last column, and no more."""
+        width, least, rows = len(self.layout.names), self.layout.least_width, []
+        for row, line in zip(data.split(b"\n"), lines, strict=False):
+            cells = chunk.as_column(row).split(b"\n")[:-1]
+            if (row and len(cells) < least) or b"".join(cells[width:]).strip(b' "'):
+                raise DataError(
+                    f"Line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but there are "
+                    f"{least} columns. Complete or remove the line, quote any cell that holds the "
+                    "separator, or check the --separator."
+                )
+            rows.append(self.separator.encode().join((cells + [b""] * width)[:width]) + b"\n")
+        return b"".join(rows)

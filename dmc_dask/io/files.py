@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import codecs
 import glob
 import gzip
 import io
@@ -16,33 +17,45 @@ from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.io.atomic import Location, filesystem, is_url
+from dmc_dask.io.atomic import Location, filesystem, is_database, is_url, without_password
 from dmc_dask.records.schema import natural_order
 
 T = TypeVar("T")
 _PACKED: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-_NOT_DATA = re.compile(r"(?i)^([._]|~\$|(readme|licen[cs]e)(\.txt)?$)|\.(md|names|crc|pdf)$")
+_NOT_DATA = re.compile(
+    r"(?i)^([._]|~\$|(readme|licen[cs]e)(\.txt)?$)|\.(md|names|crc|pdf|sas7bcat)$"
+)
+_STORES = {"zarr.json": ".zarr", ".zarray": ".zarr", ".zgroup": ".zarr", "_delta_log": ".delta"}
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class File:
-    """fs: its fsspec file system, unless it is local. member: it is one of a site's several."""
+    """fs: its fsspec file system, unless it is local. member: it is one of a site's several.
+
+    kind: the suffix that it counts as having, whatever its name.
+    partition: the columns and values that its folders name, as in grade=1/.
+    """
 
     path: str
     fs: Any = None
     member: bool = False
     stamp: tuple[int, int] | None = None
-    zarr: bool = False  # whatever its name
+    kind: str | None = None
+    partition: tuple[tuple[str, str], ...] = ()
 
     @cached_property
     def suffix(self) -> str:
         """In lower case, and without that of any compression."""
-        if self.zarr:
-            return ".zarr"
         name = PurePosixPath(self.path.partition("?")[0] if self.fs else self.path)
-        return (name.with_suffix("") if self._packing else name).suffix.lower()
+        return self.kind or (name.with_suffix("") if self._packing else name).suffix.lower()
+
+    @property
+    def url(self) -> str:
+        return self.fs.unstrip_protocol(self.path) if self.fs else self.path
 
     @property
     def _packing(self) -> Any:
@@ -54,8 +67,19 @@ class File:
             yield self._packing.open(raw) if self._packing else raw
 
     @contextmanager
+    def path_or_stream(self) -> Iterator[Any]:
+        """For a library that is faster when it opens a file itself."""
+        with self.open() as stream:
+            yield stream if self.fs or self._packing else self.path
+
+    @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-        with self.open() as raw, io.TextIOWrapper(raw, encoding or "utf-8") as text:
+        try:
+            name = codecs.lookup(encoding or "utf-8").name
+        except LookupError:
+            raise DataError("--encoding names no known encoding. Try cp1252 or utf-16.") from None
+        name = "utf-8-sig" if name == "utf-8" else name
+        with self.open() as raw, io.TextIOWrapper(raw, name) as text:
             yield text
 
     def check_unchanged(self) -> None:
@@ -67,9 +91,9 @@ class File:
         """Call work(*args). A library's error may quote a record or the path, so none survives."""
         try:
             return work(*args)
-        except MemoryError:
+        except (KeyboardInterrupt, SystemExit):
             raise
-        except Exception as error:
+        except BaseException as error:  # A panic in a library's Rust code is no Exception.
             message = _describe(error, self.suffix)
         # Raised out here, so that the original is not its context.
         prefix = f"In {PurePosixPath(self.path).name}: " if self.member else ""
@@ -91,53 +115,87 @@ def read_up_to(stream: Any, limit: int) -> bytes:
 def find_files(location: Location) -> list[File]:
     """One file, or those of a folder or glob in natural order: part2 comes before part10."""
     path = os.fspath(location)
+    if is_database(path):
+        return [File(without_password(path), kind=".postgresql")]
     return File(path).safely(_remote if is_url(path) else _local, path)
 
 
+def site_name(location: Location) -> str:
+    """A file's name without its suffixes; for a glob its folder's, and for a database its own."""
+    text = os.fspath(location)
+    if is_database(text):
+        host_and_name = text.partition("://")[2].rpartition("@")[2].partition("?")[0]
+        return unquote(host_and_name.partition("/")[2]) or "database"
+    path = Path(text.partition("?")[0] if text.startswith("http") and is_url(text) else text)
+    while re.search(r"[*?]", path.name):
+        path = path.parent
+    stem = Path(path.stem).stem if path.suffix.lower() in _PACKED else path.stem
+    return stem or path.resolve().name
+
+
 def _local(path: str) -> list[File]:
-    path = os.path.expanduser(path)
-    if not os.path.exists(path) and re.search(r"[*?[]", path):
-        found = glob.glob(os.path.abspath(path), recursive=True)
-        names = [name for name in found if os.path.isfile(name) or _is_zarr(name, os.path.exists)]
-        return _members(names, None, "")
-    path = os.path.abspath(path) if path else path
-    if os.path.isdir(path) and not _is_zarr(path, os.path.exists):
-        return _members([str(p) for p in Path(path).rglob("*") if not p.is_dir()], None, path)
+    """Paths are written with / on every system, as those of URLs are."""
+    given = os.path.expanduser(path)
+    path = _posix(os.path.abspath(given)) if given else given
+    if not os.path.exists(path) and re.search(r"[*?[]", given):
+        found = map(_posix, glob.glob(path, recursive=True))
+        names = [n for n in found if os.path.isfile(n) or _store(n, os.path.exists)]
+        return _members({name: os.path.getsize(name) for name in names}, None, path)
+    kind = _store(path, os.path.exists)
+    if os.path.isdir(path) and not kind:
+        files = (p for p in Path(path).rglob("*") if not p.is_dir())
+        return _members({_posix(str(p)): p.stat().st_size for p in files}, None, path)
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise DataError("A pipe or device cannot be read more than once. Save it to a file.")
-    return [File(path, stamp=_stamp(path), zarr=os.path.isdir(path))]
+    return [File(path, stamp=_stamp(path), kind=kind)]
+
+
+def _posix(path: str) -> str:
+    return path.replace(os.sep, "/")
 
 
 def _remote(url: str) -> list[File]:
     fs, path = filesystem(url)
-    if "file" in fs.protocol:
+    if url.startswith(("file://", "local://")):
         return _local(path)
     fs.invalidate_cache()
-    if url.startswith("http"):  # a web page would pass for a folder, and a query for a glob
+    # A web page would pass for a folder, and a query for a glob.
+    if path.startswith(("http://", "https://")) or fs.isfile(path):
         return [File(path, fs)]
-    if fs.isfile(path):
-        return [File(path, fs)]
-    if _is_zarr(path, fs.exists):
-        return [File(path, fs, zarr=True)]
-    if re.search(r"[*?[]", path) and not fs.isdir(path):
-        return _members([name for name in fs.glob(path) if fs.isfile(name)], fs, "")
-    return _members(fs.find(path), fs, path)
+    if kind := _store(path, fs.exists):
+        return [File(path, fs, kind=kind)]
+    pattern = re.search(r"[*?[]", path) and not fs.isdir(path)
+    found = (fs.glob if pattern else fs.find)(path, detail=True)
+    return _members({n: f["size"] for n, f in found.items() if f["type"] == "file"}, fs, path)
 
 
-def _is_zarr(path: str, exists: Callable[[str], bool]) -> bool:
-    return any(exists(f"{path}/{name}") for name in ("zarr.json", ".zarray", ".zgroup"))
+def _store(path: str, exists: Callable[[str], bool]) -> str | None:
+    """The kind of a folder that is one table."""
+    return next((kind for name, kind in _STORES.items() if exists(f"{path}/{name}")), None)
 
 
-def _members(paths: list[str], fs: Any, folder: str) -> list[File]:
+def _members(sizes: dict[str, int], fs: Any, given: str) -> list[File]:
+    """The files of a `given` folder or glob, less the parts of no bytes that Spark may leave."""
+    folder = given.rstrip("/") + "/"
+    is_folder = all(path.startswith(folder) for path in sizes)
+    depth = (folder if is_folder else re.split(r"[*?[]", given)[0]).count("/")
+    if any("_delta_log" in path.split("/")[depth:] for path in sizes):
+        raise DataError("There is a Delta table within. Give that table's own folder.")
+
     def is_data(path: str) -> bool:
-        inner = PurePosixPath(path.removeprefix(folder))
-        return not any(map(_NOT_DATA.search, inner.parts if folder else [inner.name]))
+        return not any(map(_NOT_DATA.search, path.split("/")[depth if is_folder else -1 :]))
 
-    stores = {re.sub(r"(?<=\.zarr)/.*", "", path) for path in paths}
+    def member(path: str) -> File:
+        pairs = (part.split("=", 1) for part in path.split("/")[depth:-1] if "=" in part)
+        partition = tuple((unquote(k), unquote(v.replace(_NO_VALUE, ""))) for k, v in pairs)
+        kind = None if fs else _store(path, os.path.exists)
+        return File(path, fs, True, None if fs else _stamp(path), kind, partition)
+
+    stores = {re.sub(r"(?<=\.zarr)/.*", "", path) for path, size in sizes.items() if size != 0}
     paths = sorted(filter(is_data, stores), key=lambda path: (natural_order(path), path))
     if not paths:
         raise DataError("There is no data file at that path. Check its spelling.")
-    return [File(path, fs, True, None if fs else _stamp(path)) for path in paths]
+    return list(map(member, paths))
 
 
 def _stamp(path: str) -> tuple[int, int]:
@@ -145,14 +203,17 @@ def _stamp(path: str) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _describe(error: Exception, suffix: str) -> str:
+def _describe(error: BaseException, suffix: str) -> str:
     if isinstance(error, DmcError):
         return str(error)
     if isinstance(error, UnicodeError):
         return (
             "The file is not text in the expected encoding (UTF-8 by default). Name its own with "
-            "--encoding, such as cp1252 for Western European Windows or utf-16 for Unicode text."
+            "--encoding, such as cp1252 for Western European Windows or utf-16 for Unicode text. "
+            "If it is no text at all, its format is not one that can be read."
         )
+    if isinstance(error, MemoryError):
+        return "The file asks for more memory than there is. It is too large, or damaged."
     if isinstance(error, FileNotFoundError):
         return "There is no such file or folder. Check its spelling."
     if isinstance(error, OSError) and error.errno:

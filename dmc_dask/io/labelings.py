@@ -195,7 +195,7 @@ class _Owner:
         self.numbers: dict[str, dict[str, int]] = {}  # by labeling, then label
 
     def parts(self, grid: Grid) -> Iterator[_Part]:
-        columns = self.columns = Columns(grid.names, self.reading)
+        columns = self.columns = Columns.of(grid, self.reading)
         check_unnamed(columns.features, grid.unnamed, columns.kept)
         if not columns.features:
             raise DataError(f"{self.owner} has no column of labels.")

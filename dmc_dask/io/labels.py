@@ -229,7 +229,8 @@ def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
 
 
 def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
-    from dmc_dask.io.arrow import append_csv
+    import pyarrow as pa
+    from pyarrow.csv import WriteOptions, write_csv
 
     for chunk in chunks:
         columns = _columns(chunk._replace(confidence=chunk.confidence.round(6)), id_name)
@@ -238,7 +239,12 @@ def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
         if not path.exists():
             with path.open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file, lineterminator="\n").writerow(map(_inert, columns))
-        append_csv(path, columns)
+        # Arrow quotes either all text or none, so none unless some needs it.
+        style = "needed" if re.search('[,"\r\n]', "".join(columns.get(id_name, ()))) else "none"
+        with path.open("ab") as file:
+            write_csv(
+                pa.table(columns), file, WriteOptions(include_header=False, quoting_style=style)
+            )
 
 
 def _inert(text: str) -> str:
@@ -247,16 +253,17 @@ def _inert(text: str) -> str:
 
 
 def _write_parquet(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
+    import pyarrow as pa
     from pyarrow.parquet import ParquetWriter
 
-    from dmc_dask.io.arrow import table_of
-
-    tables = (table_of(_columns(chunk, id_name)) for chunk in chunks)
+    tables = (pa.table(_columns(chunk, id_name)) for chunk in chunks)
     first = next(tables)
-    schema = first.schema.with_metadata({"format": FORMAT, "version": str(VERSION)})
+    kinds = {"label": pa.int32(), "confidence": pa.float32()}
+    fields = [(name, kinds.get(name, pa.string())) for name in first.column_names]
+    schema = pa.schema(fields, {"format": FORMAT, "version": str(VERSION)})
     with ParquetWriter(path, schema) as writer:
         for part in chain([first], tables):
-            writer.write_table(part)
+            writer.write_table(part.cast(schema))
 
 
 def _columns(chunk: Labelled, id_name: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.io.grid import Batch, check_width
+from dmc_dask.io.grid import check_width
 from dmc_dask.records.cells import MISSING_NUMBER, as_text
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
@@ -25,6 +25,7 @@ HEAD_ROWS = 200
 MAX_NAME = 500
 _VALUE = re.compile(r"(?=\W*\d)[\W\d]+([eET][\W\d]+Z?)?|[-+]?inf")  # a number, date or time
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_CONTROL = re.compile(r"[\0-\x08]")  # No heading holds one, so the file is not such text.
 _HEADER_CURE = (
     "If the file has no header, name its columns with --names a,b,c. "
     "If it has one, give its line with --header."
@@ -53,10 +54,34 @@ class Layout:
     def least_width(self) -> int:
         return max(i + 1 for i, name in enumerate(self.names) if name)
 
+    @cached_property
+    def may_recur(self) -> bool:
+        """Joined files repeat the header, but under a header of 0,1,2 that row is a record."""
+        return any(map(_is_word, self.header))
 
-def usual_width(rows: Iterable[Row]) -> tuple[int, int]:
+    def records(
+        self, lines: Any, empty: np.ndarray, blank: np.ndarray, reading: Reading
+    ) -> np.ndarray:
+        """Which rows are records. A blank row is an empty one without so much as a separator."""
+        if not empty.any():
+            return ~empty
+        # A record without measurements would still fill an id or an ignored column.
+        others = {column_key(n) for n in (reading.id, reading.sequence, *reading.ignore) if n}
+        marked = not others.isdisjoint(map(column_key, self.names))
+        rule = reading.empty_rows or ("skip" if marked else None)
+        followed = np.logical_or.accumulate(~empty[::-1])[::-1]
+        doubtful = empty & followed & ~(blank & (self.least_width > 1))
+        if not rule and doubtful.any():
+            raise DataError(
+                f"Line {lines[doubtful.argmax()]} has only empty cells. Say whether such a row is "
+                "a record that gets a label (--empty-rows keep) or not (--empty-rows skip)."
+            )
+        return doubtful | ~blank if rule == "keep" else ~empty
+
+
+def usual_width(widths: list[int]) -> tuple[int, int]:
     """The commonest number of cells, the later of two as common, and how many rows have it."""
-    return Counter(reversed([len(row.cells) for row in rows])).most_common(1)[0]
+    return Counter(reversed(widths)).most_common(1)[0]
 
 
 def find_layout(head: list[Row], reading: Reading) -> Layout:
@@ -66,7 +91,7 @@ def find_layout(head: list[Row], reading: Reading) -> Layout:
         raise DataError(f"Line {reading.header} is empty. Give the header's line with --header.")
     if not rows:
         raise DataError("The file is empty.")
-    width = usual_width(rows)[0]
+    width = usual_width([len(row.cells) for row in rows])[0]
     check_width(width)
     later = [row.cells for row in rows[len(rows) // 2 :]]
     used = [i for i in range(width) if any(i < len(cells) and cells[i] for cells in later)]
@@ -76,6 +101,8 @@ def find_layout(head: list[Row], reading: Reading) -> Layout:
     if reading.names:
         return _given_names(first, body, width, reading)
     cells = first.cells
+    if _CONTROL.search("".join(cells)):
+        raise UnicodeError
     if len(cells) == width - 1 and used[-1:] == [width - 1]:
         first = Row(first.line, cells := ["", *cells])  # R leaves out the heading of its row names
     if not reading.header:
@@ -176,53 +203,6 @@ def _given_names(first: Row, body: list[Row], width: int, reading: Reading) -> L
             f"Leave out --names, or replace that line by adding --header {first.line}."
         )
     return Layout(names, [], first.line)
-
-
-class Body:
-    """Turns the rows below a header into batches, for one pass over a file."""
-
-    def __init__(self, layout: Layout, chosen: Iterable[int], reading: Reading) -> None:
-        self.layout, self.chosen = layout, list(chosen)
-        # A record without measurements would still fill an id or an ignored column.
-        others = {column_key(n) for n in (reading.id, reading.sequence, *reading.ignore) if n}
-        marked = not others.isdisjoint(map(column_key, layout.names))
-        self.rule = reading.empty_rows or ("skip" if marked else None)
-        self.gap = range(0)  # the lines of empty rows that no record has followed yet
-
-    def batch(self, rows: Iterable[Row], decimal: str | None) -> Iterator[Batch]:
-        kept = list(self._records(rows))
-        if kept:
-            columns = [np.array([cells[i] for _, cells in kept], object) for i in self.chosen]
-            yield Batch(columns, np.array([row.line for row in kept]), decimal)
-
-    def _records(self, rows: Iterable[Row]) -> Iterator[Row]:
-        width, least = len(self.layout.names), self.layout.least_width
-        for row in rows:
-            cells, empty = row.cells, row.empty
-            if empty and (self.rule == "skip" or len(cells) <= 1 < least):
-                continue
-            if empty and not (cells and self.rule == "keep"):
-                self.gap = range(self.gap.start or row.line, row.line + 1)
-                continue
-            if self.gap and not self.rule:
-                raise DataError(
-                    f"Line {self.gap.start} has only empty cells. Say whether such a row is a "
-                    "record that gets a label (--empty-rows keep) or not (--empty-rows skip)."
-                )
-            if self.gap:
-                yield from (Row(line, [""] * width) for line in self.gap)
-                self.gap = range(0)
-            if empty:
-                yield Row(row.line, [""] * width)
-            elif len(cells) < least or (len(cells) > width and "".join(cells[width:]).strip()):
-                raise DataError(
-                    f"Line {row.line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but there are "
-                    f"{least} columns. Complete or remove the line, quote any cell that holds the "
-                    "separator, or check the --separator."
-                )
-            # Joined files repeat the header, but under a header of 0,1,2 that row is a record.
-            elif cells != self.layout.header or not any(_is_word(as_text(c)) for c in cells):
-                yield row
 
 
 def check_last_row(last: Row, head: list[Row]) -> None:

@@ -17,12 +17,12 @@ from dmc_dask.io.arrays import load_matrix, open_in_memory
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Batch, Grid, block_rows
-from dmc_dask.io.sequences import check_counters, gather, spelled_out, split_cells
+from dmc_dask.io.sequences import by_row, check_counters, gather, spelled_out, split_cells
 from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed, refuse_text
 from dmc_dask.io.tables import MATRICES, open_grid, same_columns
 from dmc_dask.records.blocks import Block, Table, concatenate
-from dmc_dask.records.cells import NotNumbers, check_levels, numbers, row_number, texts
-from dmc_dask.records.convert import Conversion, as_block, has_names, model_columns
+from dmc_dask.records.cells import MISSING, NotNumbers, check_levels, numbers, row_number, texts
+from dmc_dask.records.convert import Conversion, as_block, as_sparse, has_names, model_columns
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
@@ -96,6 +96,7 @@ class _Plan(NamedTuple):
     columns: Columns
     conversion: Conversion
     features: list[str]
+    sparse: bool  # whether the family takes sparse rows as they are
 
     @property
     def key(self) -> str | None:
@@ -107,22 +108,22 @@ class _Plan(NamedTuple):
         wanted |= {name: False for name in (self.key, self.columns.step) if name}
         return self.grid.read({self.columns.position[n]: kind for n, kind in wanted.items()})
 
-    def table(self, batch: Batch, first_row: int, rows: slice | None = None) -> Table:
-        """Some rows of a batch that has `first_row` records of its file before it."""
-        columns, width, start = batch.columns, len(self.features), rows.start if rows else 0
-        if rows:
-            matrix = isinstance(columns, np.ndarray)
-            columns = columns[:, rows] if matrix else [column[rows] for column in columns]
+    def block(self, batch: Batch, first_row: int) -> Any:
+        """Of a batch that has `first_row` records of its file before it."""
+        width, conversion = len(self.features), self.conversion
+        columns = batch.columns[:width]
+        ids = batch.ids(batch.columns[width]) if self.key else None
 
         def where(i: int) -> str:
-            line = f" (line {batch.lines[start + i]})" if batch.lines is not None else ""
-            return row_number(first_row + start + i) + line
+            line = f" (line {batch.lines[i]})" if batch.lines is not None else ""
+            return row_number(first_row + i) + line
 
+        if self.sparse and hasattr(columns, "tocsr") and not conversion.missing:
+            return replace(as_sparse(columns.T, conversion.schema), ids=ids)
         try:
-            table = self.conversion.table(columns[:width], batch.decimal, where)
-            return replace(table, ids=batch.ids(columns[width])) if self.key else table
+            return replace(conversion.table(columns, batch.decimal, where), ids=ids)
         except NotNumbers:
-            if first_row + start:  # earlier rows held numbers, so this row is to blame
+            if first_row:  # earlier rows held numbers, so this row is to blame
                 raise
         raise refuse_text(self._text_columns(columns, batch.decimal), self.columns)
 
@@ -152,13 +153,14 @@ class _Reader:
 
     def of_memory(self, data: Any) -> Records:
         reading, family = self.reading, self.family
-        opaque = isinstance(data, Block) or hasattr(data, "tocsr")
+        named = reading.names or reading.terms
+        opaque = isinstance(data, Block) or (hasattr(data, "tocsr") and not named)
         if opaque or (family.sequential and not (has_names(data) or reading.sequence)):
             codes = [code for code in reading.missing if "=" not in code]
-            if self.schema is None and (reading.names or codes) and not isinstance(data, Block):
+            if self.schema is None and (named or codes) and not isinstance(data, Block):
                 raise DataError(
-                    "--names and --missing are for tables, not for a sparse matrix or an array or "
-                    "list of sequences. Leave them out."
+                    "--missing is for tables, and --names and --terms for tables and sparse "
+                    "matrices. Leave out what does not apply."
                 )
             columns = Columns((), replace(reading, sequence=None, step=None))
             if self.strict:
@@ -167,7 +169,7 @@ class _Reader:
         plan = self._plan(open_in_memory(data, reading))
         if family.sequential:
             return self._held(self._sequences(plan, lambda work: work(plan)), plan.columns)
-        table = plan.table(next(plan.batches()), 0)
+        table = plan.block(next(plan.batches()), 0)
         self._check(next(table.split()), plan.columns, keys=plan.grid.named)
         return self._held(table, plan.columns)
 
@@ -195,24 +197,46 @@ class _Reader:
         return Records(Source.of(block).read, self.threads, tuple(columns.absent))
 
     def _plan(self, grid: Grid, first: _Plan | None = None) -> _Plan:
-        columns = Columns(grid.names, self.reading, getattr(self.family, "categorical", ()))
+        family, schema = self.family, self.schema
+        if grid.split and not family.sequential:
+            raise DataError("The file holds sequences, which need --family categorical-hmm.")
+        if schema and grid.spare:  # A model's own columns are read, although they are spare.
+            own = set(map(column_key, schema.columns))
+            grid = replace(grid, spare=frozenset(n for n in grid.spare if column_key(n) not in own))
+        columns = Columns.of(grid, self.reading, getattr(family, "categorical", ()))
         if columns.step and columns.step == (columns.sequence or columns.id):
             raise DataError("--step must name another column than the sequences' own.")
         if self.strict and first is None:
             columns.refuse_absent()
         if self.schema is None:
             check_unnamed(columns.features, grid.unnamed, columns.kept)
-        features = model_columns(columns.features, grid.named, self.schema)
+        if self._may_be_wide(columns):
+            schema = None
+        features = model_columns(columns.features, grid.named, schema)
         if first is None:
-            conversion = Conversion.of(features, grid.named, self.family, self.schema)
+            conversion = Conversion.of(features, grid.named, family, schema)
+            if family.sequential and not columns.kept.intersection(features):
+                # R writes NA for a state that is not known, but a model may have learnt it as one.
+                known = self.schema.levels.values() if self.schema else ()
+                conversion = replace(conversion, usual=MISSING.difference(*known))
         else:
             conversion, features = first.conversion, same_columns(first.features, features)
         pairs = zip(conversion.names, features, strict=True)
         missing = {name: columns.missing[own] for name, own in pairs if own in columns.missing}
-        return _Plan(grid, columns, replace(conversion, missing=missing), features)
+        conversion = replace(conversion, missing=missing)
+        return _Plan(grid, columns, conversion, features, family.allows_sparse)
 
-    def _check(self, block: Table, columns: Columns, keys: bool = True) -> None:
-        if self.schema is None:
+    def _may_be_wide(self, columns: Columns) -> bool:
+        """Whether the columns may be the steps of one channel, with a row for each sequence."""
+        if not self.family.sequential or columns.step or self.reading.split:
+            return False
+        own = Schema(tuple(columns.features))
+        if (schema := self.schema) is None or len(own.columns) < 2:
+            return len(own.columns) > 1
+        return len(schema.columns) == 1 and (not schema.named or bool(schema.missing_from(own)))
+
+    def _check(self, block: Block, columns: Columns, keys: bool = True) -> None:
+        if self.schema is None and isinstance(block, Table):
             if keys and len(block):
                 check_keys(block, columns.kept)
             check_spellings(block.schema.levels, columns.kept)
@@ -225,11 +249,11 @@ class _Reader:
             nonlocal done
             row = 0
             for batch in plan.batches():
-                start, length = 0, len(batch.columns[0])
+                start, length = 0, batch.n_rows
                 while start < length:
                     stop = min(start + step - done % step, length)
                     done += stop - start
-                    yield plan.table(batch, row, slice(start, stop))
+                    yield plan.block(batch.rows(slice(start, stop)), row + start)
                     start = stop
                 row += length
 
@@ -257,8 +281,8 @@ class _Reader:
 
     def _sequences(self, first: _Plan, each: _Each) -> Block:
         """Held in memory, since the rows of a sequence may lie anywhere."""
-        conversion, columns, split = first.conversion, first.columns, self.reading.split
-
+        conversion, columns = first.conversion, first.columns
+        split, wide = self.reading.split or first.grid.split, self._may_be_wide(columns)
         if split and len(first.features) > 1:
             raise DataError("--split needs one column of sequences. Leave others out by --ignore.")
         if split or (conversion.categorical == (True,) and not columns.step):
@@ -267,22 +291,25 @@ class _Reader:
             keys = (batch.ids(batch.columns[1]) for batch in batches)
             ids = np.concatenate(list(keys)) if first.key else None
             if len(cells) and (split := spelled_out(cells, ids, split)):
-                return split_cells(cells, ids, split, conversion)
-        if not first.key:
+                return split_cells(cells, ids, split, replace(conversion, usual=frozenset()))
+        if not first.key and not (wide and all(conversion.categorical)):
             raise DataError(
                 "Name the column that says which sequence a row belongs to with --sequence, and "
-                "the one that orders its rows with --step. For one row per sequence, use --split."
+                "the one that orders its rows with --step. With a row per sequence, give --id if "
+                "each step has a column, or --split if one cell holds them all."
             )
 
         def pieces(plan: _Plan) -> Iterator[tuple[Table, np.ndarray]]:
             row = 0
             for batch in plan.batches():
-                yield plan.table(batch, row), np.asarray(batch.columns[-1])
-                row += len(batch.columns[0])
+                yield plan.block(batch, row), np.asarray(batch.columns[-1])
+                row += batch.n_rows
 
         tables, steps = zip(*each(pieces), strict=True)
         if not len(rows := concatenate(tables)):
             raise DataError("There are no sequences.")
+        if wide and (rows.ids is None or len(set(rows.ids)) == len(rows)):
+            return by_row(rows, columns)
         block = gather(rows, np.concatenate(steps) if columns.step else None, columns)
         if self.schema is None and not columns.step:
             check_counters(block, columns)

@@ -1,10 +1,11 @@
-"""Sequences from a table: one row per step, or one row per sequence."""
+"""Sequences from a table: a row for each step, or a row or one cell for each sequence."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from dmc_dask.io.suspects import refuse_key
 from dmc_dask.records.blocks import Sequences, Table
 from dmc_dask.records.cells import as_text, factorize, to_number
 from dmc_dask.records.convert import Conversion
+from dmc_dask.records.schema import Schema, sorted_levels
 
+_STEP_NAME = re.compile(r"(?i)\d|^(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 MIN_STRING = 30  # longer than any word that might be one symbol
 
 
@@ -38,6 +41,43 @@ def gather(rows: Table, steps: np.ndarray | None, columns: Columns) -> Sequences
         )
     block = Sequences.of_lengths(replace(rows, ids=None)[order], np.bincount(groups))
     return replace(block, ids=np.array(names, object))
+
+
+def by_row(rows: Table, columns: Columns) -> Sequences:
+    """A column for each step. Missing cells at the end of a row make its sequence shorter."""
+    _check_steps(schema := rows.schema, columns)
+    if schema.levels:
+        states = sorted_levels({level for levels in schema.levels.values() for level in levels})
+        number = {state: i for i, state in enumerate(states)}
+        slots = [-1 if state is None else number[state] for _, state in schema.slots]
+        cells = np.array([*slots, -1], np.int32)[rows.codes]
+        known = cells >= 0
+    else:
+        cells, known = rows.values, ~np.isnan(rows.values)
+    if not known.any(axis=1).all():
+        row = known.any(axis=1).argmin() + 1
+        raise DataError(f"Row {row} is empty. Each sequence needs a step or more.")
+    within = np.logical_or.accumulate(known[:, ::-1], axis=1)[:, ::-1]
+    steps = cells[within][:, None]
+    if schema.levels:
+        table = Table(Schema(("x0",), {"x0": states}, False), np.empty((len(steps), 0)), steps)
+    else:
+        table = Table.of_values(steps)
+    return replace(Sequences.of_lengths(table, within.sum(axis=1)), ids=rows.ids)
+
+
+def _check_steps(schema: Schema, columns: Columns) -> None:
+    """A covariate would pass for a step, and each row of a long table for a person."""
+    odd = [name for name in schema.columns if not _STEP_NAME.search(name)]
+    used = [(name, set(levels)) for name, levels in schema.levels.items() if levels]
+    odd += [name for (name, own), (_, later) in pairwise(used) if own.isdisjoint(later)]
+    for name in (name for name in odd if name not in columns.kept):
+        raise DataError(
+            "If each row is one step, name the sequence with --sequence and the order with --step. "
+            f"If each row is a sequence, column {name!r} does not look like one of its steps: its "
+            "name has no number or month, or it shares no state with the next. Leave it out with "
+            "--id or --ignore, or take it for a step with --keep."
+        )
 
 
 def check_counters(block: Sequences, columns: Columns) -> None:

@@ -6,8 +6,8 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from dmc_dask.errors import DataError
 from dmc_dask.io.files import File, read_up_to
 from dmc_dask.io.grid import Batch, Grid
-from dmc_dask.io.layout import HEAD_ROWS, Body, Row, check_last_row, find_layout
+from dmc_dask.io.layout import HEAD_ROWS, Row, check_last_row, find_layout
 from dmc_dask.records.cells import as_text
 from dmc_dask.records.reading import Reading
 
@@ -56,12 +56,16 @@ def open_sheet(file: File, reading: Reading, threads: int) -> Grid:
     head = list(map(as_texts, rows[: HEAD_ROWS + (reading.header or 0)]))
     layout = find_layout(head, reading)
     check_last_row(as_texts(next(row for row in reversed(rows) if not row.empty)), head)
-    # As the sheet holds it, so that a repeat is recognised.
-    layout = replace(layout, header=layout.header and rows[layout.start - 2].cells)
+    body, header = rows[layout.start - 1 :], rows[layout.start - 2].cells
+    empty = np.array([row.empty for row in body], bool)
+    lines = np.array([row.line for row in body], int)
+    kept = layout.records(lines, empty, np.zeros_like(empty), reading)
+    kept &= np.array([not layout.may_recur or row.cells != header for row in body], bool)
 
     def read(chosen: dict[int, bool]) -> Iterator[Batch]:
-        for batch in Body(layout, chosen, reading).batch(rows[layout.start - 1 :], reading.decimal):
-            yield batch._replace(columns=list(map(column, batch.columns, chosen.values())))
+        if records := [row.cells for row in compress(body, kept)]:
+            columns = [np.array([cells[i] for cells in records], object) for i in chosen]
+            yield Batch(list(map(column, columns, chosen.values())), lines[kept], reading.decimal)
 
     return Grid(layout.names, read, unnamed=layout.unnamed)
 
@@ -75,7 +79,10 @@ def _choose(workbook: Any, wanted: str | None) -> Any:
             ):
                 return load(name)
         raise DataError(f"None of the {len(names)} sheets is {wanted!r}. Check --sheet.")
-    filled = (sheet for sheet in map(load, names) if not _is_note(sheet))
+    from python_calamine import SheetVisibleEnum
+
+    shown = [s.name for s in workbook.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+    filled = (sheet for sheet in map(load, shown) if not _is_note(sheet))
     sheet = next(filled, None)
     if sheet is None:
         raise DataError("No sheet holds a table. If one does, choose it with --sheet.")

@@ -1,4 +1,4 @@
-"""Telling whether a site's data has changed, without reading it."""
+"""Telling whether a site's data has changed, without fetching its records."""
 
 from __future__ import annotations
 
@@ -9,25 +9,33 @@ from pathlib import Path
 from typing import Any
 
 from dmc_dask.errors import DmcError
+from dmc_dask.io.extras.sql import rows_digest
 from dmc_dask.io.files import File, find_files
+from dmc_dask.records.reading import Reading
 
 
 def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def data_stamp(data: Any) -> str | None:
+def data_stamp(data: Any, reading: Reading) -> str | None:
     """Text that changes whenever the data does; None if nothing can be relied on to."""
     if not is_path(data):
         return None
-    states = [_state(file) for file in find_files(data)]
+    files = [*find_files(data), *(find_files(reading.terms) if reading.terms else ())]
+    states = [_state(file, reading) for file in files]
+    states += filter(None, (reading.table, reading.query))  # They choose among the data.
     return None if None in states else hashlib.sha256(repr(states).encode()).hexdigest()[:32]
 
 
-def _state(file: File) -> Any:
+def _state(file: File, reading: Reading) -> Any:
+    if file.suffix == ".postgresql":
+        return file.safely(rows_digest, file, reading)
     if file.fs is None:
         root = Path(file.path)
         paths = sorted(root.rglob("*")) if root.is_dir() else [root]
+        log = Path(f"{root}-wal")  # SQLite's latest changes may be only here.
+        paths += [log] if log.exists() and log.stat().st_size else []
         found = [(path, path.stat()) for path in paths]
         # A copy can keep a file's size and modification time, but not its change time.
         return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found]

@@ -3,37 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.io.arrays import load_matrix, open_in_memory, open_npy, open_zarr
+from dmc_dask.io.arrays import load_matrix, open_in_memory, open_npy, open_store, zarr_grid
 from dmc_dask.io.delimited import open_delimited
+from dmc_dask.io.extras import annotated, delta, fasta, fcs, sql, statistical
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.parquet import open_parquet
 from dmc_dask.io.sheets import open_sheet
+from dmc_dask.records.cells import Factored
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
 
+
+def _open_zarr(file: File, reading: Reading, threads: int) -> Grid:
+    node = open_store(file)
+    if node.attrs.get("encoding-type") == "anndata":
+        return annotated.open_anndata(file, reading, threads)
+    return zarr_grid(node, reading)
+
+
 MATRICES = (".npz", ".mtx")
 _OPENERS: dict[str, Callable[[File, Reading, int], Grid]] = {
-    ".parquet": open_parquet,
-    ".parq": open_parquet,
-    ".pq": open_parquet,
-    ".xlsx": open_sheet,
-    ".xlsm": open_sheet,
+    **dict.fromkeys(MATRICES, lambda file, reading, _: open_in_memory(load_matrix(file), reading)),
+    **dict.fromkeys([".parquet", ".parq", ".pq"], open_parquet),
+    **dict.fromkeys([".xlsx", ".xlsm"], open_sheet),
+    **dict.fromkeys(statistical.READERS, statistical.open_readstat),
+    **dict.fromkeys(fasta.SUFFIXES, fasta.open_fasta),
+    **dict.fromkeys(sql.SUFFIXES, sql.open_sql),
     ".npy": open_npy,
-    ".zarr": open_zarr,
+    ".zarr": _open_zarr,
+    ".rds": statistical.open_rds,
+    ".fcs": fcs.open_fcs,
+    ".h5ad": annotated.open_anndata,
+    ".delta": delta.open_delta,
 }
-_UNREAD = ".xls .xlsb .ods .json .jsonl .xml .zip .zst .pkl .pickle .h5 .feather .rds .sav .dta"
+# The formats that a file's first bytes give away, whatever its name.
+_SIGNATURES = {
+    b"PAR1\x15": ".parquet",
+    b"SQLite format 3\0": ".sqlite",
+    b"FCS3.": ".fcs",
+    b"FCS2.": ".fcs",
+    b"PK\3\4": ".zip",
+    b"\x1f\x8b": ".gz",
+    b"\x28\xb5\x2f\xfd": ".zst",
+    b"\x89HDF": ".h5",
+    b"\xd0\xcf\x11\xe0": ".xls",
+    b"ARROW1\0": ".feather",
+    b"Obj\1": ".avro",
+    b"%PDF-": ".pdf",
+}
+_UNREAD = (
+    ".xls .xlsb .ods .numbers .json .jsonl .ndjson .xml .html .pdf .doc .docx .zip .7z .tar .gz "
+    ".zst .pkl .pickle .h5 .hdf5 .loom .nc .mat .feather .arrow .orc .avro .rda .rdata .por "
+    ".mdb .accdb .dbf .duckdb .fastq .fq .bam .vcf"
+)
+
+
+def identified(file: File) -> File:
+    """A file whose suffix names no format that we read goes by its first bytes, or is text."""
+    if file.suffix in _OPENERS:
+        return file
+    with file.open() as stream:
+        start = stream.read(max(map(len, _SIGNATURES)))
+    kind = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
+    unread = [suffix for suffix in (file.suffix, kind) if suffix in _UNREAD.split()]
+    if unread and kind not in _OPENERS:
+        raise DataError(
+            f"This is a {unread[0]} file, a format that is not read. Save the table as CSV, xlsx "
+            "or Parquet, under a name that says so, and with .gz, .bz2 or .xz if it is compressed."
+        )
+    return replace(file, kind=kind)
 
 
 def open_grid(file: File, reading: Reading, threads: int = 1) -> Grid:
-    """Files of any other suffix are taken for delimited text."""
-    if file.suffix in _UNREAD.split():
-        raise DataError(f"{file.suffix} files are not read. Use CSV, xlsx or Parquet.")
-    if file.suffix in MATRICES:
-        return open_in_memory(load_matrix(file), reading)
-    return _OPENERS.get(file.suffix, open_delimited)(file, reading, threads)
+    file = identified(file)
+    grid = _OPENERS.get(file.suffix, open_delimited)(file, reading, threads)
+    for name, value in file.partition:
+        grid = grid.beside(name, partial(_constant, value))
+    return grid
+
+
+def _constant(value: str, rows: np.ndarray) -> Factored:
+    return Factored(np.array([value], object), np.zeros_like(rows))
 
 
 def same_columns(first: list[str], names: list[str]) -> list[str]:

@@ -218,7 +218,16 @@ class SparseRows(Block):
         return replace(self, matrix=matrix)
 
     def _conform(self, schema: Schema) -> Self:
-        return replace(self, schema=schema)  # sparse columns have no names, so never move
+        """A term that the records lack counts 0."""
+        if schema.columns == self.schema.columns:
+            return replace(self, schema=schema)
+        matrix, terms = self.matrix, self.schema.places_in(schema)[self.matrix.indices]
+        kept = terms >= 0
+        bounds = np.append(0, kept.cumsum())[matrix.indptr].astype(matrix.indptr.dtype)
+        parts = matrix.data[kept], terms[kept].astype(matrix.indices.dtype), bounds
+        moved = type(matrix)(parts, shape=(len(self), len(schema.columns)))
+        moved.sort_indices()
+        return replace(self, schema=schema, matrix=moved)
 
     def _stack(self, blocks: Sequence[Self]) -> Self:
         from scipy.sparse import vstack

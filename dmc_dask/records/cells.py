@@ -55,16 +55,20 @@ def level_name(value: Any, decimal: str | None = None) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Factored:
-    """The column cells[codes], from a reader that has already found the repeats."""
+    """The column cells[codes], from a reader that has already found the repeats.
+
+    ordered: the file declares the cells, in this order, as the column's levels.
+    """
 
     cells: np.ndarray
     codes: np.ndarray
+    ordered: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Factored:
-        return Factored(self.cells, self.codes[rows])
+        return Factored(self.cells, self.codes[rows], self.ordered)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return self.cells[self.codes]
@@ -143,8 +147,8 @@ def numbers(
     missing: codes beyond the usual ones. Those that are numbers match by value.
     decimal: the decimal mark. Only if it is known may digits be grouped, as in 1,234.
     """
-    array = np.asarray(column)
-    if array.dtype.kind in "OUST":
+    array = column if isinstance(column, Factored) else np.asarray(column)
+    if isinstance(array, Factored) or array.dtype.kind in "OUST":
         array = _parse(name, array, missing, decimal, where)
     elif array.dtype.kind not in "fiub":
         raise NotNumbers(f"Column {name!r} holds {array.dtype}, not real numbers. {_CURES}")
@@ -177,10 +181,10 @@ _CURES = (
 
 
 def _parse(
-    name: str, array: np.ndarray, missing: frozenset[str], decimal: str | None, where: Where
+    name: str, array: Any, missing: frozenset[str], decimal: str | None, where: Where
 ) -> np.ndarray:
     with suppress(ValueError, TypeError):
-        cells = array.tolist()
+        cells = np.asarray(array).tolist()
         if decimal != "," and "_" not in "".join(cells):  # float() reads 1_2 as 12
             return np.fromiter(map(float, cells), float, len(cells))
     distinct, codes = factorize(array)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -15,14 +15,16 @@ from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.records.cells import (
     MISSING,
+    Factored,
     Where,
+    as_text,
     check_levels,
     encode,
     level_name,
     numbers,
     row_number,
 )
-from dmc_dask.records.schema import Schema, column_key, sorted_levels
+from dmc_dask.records.schema import Position, Schema, column_key, sorted_levels
 
 MAX_MAGNITUDE = 1e100  # squares and their sums stay far from overflow
 
@@ -42,13 +44,14 @@ def as_block(data: Any, family: Layout, schema: Schema | None = None) -> Block:
     if family.sequential:
         return _sequences(data, family, schema)
     if hasattr(data, "tocsr"):
-        return _sparse(data)
+        return as_sparse(data)
     return as_table(data, family, schema)
 
 
 def as_table(data: Any, family: Layout, schema: Schema | None = None) -> Table:
     named = has_names(data)
     if named:
+        data = spread_vectors(data, schema=schema)
         names = list(data.columns)
         check_names(names)
         every, names = names, model_columns(names, named, schema)
@@ -58,6 +61,45 @@ def as_table(data: Any, family: Layout, schema: Schema | None = None) -> Table:
         columns = as_matrix(data).T
         names = list(Schema.positional(len(columns)).columns)
     return Conversion.of(names, named, family, schema).table(columns)
+
+
+def spread_vectors(frame: Any, ignore: Iterable[str] = (), schema: Schema | None = None) -> Any:
+    """A frame with a column for each element of its columns of vectors."""
+    ignored = set(map(column_key, ignore))
+    for name, dtype in getattr(getattr(frame, "dtypes", None), "items", tuple)():
+        if dtype.kind != "O" or dtype.name in ("str", "category") or column_key(name) in ignored:
+            continue
+        first = np.asarray(next((c for c in np.asarray(frame[name]) if not _is_gap(c)), None))
+        if first.ndim != 1 or first.dtype.kind not in "fiu" or not first.size:
+            continue
+        names = vector_names(name, [first])
+        if schema is None or not schema.named or names[0] in schema.columns:
+            import pandas as pd
+
+            wide = pd.DataFrame(as_vectors(name, frame[name], len(names)), frame.index, names)
+            at = frame.columns.get_loc(name)
+            frame = pd.concat([frame.iloc[:, :at], wide, frame.iloc[:, at + 1 :]], axis=1)
+    return frame
+
+
+def vector_names(name: str, cells: Iterable[Any]) -> list[str]:
+    """A name for each element of a column's first vector."""
+    return [f"{name}_{j}" for j in range(len(next((c for c in cells if not _is_gap(c)), ())))]
+
+
+def as_vectors(name: str, column: Any, width: int, first_row: int = 0) -> np.ndarray:
+    """(records, width); a cell without a vector gives missing numbers."""
+    cells = [np.full(width, np.nan) if _is_gap(cell) else cell for cell in column]
+    for row in (i for i, cell in enumerate(cells) if np.shape(cell) != (width,)):
+        raise DataError(
+            f"Column {name!r}, {row_number(first_row + row)} holds no vector of {width} numbers "
+            "like the first. Correct it, or leave the column out with --ignore."
+        )
+    return np.array(cells).reshape(len(cells), width)
+
+
+def _is_gap(cell: Any) -> bool:
+    return not hasattr(cell, "__len__") and not as_text(cell)
 
 
 def _one_float_type(frame: Any) -> bool:
@@ -123,15 +165,26 @@ class Conversion:
             )
         if not names:
             raise DataError("No column is left to cluster on.")
+        for given in getattr(family, "categorical", ()) if named and schema is None else ():
+            if isinstance(given, Position) and given not in names[int(given[1:]) :][:1]:
+                raise DataError(
+                    f"categorical gives position {given[1:]}, but the columns have names. Name it."
+                )
         usual = frozenset() if family.sequential else MISSING  # any text can be a symbol
         return cls(tuple(names), named, tuple(map(family.is_categorical, known)), usual)
 
+    @cached_property
+    def schema(self) -> Schema:
+        """If every column is numeric."""
+        return Schema(self.names, named=self.named)
+
     def table(self, columns: Any, decimal: str | None = None, where: Where = row_number) -> Table:
         """columns: a list of them, or the transpose of a matrix."""
+        columns = columns.toarray() if hasattr(columns, "toarray") else columns
         numeric = isinstance(columns, np.ndarray) and columns.dtype.kind in "fiub"
         if numeric and not self.missing and not any(self.categorical):
             values = check_magnitudes(plain(columns.T), self.names, where)
-            return Table.of_values(values, Schema(self.names, named=self.named))
+            return Table.of_values(values, self.schema)
         n_records, n_categorical = len(columns[0]), sum(self.categorical)
         by_column = np.empty((len(self.names) - n_categorical, n_records))
         codes = np.empty((n_records, n_categorical), np.int32)
@@ -160,8 +213,11 @@ def _slots(
         return None if (level := level_name(cell, decimal)) in absent else level
 
     known: dict[str, int] = {}
-    codes = encode(column, spell, known, partial(check_levels, name))
-    levels = sorted_levels(known)
+    check = partial(check_levels, name)
+    if declared := isinstance(column, Factored) and column.ordered:
+        encode(column.cells, spell, known, check)
+    codes = encode(column, spell, known, check)
+    levels = tuple(known) if declared else sorted_levels(known)
     slot = {level: first_slot + i for i, level in enumerate(levels)}
     return levels, np.array([*map(slot.get, known), -1], np.int32)[codes]
 
@@ -193,7 +249,7 @@ def as_matrix(data: Any) -> np.ndarray:
     return array
 
 
-def _sparse(data: Any) -> SparseRows:
+def as_sparse(data: Any, schema: Schema | None = None) -> SparseRows:
     from scipy.sparse import csr_array
 
     matrix = csr_array(data, dtype=np.float64)
@@ -207,7 +263,7 @@ def _sparse(data: Any) -> SparseRows:
         matrix.eliminate_zeros()
         if not (np.abs(matrix.data) <= MAX_MAGNITUDE).all():
             raise DataError("The sparse matrix holds NaN or an infinite or absurdly large number.")
-    return SparseRows(Schema.positional(matrix.shape[1]), matrix)
+    return SparseRows(schema or Schema.positional(matrix.shape[1]), matrix)
 
 
 @kernel
@@ -228,6 +284,8 @@ def _is_clean(cells: np.ndarray, terms: np.ndarray, bounds: np.ndarray) -> bool:
 def _sequences(data: Any, family: Layout, schema: Schema | None) -> Sequences:
     if hasattr(data, "columns") or hasattr(data, "tocsr") or not hasattr(data, "__len__"):
         raise DataError("Expected a list of sequences, or a table with `sequence` named.")
+    if isinstance(data, tuple) and len(data) == 2:
+        data = by_lengths(*data) or data
     parts = [_steps(part) for part in data]
     if not parts:
         raise DataError("There are no sequences.")
@@ -238,7 +296,22 @@ def _sequences(data: Any, family: Layout, schema: Schema | None) -> Sequences:
             raise DataError(f"Sequence {i + 1} and the first differ in their number of channels.")
     steps = np.concatenate([part.reshape(len(part), -1) for part in parts])
     lengths = np.array([len(part) for part in parts])
+    if getattr(data, "ndim", 0) == 2 and len(parts) > 1 and lengths.max() == 1:
+        raise DataError(
+            "Each row would be a sequence of one step. Pass a list of sequences, or the steps "
+            "and their lengths as in hmmlearn: fit(X, lengths), or (X, lengths) as a site."
+        )
     return Sequences.of_lengths(as_table(steps, family, schema), lengths)
+
+
+def by_lengths(steps: Any, lengths: Any) -> list[np.ndarray] | None:
+    """The sequences that hmmlearn's (X, lengths) stands for; None if these are no such pair."""
+    if getattr(steps, "ndim", 0) != 2 or np.ndim(lengths) != 1:
+        return None
+    lengths = np.asarray(lengths)
+    if lengths.dtype.kind not in "iu" or lengths.min() < 1 or lengths.sum() != len(steps):
+        raise DataError(f"The lengths must be whole numbers that add up to {len(steps):,} steps.")
+    return np.split(np.asarray(steps), lengths.cumsum()[:-1])
 
 
 def _steps(sequence: Any) -> np.ndarray:

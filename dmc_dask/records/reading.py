@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from dmc_dask.errors import DmcError
 from dmc_dask.records.schema import column_key
 
-_LISTS = ("ignore", "names", "missing", "keep")
+_LISTS = ("ignore", "names", "missing", "keep", "columns")
 _CHOICES = {"decimal": (".", ","), "empty_rows": ("skip", "keep")}
 
 
@@ -21,6 +22,10 @@ class Reading:
     sequence, step: the columns that group and order the rows of a long table.
     names: the column names of a file that has no header.
     missing: further spellings of a missing cell: "-999" in any column, or "chol=0" in one.
+    columns: if any, the only ones to cluster on, as a study lists them. A file may lack some.
+    layer: the layer or embedding of AnnData to read instead of X.
+    table, query: the table or the SELECT statement that gives a database's records.
+    terms: a text file that names the columns of a matrix, one to a line.
 
     The others are needed only when an error asks for them.
 
@@ -46,12 +51,20 @@ class Reading:
     sheet: str | None = None
     empty_rows: str | None = None
     split: str | None = None
+    columns: tuple[str, ...] = ()
+    layer: str | None = None
+    # These are the owner's secrets or paths, which nothing shows or stores.
+    table: str | None = field(default=None, repr=False)
+    query: str | None = field(default=None, repr=False)
+    terms: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in _LISTS:
             given = getattr(self, name)
             values = [given] if isinstance(given, str | int | float) else given
             object.__setattr__(self, name, () if values is None else tuple(map(str, values)))
+        if self.terms is not None and "://" not in str(self.terms):  # Workers have other folders.
+            object.__setattr__(self, "terms", os.path.abspath(os.path.expanduser(self.terms)))
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise DmcError(f"--{name.replace('_', '-')} is {choices[0]!r} or {choices[1]!r}.")

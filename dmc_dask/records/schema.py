@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import chain
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from dmc_dask.errors import DataError
 def column_key(name: str) -> str:
     """Columns match across sites whatever their case or padding, and _ counts as a space."""
     return " ".join(name.replace("_", " ").split()).casefold()
+
+
+class Position(str):
+    """The name of an array's column, such as x3, that the user gave as a number."""
 
 
 def natural_order(name: str) -> list[str | int]:
@@ -86,6 +91,10 @@ class Schema:
         present = {column_key(name) for name in other.columns}
         return [name for name in self.columns if column_key(name) not in present]
 
+    def places_in(self, target: Schema) -> np.ndarray:
+        """Where each of our columns stands in `target`; -1 if it does not."""
+        return _places(self.columns, target.columns)
+
     def slots_in(self, target: Schema) -> np.ndarray:
         """The slot of `target` that each of ours maps to; -1 where it lacks the column."""
         index = {(column_key(name), level): i for i, (name, level) in enumerate(target.slots)}
@@ -99,13 +108,17 @@ def positions(wanted: Sequence[str], present: Sequence[str]) -> np.ndarray:
     return np.array([index.get(column_key(name), -1) for name in wanted], dtype=np.intp)
 
 
+# Every block of a site asks the same, about thousands of terms.
+_places = lru_cache(maxsize=8)(positions)
+
+
 def union(schemas: Iterable[Schema]) -> Schema:
     """All columns in the order first seen, with all their levels."""
     first, *rest = schemas
     if all(schema == first for schema in rest):
         return first
     names: dict[str, str] = {}
-    levels: dict[str, set[str] | None] = {}
+    levels: dict[str, set[tuple[str, ...]] | None] = {}
     for schema in (first, *rest):
         for name in schema.columns:
             key = column_key(name)
@@ -114,9 +127,18 @@ def union(schemas: Iterable[Schema]) -> Schema:
             if (known is None) == (name in schema.levels):
                 raise DataError(f"Column {name!r} is numeric at one site, categorical at another.")
             if known is not None:
-                known.update(schema.levels[name])
-    merged = {names[key]: sorted_levels(seen) for key, seen in levels.items() if seen is not None}
+                known.add(schema.levels[name])
+    merged = {names[key]: _merged(seen) for key, seen in levels.items() if seen is not None}
     return Schema(tuple(names.values()), merged, first.named)
+
+
+def _merged(orders: set[tuple[str, ...]]) -> tuple[str, ...]:
+    """Sorted, unless files declare another order, as R's factors do: then the fullest leads."""
+    levels = sorted_levels(set().union(*orders))
+    rank = {level: i for i, level in enumerate(levels)}
+    declared = [order for order in orders if list(order) != sorted(order, key=rank.__getitem__)]
+    declared.sort(key=lambda order: (-len(order), order))
+    return tuple(dict.fromkeys(chain(*declared, levels)))
 
 
 def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:

@@ -50,7 +50,7 @@ def answer(site: LocalSite, request: Request) -> Answer:
     entry = _entry(request.kind, None if ledger.scratch else request.text, request.run)
     try:
         policy = permitted(site, request)
-        entry = replace(entry, stamp=data_stamp(site.data))
+        entry = replace(entry, stamp=data_stamp(site.data, site.reading))
         if ledger.path:
             entry = replace(entry, key=_key(site, request, entry.stamp, policy))
         # The task of a client that was killed may still be at work on the same run.
@@ -68,7 +68,7 @@ def answer(site: LocalSite, request: Request) -> Answer:
                 pass  # A spent budget is refused before any record is read.
 
             made = compute(site, request, policy, fitted_here=bool(opening))
-            if data_stamp(site.data) != entry.stamp:
+            if data_stamp(site.data, site.reading) != entry.stamp:
                 raise Refused(Code.CHANGED)
 
             with affording(policy, ledger, site.data) as balance, ledger.open() as book:

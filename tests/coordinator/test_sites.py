@@ -4,13 +4,7 @@ from sklearn.mixture import GaussianMixture
 
 from dmc_dask import DistributedMixture, DmcError, Ensemble, Reading, Site
 from dmc_dask.coordinator import flow
-from dmc_dask.coordinator.sites import site_name
 from tests.clusters import write_sites
-
-
-@pytest.mark.parametrize("path", ["north.csv", "a/north.csv.xz", "north.tsv.BZ2", "north/*.csv.gz"])
-def test_a_site_is_named_by_its_files_stem(path):
-    assert site_name(path) == "north"
 
 
 def test_what_is_the_owners_to_set_is_never_sent():

@@ -256,3 +256,14 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
     assert done.stderr == ""
     assert int(done.stdout) < 1_000_000
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_order_of_the_objects_changes_nothing(seed):
+    rng = np.random.default_rng(seed)
+    truth, order = rng.integers(4, size=(400, 1)), rng.permutation(400)
+    noisy = np.where(rng.random((400, 6)) < 0.6, rng.integers(4, size=(400, 6)), truth)
+    for method in ("auto", "cspa", "hgpa", "mcla"):
+        first = Consensus(4, method=method).fit(noisy).labels_
+        again = Consensus(4, method=method).fit(noisy[order].astype(str)).labels_
+        assert len(set(zip(first[order], again, strict=True))) == len(set(first)) == len(set(again))

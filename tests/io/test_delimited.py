@@ -1,6 +1,8 @@
 """Text files as people save them give the clean file's records, or a message."""
 
+import csv
 import gzip
+import io
 
 import numpy as np
 import pandas as pd
@@ -165,14 +167,13 @@ def test_units_and_totals_are_no_records(frame, write, refusal):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_chunks_and_threads_change_nothing(seed, write, read, monkeypatch):
-    """Quoted line ends fall on chunk boundaries, and both parsers get the same kinds of cell."""
+    """Quoted line ends fall on chunk boundaries."""
     rng = np.random.default_rng(seed)
     ids = ["007", "NA", "a,b", 'say "hi"', "é", "1.0", "two\nlines"]
     levels = np.array(["x", "None", "-", "", "1"], object)
     table = pd.DataFrame({"id": rng.choice(ids, 1500, p=[0.165] * 6 + [0.01])})
     table["v"], table["c"] = rng.normal(size=1500), rng.choice(levels, 1500)
     path = write(table.to_csv(index=False))
-    monkeypatch.setattr(delimited, "SMALL", 0)
     monkeypatch.setattr(delimited, "CHUNK", int(rng.integers(500, 3000)))
     block = read(path, Mixed(categorical=["c"]), threads=1 + seed % 2, id="id")
     assert list(block.ids) == list(table["id"])
@@ -237,3 +238,27 @@ def test_a_level_spelled_anew_is_found_after_the_first_block(write, read, refusa
     file = write("a,sex\n" + "1.5,male\n" * 300_000 + "2.5,Male\n")
     assert "differ only in case" in refusal(file, Mixed(["sex"]))
     assert read(file, Mixed(["sex"]), keep="sex").schema.levels["sex"] == ("Male", "male")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_awkward_cells_read_as_the_csv_module_wrote_them(seed, write, read, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(delimited, "CHUNK", int(rng.integers(3000, 4000)))
+    pieces = ["a", ",", ";", '"', "\n", "\n\n", ', "', "é"]
+    ids = ["<" + "".join(rng.choice(pieces, rng.integers(4))) + ">" for _ in range(900)]
+    values = rng.normal(size=900)
+    writer = csv.writer(text := io.StringIO(), quoting=seed % 3, lineterminator="\n")
+    writer.writerow(header := ["name", "weight\n(kg)", "size"])
+    for row in zip(ids, values.tolist(), values.tolist(), strict=True):
+        writer.writerows(
+            [row, *[[[], ["", "", ""], header][rng.integers(3)]] * (rng.random() < 0.1)]
+        )
+    block = read(write(text.getvalue()), id="name", threads=1 + seed % 2)
+    assert list(block.ids) == ids and block.schema.columns == ("weight (kg)", "size")
+    np.testing.assert_array_equal(block.values[:, 1], values)
+
+
+def test_stray_quotes_and_spare_separators(write, read):
+    block = read(write('h,a,b\n5\'11",1,2,,\n "x, y" ,3,4\nz,5,"6",""\n'), id="h")
+    assert list(block.ids) == ["5'11\"", "x, y", "z"]
+    assert block.values.tolist() == [[1, 2], [3, 4], [5, 6]]

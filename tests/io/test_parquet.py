@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dmc_dask import Mixed
+from dmc_dask import Mixed, Mixture
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,40 @@ def test_other_types(tmp_path, read, refusal):
     assert block.ids.tolist() == ["2024-01-31", "2024-02-01", ""]
     np.testing.assert_array_equal(block.values, [[np.nan, 1.5], [0.1, np.nan], [np.nan, np.nan]])
     assert block.schema.levels == {"kind": ("x",)} and block.codes[:, 0].tolist() == [0, -1, 0]
-    assert "holds a list" in refusal(path, family, id="day")
+    assert read(path, family, id="day").to_data()["vector_0"].tolist() == [4242, 2, 3]
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.float32()), pa.list_(pa.float64(), 3)])
+def test_a_column_of_vectors(kind, tmp_path, read, refusal):
+    values = np.random.default_rng(0).normal(size=(3000, 3)).astype(np.float32)
+    table = pa.table({"doc": [f"d{i}" for i in range(3000)], "v": pa.array(list(values), kind)})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    for data in (path, table.to_pandas(), table.to_pandas(types_mapper=pd.ArrowDtype)):
+        block = read(data, id="doc")
+        assert block.schema.columns == ("v_0", "v_1", "v_2") and block.ids[-1] == "d2999"
+        np.testing.assert_array_equal(block.values, values)
+    frame = table.to_pandas()[["v"]]
+    fitted = Mixture(1).fit(frame)
+    np.testing.assert_allclose(fitted.score_samples(frame), fitted.score_samples(values))
+    pq.write_table(pa.table({"v": [None, [1, 2], [4242]]}), path)
+    assert "'v', row 3 holds no vector of 2" in refusal(path)
+
+
+def test_a_partitioned_folder_reads_as_in_pandas(frame, tmp_path, read):
+    table = frame.assign(grade=frame["age"] % 3, ward=np.where(frame["age"] > 50, "a/b c", "d"))
+    table.to_parquet(folder := tmp_path / "year=2024", partition_cols=["grade", "ward"])
+    (folder / "grade=0/part-9.parquet").touch()
+    for part in folder.glob("grade=1/*/*"):
+        part.rename(part.with_name("000000_0"))
+    (folder / "_SUCCESS").write_text("done")
+    expected = table.sort_values(["grade", "ward"], kind="stable")
+    for data in (folder, folder / "grade=*/*/*"):
+        found = read(data, Mixed(["ward"])).to_data()
+        assert list(found) == list(table) and list(found["ward"]) == list(expected["ward"])
+        np.testing.assert_array_equal(found.iloc[:, :4], expected.iloc[:, :4])
+
+
+def test_an_index_that_counts_is_an_id(frame, tmp_path, read):
+    frame.set_axis(pd.RangeIndex(5, 8005, 2, name="patient")).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", id="patient").ids[[0, -1]].tolist() == ["5", "8003"]
+    np.testing.assert_array_equal(read(tmp_path / "a.parquet").values, frame)

@@ -13,10 +13,13 @@ import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse
+import xarray
 import zarr
 
 from dmc_dask import Gaussian, Mixed, VonMisesFisher
 from dmc_dask.errors import DataError
+from dmc_dask.io import files
+from dmc_dask.io.files import find_files, site_name
 from dmc_dask.io.records import read_records, refuse_absent
 from dmc_dask.records import cells
 from dmc_dask.records.convert import as_block
@@ -206,6 +209,8 @@ def test_urls(frame, read, tmp_path):
     zarr.create_array(f"{root}/a.zarr", data=frame.to_numpy())
     for tail in ("parts", "parts/*", "a.npy", "a.zarr"):
         np.testing.assert_array_equal(read(f"{root}/{tail}").values, frame)
+    for url in (f"filecache::{root}/parts", f"simplecache::{root}/a.npy"):
+        np.testing.assert_array_equal(read(url).values, frame)
 
 
 def test_a_web_server(frame, read, tmp_path):
@@ -226,7 +231,7 @@ def test_sparse_files(tmp_path, read, refusal):
     (tmp_path / "c.mtx.xz").write_bytes(lzma.compress((tmp_path / "b.mtx").read_bytes()))
     found = read(tmp_path, VonMisesFisher()).matrix.toarray()
     np.testing.assert_allclose(found, np.tile(matrix.toarray(), (3, 1)))
-    assert "--names" in refusal(tmp_path, VonMisesFisher(), names=list("abcdefgh"))
+    assert "gives 3 names" in refusal(tmp_path, VonMisesFisher(), names=list("abc"))
     assert "--missing" in refusal(tmp_path, VonMisesFisher(), missing=-1)
     matrix.indices[0] = 4242
     scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
@@ -248,6 +253,9 @@ def test_workbooks(tmp_path, read, refusal):
     book.create_sheet("secret")["A1"] = 1
     book.save(path)
     assert "--sheet" in refusal(path, id="id")
+    book["secret"].sheet_state = "hidden"
+    book.save(path)
+    assert len(read(path, id="id")) == 2
     assert len(read(path, id="id", sheet="1")) == len(read(path, id="id", sheet="sheet")) == 2
 
 
@@ -267,11 +275,80 @@ def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, refusal, monkeypat
     assert "unpacks" in refusal(tmp_path / "a.xlsx")
 
 
-@pytest.mark.parametrize(("n", "unused"), [(2, "pyarrow"), (30_000, "pyarrow.compute")])
-def test_text_is_read_without_heavy_imports(n, unused, write):
+@pytest.mark.parametrize("n", [2, 30_000])
+def test_text_is_read_without_heavy_imports(n, write):
     code = (
         "import sys; from dmc_dask import Gaussian; from dmc_dask.io.records import *;"
         "list(read_records(sys.argv[1], Gaussian(), Reading(id='c')).read());"
-        f"assert not {{'pandas', 'fsspec', 'zarr', {unused!r}}} & set(sys.modules)"
+        "assert not {'pandas', 'fsspec', 'zarr', 'pyarrow.compute'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write("a,b,c\n" + "1,NA,x\n" * n)], check=True)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_a_zarr_array_declares_its_gaps_and_scale(version, dtype, tmp_path, read):
+    values, store = np.array([[20.13, np.nan], [0, -3.5]]), tmp_path / "a.zarr"
+    packing = {"dtype": dtype, "_FillValue": -9999, "scale_factor": 0.01, "add_offset": 1.0}
+    xarray.Dataset({"t": (("row", "column"), values)}).to_zarr(
+        store, zarr_format=version, encoding={"t": packing}, consolidated=False
+    )
+    for path in (store, store / "t"):
+        np.testing.assert_allclose(read(path).values, values, atol=1e-5)
+
+
+def test_terms_name_sparse_columns_and_match_across_vocabularies(tmp_path, write, read, refusal):
+    matrix = scipy.sparse.csr_array([[1, 0, 2], [0, 3, 4]])
+    scipy.sparse.save_npz(path := tmp_path / "a.npz", matrix)
+    terms = str(write("wing\r\nair\r\nlift\r\n", "terms.txt"))
+    for data, option in (path, {"terms": terms}), (matrix, {"names": ["wing", "air", "lift"]}):
+        block = read(data, VonMisesFisher(), **option)
+        assert block.schema.columns == ("wing", "air", "lift")
+        moved = block.conform(Schema(("lift", "drag", "wing")))
+        assert moved.matrix.toarray().tolist() == [[2, 0, 1], [4, 0, 0]]
+    assert read(path, VonMisesFisher(), terms=terms, ignore="air").matrix.shape == (2, 2)
+    assert "no such file as --terms" in refusal(path, VonMisesFisher(), terms=terms + "x")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", b"PK\3\4\xff\xfe", ".zip file"),
+        ("a.dat", b"\x89HDF\r\n\xff", ".h5 file"),
+        ("a.RData", b"\x1f\x8b\xff", ".rdata file"),
+        ("a.orc", b"ORC\xff", ".orc file"),
+        ("a.bin", b"a\0\1\2,b\n1,2\n", "format is not one"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(name, content, expected, write, refusal):
+    assert expected in refusal(write(content, name))
+
+
+def test_windows_paths_are_split_at_their_own_separator(write, tmp_path, monkeypatch):
+    write("a,b\n1,2\n", "site/part.csv")
+    write("done", "site/_SUCCESS")
+    found = {r"C:\site\part.csv": 9, r"C:\site\_SUCCESS": 9, r"C:\site\_tmp\part.csv": 9}
+    monkeypatch.setattr(files, "_stamp", lambda path: None)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.sep", "\\")
+        sizes = {files._posix(path): size for path, size in found.items()}
+    assert [file.path for file in files._members(sizes, None, "C:/site")] == ["C:/site/part.csv"]
+    assert len(find_files(tmp_path / "site")) == 1
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(f"data/north.csv{packing}" for packing in ("", ".gz", ".BZ2", ".xz")),
+        "data/north/*.csv",
+        "https://host/north.csv?token=1",
+        "postgresql://me:se/cret@host:5432/north?sslmode=require",
+    ],
+)
+def test_site_names(path):
+    assert site_name(path) == "north"
+
+
+def test_listed_columns_are_the_only_ones_read(write, read):
+    path = write("Row,note,a\n" + "".join(f"{i},secret,0.5\n" for i in range(60)))
+    assert read(path, columns=["a", "row", "absent"]).schema.columns == ("Row", "a")

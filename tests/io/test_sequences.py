@@ -14,7 +14,7 @@ def spelled(block):
 
 def test_scattered_rows_in_any_order(tmp_path, read):
     table = pd.DataFrame(
-        {"who": ["07", "7", "07", "07"], "t": [10, 1, 9, -2], "s": ["a", "NA", "b", "c"]}
+        {"who": ["07", "7", "07", "07"], "t": [10, 1, 9, -2], "s": ["a", "d", "b", "c"]}
     )
     table.to_csv(tmp_path / "a.csv", index=False)
     dated = table.assign(t=pd.to_datetime(table["t"], unit="D"))
@@ -22,8 +22,8 @@ def test_scattered_rows_in_any_order(tmp_path, read):
     for data in (table, dated, *tmp_path.iterdir()):
         block = read(data, CategoricalHMM(), **LONG)
         assert list(block.ids) == ["07", "7"]
-        assert spelled(block) == ["c|b|a", "NA"]
-    assert spelled(read(table, CategoricalHMM(), sequence="who", ignore="t")) == ["a|b|c", "NA"]
+        assert spelled(block) == ["c|b|a", "d"]
+    assert spelled(read(table, CategoricalHMM(), sequence="who", ignore="t")) == ["a|b|c", "d"]
 
 
 def test_channels_across_files(write, read, tmp_path):
@@ -68,3 +68,39 @@ def test_an_array_of_equal_sequences(tmp_path, read):
     values = np.arange(24.0).reshape(2, 4, 3)
     np.save(tmp_path / "a.npy", values)
     np.testing.assert_array_equal(read(tmp_path / "a.npy", GaussianHMM()).to_data(), values)
+
+
+def test_a_state_that_r_wrote_as_na_is_missing(write, read):
+    path = write('"who","t","s"\n1,1,"a"\n1,2,NA\n1,3,"b"\n')
+    assert read(path, CategoricalHMM(), **LONG).to_data()[0].tolist() == ["a", None, "b"]
+    kept = read(path, CategoricalHMM(), keep="s", **LONG)
+    assert spelled(kept) == spelled(read(path, CategoricalHMM(), kept.schema, **LONG)) == ["a|NA|b"]
+
+
+def test_a_row_per_person_and_a_column_per_month(write, read, refusal):
+    path = write("who,sex,Jul.93,Aug.93,Sep.93\np,f,school,NA,work\nq,m,work,work,\n")
+    options = {"id": "who", "ignore": "sex"}
+    block = read(path, CategoricalHMM(), **options)
+    assert [list(s) for s in block.to_data()] == [["school", None, "work"], ["work", "work"]]
+    assert list(block.ids) == ["p", "q"]
+    long = read(write("who,s\np,work\np,school\n", "long.csv"), CategoricalHMM(), id="who")
+    for schema in (block.schema, long.schema):
+        assert read(path, CategoricalHMM(), schema, **options).lengths.tolist() == [3, 2]
+    assert read(path, CategoricalHMM(), ignore=["who", "sex"]).lengths.tolist() == [3, 2]
+    assert "'sex' does not look like" in refusal(path, CategoricalHMM(), id="who")
+    numbers = read(write("who,w1,w2,w3\np,1,2,3\nq,4,5,\n"), GaussianHMM(), id="who")
+    assert [s.ravel().tolist() for s in numbers.to_data()] == [[1, 2, 3], [4, 5]]
+
+
+def test_a_long_table_does_not_pass_for_a_wide_one(write, refusal):
+    assert "--sequence" in refusal(write("who,t,s\n0,0,1\n0,1,0\n1,0,0\n1,1,1\n"), CategoricalHMM())
+
+
+def test_steps_and_lengths_as_in_hmmlearn(read):
+    steps = np.arange(60).reshape(60, 1) % 3
+    for family in (CategoricalHMM(), GaussianHMM()):
+        assert read((steps, [10, 20, 30]), family).lengths.tolist() == [10, 20, 30]
+        with pytest.raises(DataError, match="add up to 60"):
+            read((steps, [10, 20]), family)
+        with pytest.raises(DataError, match="one step"):
+            read(steps, family)
