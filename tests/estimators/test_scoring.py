@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 from distributed import Client
 
-from dmc_dask import CategoricalHMM, DmcWarning, Mixture
+from dmc_dask import CategoricalHMM, Mixture
+from dmc_dask.errors import DmcWarning
 
 METHODS = ("predict", "predict_proba", "score_samples")
 
