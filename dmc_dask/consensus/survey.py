@@ -127,7 +127,10 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
     used = (widths > 0) & (weights > 0)
     if not used.any():
         raise DataError("No object has a label in a labeling with any weight.")
-    order = np.lexsort([signatures, -weights, ~used])
+    # Only where two of them are mirror images do the objects' positions decide.
+    members = _totals(survey.rows, scramble(survey.positions.astype(np.uint64)), len(owners))
+    placed = _by_labeling(scramble(members), owners, len(weights))
+    order = np.lexsort([placed, signatures, -weights, ~used])
     numbers = (
         np.lexsort([survey.firsts, prints, np.argsort(order)[owners]]).argsort().astype(np.int32)
     )
@@ -157,10 +160,14 @@ def _fingerprints(
     prints = np.ones(len(owners), np.uint64)
     for _ in range(_REFINEMENTS):
         prints = scramble(_totals(rows, scramble(_keys(rows, prints)), len(owners)))
-        signatures = np.zeros(n_labelings, np.uint64)
-        np.add.at(signatures, owners, prints)
+        signatures = _by_labeling(prints, owners, n_labelings)
         prints = scramble(prints + scramble(signatures)[owners])
     return prints, signatures
+
+
+def _by_labeling(prints: np.ndarray, owners: np.ndarray, n_labelings: int) -> np.ndarray:
+    np.add.at(sums := np.zeros(n_labelings, np.uint64), owners, prints)
+    return sums
 
 
 @kernel

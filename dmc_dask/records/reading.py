@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from dmc_dask.errors import DmcError
 from dmc_dask.records.schema import column_key
@@ -23,6 +24,7 @@ class Reading:
     names: the column names of a file that has no header.
     missing: further spellings of a missing cell: "-999" in any column, or "chol=0" in one.
     columns: if any, the only ones to cluster on, as a study lists them. A file may lack some.
+    declared: the columns' types, ranges and levels from a study, to which records are held.
     layer: the layer or embedding of AnnData to read instead of X.
     table, query: the table or the SELECT statement that gives a database's records.
     terms: a text file that names the columns of a matrix, one to a line.
@@ -52,6 +54,7 @@ class Reading:
     empty_rows: str | None = None
     split: str | None = None
     columns: tuple[str, ...] = ()
+    declared: tuple[Any, ...] = ()
     layer: str | None = None
     # These are the owner's secrets or paths, which nothing shows or stores.
     table: str | None = field(default=None, repr=False)

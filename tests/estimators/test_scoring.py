@@ -27,7 +27,9 @@ def test_only_the_results_of_a_collection_come_to_the_client(monkeypatch):
         return found
 
     monkeypatch.setattr(Client, "gather", watched)
-    with Client(processes=False, n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
+    with Client(
+        processes=False, n_workers=2, protocol="inproc://", dashboard_address="127.0.0.1:0"
+    ):
         for method in METHODS:
             expected = getattr(fitted, method)(values)
             found = getattr(fitted, method)(da.from_array(values, (700, 7)))

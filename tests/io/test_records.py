@@ -1,6 +1,8 @@
+import dataclasses
 import functools
 import http.server
 import lzma
+import pickle
 import subprocess
 import sys
 import threading
@@ -352,3 +354,12 @@ def test_site_names(path):
 def test_listed_columns_are_the_only_ones_read(write, read):
     path = write("Row,note,a\n" + "".join(f"{i},secret,0.5\n" for i in range(60)))
     assert read(path, columns=["a", "row", "absent"]).schema.columns == ("Row", "a")
+
+
+def test_a_position_is_not_taken_for_a_name(read):
+    values = np.arange(8.0).reshape(2, 4)
+    family = pickle.loads(pickle.dumps(dataclasses.replace(Mixed([3]), covariance="diag")))
+    for data in (values, pd.DataFrame(values).add_prefix("x")):
+        assert read(data, family).schema.levels == {"x3": ("3", "7")}
+    with pytest.raises(DataError, match="position 3"):
+        as_block(pd.DataFrame(values, columns=["x1", "x2", "x3", "x4"]), family)

@@ -17,7 +17,7 @@ from dmc_dask.families.mixed import levels
 from dmc_dask.families.mixed.parameters import MixedComponents, MixedMoments, other_slots
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.records.blocks import Table
-from dmc_dask.records.schema import Schema, column_key
+from dmc_dask.records.schema import Position, Schema, column_key
 
 # Records' worth of all components' levels that each component takes on.
 _FALLBACK = 1e-3  # in an M-step; it matters only where a component's records lack a column
@@ -188,7 +188,7 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
 
 def _column_name(column: object) -> str:
     if isinstance(column, str) and column.strip():
-        return column_key(column)
+        return column if isinstance(column, Position) else column_key(column)
     if isinstance(column, Integral) and not isinstance(column, bool) and int(column) >= 0:
-        return f"x{column}"
+        return Position(f"x{column}")
     raise DmcError("categorical must list column names, or positions counted from 0.")
