@@ -15,8 +15,11 @@ _FLAGS = (
 
 
 @contextmanager
-def open_page(home):
-    """A page that must log no error, open no dialog and ask for nothing outside `home`."""
+def open_page(home, allowed=None):
+    """A page that must log no error, open no dialog and ask for nothing outside `home`.
+
+    allowed: a part of the errors that are expected.
+    """
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import sync_playwright
@@ -40,4 +43,33 @@ def open_page(home):
         page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
         yield page
         browser.close()
-    assert problems == []
+    assert [text for text in problems if not (allowed and allowed in text)] == []
+
+
+# Each piece of text that is shown must lie within the window and within its cell or figure.
+_UNREADABLE = """() => {
+    const found = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    for (let node; (node = walker.nextNode()); ) {
+        const parent = node.parentElement, range = document.createRange();
+        if (!node.data.trim() || !parent.checkVisibility() || parent.closest("title")) continue;
+        range.selectNodeContents(node);
+        const box = range.getBoundingClientRect();
+        if (!box.width) continue;
+        const room = parent.closest("svg, td, th, body").getBoundingClientRect();
+        const size = parseFloat(getComputedStyle(parent).fontSize);
+        const left = Math.max(room.left, 0), right = Math.min(room.right, innerWidth);
+        if (box.left < left - 1 || box.right > right + 1) found.push(`cut off: ${node.data}`);
+        if (size * (parent.getScreenCTM?.().a ?? 1) < 7) found.push(`too small: ${node.data}`);
+    }
+    return found.slice(0, 5);
+}"""
+
+
+def assert_readable(page):
+    """On a desktop, on a phone, and printed within the margins of A4."""
+    for width, media in (1100, "screen"), (390, "screen"), (680, "print"):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(media=media)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(_UNREADABLE) == [], (width, media)
+    page.emulate_media(media="screen")

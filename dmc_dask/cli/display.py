@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from dmc_dask.report.words import counted, printable, trait_values
 
 MAX_ROWS = 40
 _LEGEND = """\
@@ -27,10 +30,6 @@ def _console(stderr: bool = False) -> Any:
     if not console.is_terminal:
         console.width = max(console.width, 120)
     return console
-
-
-def printable(value: Any) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -66,11 +65,14 @@ def progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
     with Progress(*columns, console=stderr, disable=not stderr.is_terminal) as bars:
 
         def listen(stage: str, done: int, total: int | None) -> None:
-            if stage not in tasks:
-                tasks[stage] = bars.add_task(stage, total=total)
+            kind = re.sub(r"\d+", "", stage)  # Rounds share one bar, and one line of a log.
+            if kind not in tasks:
+                tasks[kind] = bars.add_task(stage, total=total)
                 if not stderr.is_terminal:
                     stderr.print(f"{stage} ...")
-            bars.update(tasks[stage], completed=done, total=total)
+            elif not done:
+                bars.reset(tasks[kind], total=total)
+            bars.update(tasks[kind], description=stage, completed=done, total=total)
 
         yield listen
 
@@ -125,12 +127,8 @@ def show_run(summary: Mapping[str, Any]) -> None:
         say(f"Note: {note}")
 
 
-def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
-
-
 def _cluster_row(cluster: Mapping[str, Any]) -> tuple:
-    traits = ", ".join(_trait(**trait) for trait in cluster["traits"][:3])
+    traits = ", ".join(map(_trait, cluster["traits"][:3]))
     share, stability = f"{cluster['weight']:.1%}", f"{cluster['stability']:.2f}"
     return cluster["label"], share, f"{cluster['records']:,}", stability, traits
 
@@ -150,11 +148,5 @@ def _site_row(name: str, site: Mapping[str, Any]) -> tuple:
     )
 
 
-def _trait(name: str, value: float, overall: float) -> str:
-    if " = " in name and 0 <= value <= 1:  # a level's share
-        return f"{name} {value:.0%} ({overall:.0%})"
-    return f"{name} {_number(value)} ({_number(overall)})"
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+def _trait(trait: Mapping[str, Any]) -> str:
+    return "{} {} ({})".format(trait["name"], *trait_values(trait))

@@ -129,6 +129,7 @@ def fit_and_label(
             progress_bars() as listener,
             session("Fit", listener) as (runner, progress),
         ):
+            progress.board.show(name=Path(output).name)
             flow = flow_over(runner, progress, sites, settings, folder / "labels", journal)
             try:
                 run = flow.fit(sites, labels=True)

@@ -19,15 +19,18 @@ from dmc_dask.protocol.messages import Answer, Refusal, ReleaseAnswer, Request, 
 
 Listener = Callable[[str, int, int | None], None]  # stage, steps done, steps in all if known
 MAX_SHOWN = 100  # sites, clusters or iterations in one event
+_MAX_ROUNDS = 500
 
 # A site's state while it answers each kind of request, and after it.
 _STATES = {
     "release": ("fitting", "released"),
     "round": ("in a round", "answered"),
+    "tables": ("counting", "counted"),
     "label": ("labelling", "labelled"),
     "labelings": ("clustering", "sent labels"),
 }
 _OTHER = ("asked", "answered")
+_STOPPED = "stopped the run"
 
 
 class Progress:
@@ -69,7 +72,7 @@ class Board:
     """What the dashboard shows of a run. The run writes to it, and a thread takes snapshots.
 
     Anyone who reaches the dashboard can read it, so only states and what has passed the gate are
-    put here: never a record, a path or the text of an error.
+    put here: never a record, a path or the text of an error. Of a refusal, only its code shows.
     """
 
     def __init__(self) -> None:
@@ -83,37 +86,50 @@ class Board:
 
     @contextmanager
     def running(self, title: str) -> Iterator[None]:
-        start, state = time.perf_counter(), "failed"
-        self.show(title=title, state="running")
+        start, state = time.perf_counter(), "interrupted"
+        self.show(title=title, state="running", started=time.time())
         try:
             yield
             state = "finished"
+        except Exception:
+            state = "failed"
+            raise
         finally:
+            for name in [name for name, site in self._sites.items() if site.tone == "busy"]:
+                self._move(name, "not awaited", "idle")
             self.show(state=state, seconds=time.perf_counter() - start)
 
     def asked(self, requests: Iterable[tuple[Site, Request]]) -> None:
         for site, request in requests:
-            self._move(site.name, _STATES.get(request.kind, _OTHER)[0], finished=False)
+            self._move(site.name, _STATES.get(request.kind, _OTHER)[0], "busy")
 
     def answered(self, name: str, answer: Answer) -> None:
         if isinstance(answer, Refusal):
-            self._move(name, "left out", finished=False)
+            self._move(name, "left out", "bad", answer.code)
             return
         site = self._sites[name]
         if isinstance(answer, ReleaseAnswer | RoundAnswer):
             site.unmeasured.append(answer.release)
         if isinstance(answer, ReleaseAnswer):
             site.release = answer.release
-        self._move(name, _STATES.get(answer.kind, _OTHER)[1], finished=True)
+        self._move(name, _STATES.get(answer.kind, _OTHER)[1], "done")
 
     def lost(self, names: Iterable[str]) -> None:
         for name in names:
-            self._move(name, "lost", finished=False)
+            if name not in self._sites or not self._sites[name].code:
+                self._move(name, "lost", "bad")
+
+    def refused(self, name: str, code: str, stops: bool) -> None:
+        self._move(name, _STOPPED if stops else "refused", "bad", code)
+
+    def rounds(self, history: Sequence[float], weights: Iterable[float]) -> None:
+        """history: the mean log-likelihood of the sites' records in each round so far."""
+        self.show(rounds=[float(value) for value in history[:_MAX_ROUNDS]], weights=_shown(weights))
 
     def refitted(self, history: Sequence[float], weights: Iterable[float]) -> None:
         self.show(
             convergence=[float(value) for value in history[:MAX_SHOWN]],
-            weights=sorted(map(float, weights), reverse=True)[:MAX_SHOWN],
+            weights=_shown(weights),
         )
 
     def combined(self, summary: dict[str, Any]) -> None:
@@ -128,33 +144,50 @@ class Board:
     def snapshot(self) -> dict[str, Any]:
         """Of too many sites, it lists those that are at work or have dropped out."""
         self.changed.clear()
+        facts = self._facts  # first, so that a run that has ended shows its sites' last states
         sites = list(self._sites.copy().items())
         listed = sites
         if len(sites) > MAX_SHOWN:
-            listed = sorted(sites, key=lambda pair: pair[1].finished)[:MAX_SHOWN]
-        return self._facts | {
+            listed = sorted(sites, key=lambda pair: pair[1].rank)[:MAX_SHOWN]
+        return facts | {
             "sites": [site.row(name) for name, site in listed],
             "states": dict(Counter(site.state for _, site in sites)),
             "records": sum(site.release.n_records for _, site in sites if site.release),
         }
 
-    def _move(self, name: str, state: str, finished: bool) -> None:
+    def _move(self, name: str, state: str, tone: str, code: str = "") -> None:
         site = self._sites.setdefault(name, _Site(state))
-        site.state, site.finished = state, finished
+        site.state, site.tone, site.code = state, tone, str(code)
         self.changed.set()
+
+
+def _shown(weights: Iterable[float]) -> list[float]:
+    return sorted(map(float, weights), reverse=True)[:MAX_SHOWN]
 
 
 @dataclass
 class _Site:
+    """tone: "busy", "done", "bad" or "idle". code: of its refusal."""
+
     state: str = ""
-    finished: bool = False
+    tone: str = "busy"
+    code: str = ""
     release: Release | None = None
     unmeasured: list[Release | RoundRelease] = field(default_factory=list)
     bytes_sent: int = 0
 
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        return self.state != _STOPPED, self.tone == "done"
+
     def row(self, name: str) -> dict[str, Any]:
         """Releases are measured only here, so sites that are never listed cost nothing."""
-        row: dict[str, Any] = {"name": name, "state": self.state, "finished": self.finished}
+        row: dict[str, Any] = {
+            "name": name,
+            "state": self.state,
+            "tone": self.tone,
+            "code": self.code,
+        }
         while self.unmeasured:
             self.bytes_sent += len(release_json(self.unmeasured.pop()).encode())
         if release := self.release:

@@ -74,7 +74,7 @@ class Quorum:
         with self.progress.stage(title, len(asked)) as step:
             for name, reply in replies:
                 if isinstance(reply, Refusal) and reply.code not in expected:
-                    reply = _forgiven(asked[name][0], reply)
+                    reply = self._forgiven(asked[name][0], reply)
                 if isinstance(reply, SiteError):
                     miss({name: str(reply)})
                 else:
@@ -82,6 +82,17 @@ class Quorum:
                     self.progress.board.answered(name, reply)
                 step()
         return {name: answers[name] for name in asked if name in answers}
+
+    def _forgiven(self, site: Site, refusal: Refusal) -> SiteError:
+        """The site's own failure. Any other refusal stops the run."""
+        kind = MEANINGS[refusal.code][0]
+        if refusal.code == Code.STORAGE and not site.remote:
+            kind = StorageError  # The disk is the caller's own.
+        stops = kind is not SiteError or not self.min_sites
+        self.progress.board.refused(site.name, refusal.code, stops)
+        if kind is not SiteError:
+            raise kind(f"Site {site.name!r}: {cause_of(refusal)}")
+        return SiteError(cause_of(refusal))
 
     def _shortfall(self, n_sites: int) -> str:
         lines = [f"Site {name!r}: {cause}" for name, cause in self.missing.items()]
@@ -126,13 +137,3 @@ def unknown_columns(
         if not remote or difflib.get_close_matches(column_key(name), keys, 1, cutoff=0.75):
             raise DataError(f"No site has a column {name!r}. Check its spelling.")
     return [f"No site offers a column {name!r}. Check its spelling." for name in names]
-
-
-def _forgiven(site: Site, refusal: Refusal) -> SiteError:
-    """The site's own failure. Any other refusal stops the run."""
-    kind = MEANINGS[refusal.code][0]
-    if refusal.code == Code.STORAGE and not site.remote:
-        kind = StorageError  # The disk is the caller's own.
-    if kind is not SiteError:
-        raise kind(f"Site {site.name!r}: {cause_of(refusal)}")
-    return SiteError(cause_of(refusal))

@@ -44,6 +44,7 @@ def flow_over(
         journal=journal.folder if journal else None,
         spends_budget=bool(settings.privacy.epsilon),
     )
+    progress.board.show(k=str(settings.n_components))
     quorum = Quorum(TaskRoute(runner, own), progress, settings.min_sites)
     return Flow(runner, quorum, settings, journal.run if journal else None)
 

@@ -17,6 +17,7 @@ from distributed.utils import get_ip
 
 from dmc_dask import __version__
 from dmc_dask.dataflow.access import Access, host_and_port, refuse_plain_text, secured
+from dmc_dask.dataflow.dashboard import DmcPage
 from dmc_dask.dataflow.watch import PLUGIN, VERSION_FIELD, site_resource
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import sweep
@@ -112,7 +113,7 @@ async def _work(scheduler: str, options: dict[str, Any], site: LocalSite) -> Non
         with suppress(NotImplementedError):  # Windows
             loop.add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
-        await _ask_to_be_kept(scheduler, options)
+        await _register_plugins(scheduler, options)
         async with PromptWorker(scheduler, **options) as worker:
             sweep(site.home)
             site_log.info("Site %s is ready. Its labels and logs stay in its home.", site.name)
@@ -120,8 +121,8 @@ async def _work(scheduler: str, options: dict[str, Any], site: LocalSite) -> Non
     site_log.info("The worker has stopped.")
 
 
-async def _ask_to_be_kept(scheduler: str, options: dict[str, Any]) -> None:
-    """Before the worker joins, so that there is no moment at which it could be shut down."""
+async def _register_plugins(scheduler: str, options: dict[str, Any]) -> None:
+    """Before the worker joins, so that it is on the dashboard and cannot be shut down at once."""
     security = copy(options["security"])
     security.tls_client_cert = security.tls_worker_cert
     security.tls_client_key = security.tls_worker_key
@@ -137,6 +138,8 @@ async def _ask_to_be_kept(scheduler: str, options: dict[str, Any]) -> None:
             site_log.info(
                 "The scheduler lacks dmc-dask, so an adaptive cluster may stop this site."
             )
+        with suppress(Exception):  # A site does not need the page.
+            await client.register_plugin(DmcPage())
 
 
 def _log_plainly() -> None:

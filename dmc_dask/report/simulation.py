@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dmc_dask.report.plots import Plot, Point, Series, plot
+from dmc_dask.report.plots import Axis, Plot, Point, Series, plot
 from dmc_dask.report.render import render
 
 _COLOURS = {
@@ -81,8 +81,8 @@ def _sweep(summary: Mapping[str, Any], cases: list[Case], measure: str) -> Plot 
         Series([Point(i, *_cell(c, measure, model)) for i, c in enumerate(cases)], model, colour)
         for model, colour in _COLOURS.items()
     ]
-    names = [str(case.value) for case in cases]
-    return plot(series, summary["sweep"]["name"], summary["measures"][measure]["title"], names)
+    values = Axis.counting(summary["sweep"]["name"], [case.value for case in cases])
+    return plot(series, values, summary["measures"][measure]["title"])
 
 
 def _trade_off(summary: Mapping[str, Any], cases: list[Case], quality: str) -> Plot | None:
