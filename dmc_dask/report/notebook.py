@@ -15,7 +15,7 @@ from dmc_dask.report.render import render
 def show_model(model: Model, title: str = "Model", release: Mapping[str, Any] | None = None) -> str:
     profiles = model.family.profile(model.components, model.weights, model.schema)
     clusters = [
-        {"label": label, "weight": weight, "traits": traits}
+        {"label": label, "weight": weight, "traits": [t._asdict() for t in traits]}
         for label, (weight, traits) in enumerate(zip(model.weights, profiles, strict=True))
     ]
     return render("show_model.html", title=title, model=model, clusters=clusters, release=release)
