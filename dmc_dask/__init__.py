@@ -20,8 +20,11 @@ _HOMES = {
     "Reading": "records.reading",
     "Site": "coordinator.sites",
     "VonMisesFisher": "families.vmf",
+    "Waiting": "errors",
     "audit": "estimators.auditing",
+    "draft_study": "io.drafts",
     "load": "estimators.mixture",
+    "make_key": "io.studies",
     "simulate": "simulation",
     "to_hmmlearn": "families.hmm",
 }

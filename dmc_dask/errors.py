@@ -21,5 +21,13 @@ class StorageError(OSError, DmcError):  # In the other order, Dask could not unp
     """A result cannot be written, as on a full disk. Names the path and the cause."""
 
 
+class Waiting(Exception):
+    """With `once`, a run has gone as far as the answers allow. sites: those that are awaited."""
+
+    def __init__(self, message: str, sites: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.sites = sites
+
+
 class DmcWarning(UserWarning):
     """Something that changed the result and that the user should know of."""

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask import __version__
-from dmc_dask.cli import audit, cluster, consensus, demo, fit, ledger, simulate, site
+from dmc_dask.cli import audit, cluster, consensus, demo, fit, ledger, simulate, site, study
 from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
@@ -52,6 +52,8 @@ for command in (
     consensus.consensus,
     consensus.ensemble,
     simulate.simulate,
+    study.study,
+    study.key,
     site.worker,
     ledger.ledger,
     cluster.certs,

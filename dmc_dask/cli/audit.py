@@ -9,6 +9,7 @@ from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.cli.site import File
+from dmc_dask.cli.study import with_study
 
 _CURES = "fewer columns, --covariance diag for Gaussians, or --epsilon"
 _VERDICTS = (
@@ -19,6 +20,7 @@ _VERDICTS = (
 )
 
 
+@with_study
 @with_reading
 def audit(
     release: Annotated[str, typer.Argument(metavar="SITE.json", help="The release to examine.")],
@@ -34,10 +36,12 @@ def audit(
     top: Annotated[int, typer.Option(min=1, max=40, help="How many exposed records to list.")] = 5,
     seed: opt.Seed = 0,
     reading: Any,
+    study: Any,
 ) -> None:
     """Tell a site's owner what a release reveals. The answer names records: keep it at the site."""
     from dmc_dask.estimators.auditing import audit as examine
 
+    reading = study.reading(reading) if study else reading
     with opt.about(file if held_out is None else f"{file} or {held_out}"), announce_compilation():
         found = examine(release, file, held_out, reading=reading, top=top, random_state=seed)
     say("\n".join(_holds(found)))

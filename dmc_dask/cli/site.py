@@ -13,11 +13,13 @@ from dmc_dask.cli.cluster import with_tls
 from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
+from dmc_dask.cli.study import with_study
 from dmc_dask.errors import DmcError
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="The site's file or folder.")]
 
 
+@with_study
 @with_reading
 @with_privacy
 @opt.with_family
@@ -41,6 +43,7 @@ def release(
     family: Any,
     privacy: Any,
     reading: Any,
+    study: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
     from dmc_dask.coordinator.settings import Settings, or_none
@@ -51,6 +54,8 @@ def release(
     from dmc_dask.site.ledger import Ledger
 
     name = Site(site or site_name(file)).name
+    if study:
+        family, privacy, reading = study.applied(family, privacy, reading, name)
     settings = Settings(
         opt.count(k), family, family, opt.local_counts(local_k), privacy=privacy, seed=seed
     )
@@ -88,6 +93,7 @@ def release(
     say(f"To see what it reveals: dmc audit {output} {file}")
 
 
+@with_study
 @with_reading
 def label(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model.json, or its run.")],
@@ -98,6 +104,7 @@ def label(
     ],
     force: opt.Force = False,
     reading: Any,
+    study: Any,
 ) -> None:
     """Label a file's records with a model."""
     from dmc_dask.coordinator.sites import site_name
@@ -109,6 +116,7 @@ def label(
     request = LabelRequest(run=new_run(), model=read_model(model))
     opt.refuse_input_as_output(output, file)
     check_labels_target(output, force)
+    reading = study.reading(reading) if study else reading
     where = {"ledger": Ledger(), "labels": output, "replace": force}  # Nothing leaves the site.
     private = _ask_own(request, site_name(file), file, reading, **where).private
     *counts, n_empty = private.label_counts

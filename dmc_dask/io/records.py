@@ -23,6 +23,7 @@ from dmc_dask.io.tables import MATRICES, open_grid, same_columns
 from dmc_dask.records.blocks import Block, Table, concatenate
 from dmc_dask.records.cells import MISSING, NotNumbers, check_levels, numbers, row_number, texts
 from dmc_dask.records.convert import Conversion, as_block, as_sparse, has_names, model_columns
+from dmc_dask.records.declared import held_to
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
@@ -62,10 +63,17 @@ def read_records(
             "--family gaussian-hmm (for numbers)."
         )
     reader = _Reader(family, reading, schema, threads, strict=not one_of_many and schema is None)
+    records = _read(reader, data)
+    if not reading.declared:
+        return records
+    return replace(records, read=records.through(partial(held_to, reading.declared)).read)
+
+
+def _read(reader: _Reader, data: Any) -> Records:
     if not isinstance(data, str | os.PathLike):
         return reader.of_memory(data)
     files = find_files(data)
-    stacked_sequences = family.sequential and not reading.sequence
+    stacked_sequences = reader.family.sequential and not reader.reading.sequence
     whole = (*MATRICES, ".npy") if stacked_sequences else MATRICES
     if all(file.suffix in whole for file in files):
         return reader.of_memory(_stacked([file.safely(load_matrix, file) for file in files]))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from dmc_dask.errors import DmcError
+from dmc_dask.records.declared import Column
 from dmc_dask.records.schema import column_key
 
 _LISTS = ("ignore", "names", "missing", "keep", "columns")
@@ -54,7 +54,7 @@ class Reading:
     empty_rows: str | None = None
     split: str | None = None
     columns: tuple[str, ...] = ()
-    declared: tuple[Any, ...] = ()
+    declared: tuple[Column, ...] = ()
     layer: str | None = None
     # These are the owner's secrets or paths, which nothing shows or stores.
     table: str | None = field(default=None, repr=False)

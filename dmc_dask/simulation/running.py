@@ -11,10 +11,12 @@ from dmc_dask.dataflow.runner import session
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
-from dmc_dask.io.atomic import absolute
+from dmc_dask.io.atomic import Location, absolute
 from dmc_dask.io.stamps import is_path
+from dmc_dask.io.studies import read_study
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 from dmc_dask.simulation.datasets import Drawn, Given
 from dmc_dask.simulation.plan import Plan, Scenario, swept
@@ -42,6 +44,7 @@ def simulate(
     local_family: Family | None = None,
     privacy: Privacy | None = None,
     reading: Reading | None = None,
+    study: Study | Location | None = None,
     random_state: int = 0,
     listener: Listener | None = None,
     **settings: Any,
@@ -68,6 +71,7 @@ def simulate(
         The share of the records on which the models are scored.
     divergences : bool
         Also measure KL, L1 and squared L2 from the pooled fit, as always from a known mixture.
+    study : the path of a study, whose columns and policy apply
     listener : function of a stage's name, the trials done and their number
     **settings
         As for `DistributedMixture`: local_components, n_virtual, rounds, n_init, init.
@@ -81,6 +85,8 @@ def simulate(
     if by is not None and partition != "even":
         raise DmcError("--by already says where each record is. Leave out --partition.")
     check_count("random_state", random_state, -(2**63), 2**63)
+    if study is not None:
+        family, privacy, reading = read_study(study).applied(family, privacy, reading)
     family = family or (truth.family if known else Gaussian())
     settings |= {"privacy": privacy or Privacy(), "seed": int(random_state)}
     fitting = Settings(n_components, family, local_family or family, **settings)

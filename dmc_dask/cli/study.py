@@ -1,0 +1,77 @@
+"""`dmc study`, `dmc key`, and the --study option of other commands."""
+
+import inspect
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dmc_dask.cli import options as opt
+from dmc_dask.cli.display import say
+from dmc_dask.cli.reading import with_reading
+
+_with_path = opt.option_group(
+    "study",
+    "Study",
+    {"study": (str, "STUDY.toml", "Take the columns and the privacy policy from this study.")},
+    lambda study=None: study,
+)
+
+
+def with_study(command: opt.Command) -> opt.Command:
+    """Give a command its `study`, or None. It must be the outermost decorator."""
+    return _with_path(reading_study(command))
+
+
+def reading_study(command: opt.Command) -> opt.Command:
+    """Read the `study` that a command is given, whose policy fills in the privacy options."""
+
+    @wraps(command)
+    def run(study: Any, **given: Any) -> None:
+        if study is not None:
+            from dmc_dask.io.studies import read_study
+
+            study = read_study(study)
+            for name, value in study.limits.items():
+                if given.get(f"privacy__{name}", value) is None:
+                    given[f"privacy__{name}"] = value
+        command(study=study, **given)
+
+    run.__signature__ = inspect.signature(command, eval_str=True)  # type: ignore[attr-defined]
+    return run
+
+
+@with_reading
+def study(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An example table.")],
+    *,
+    output: Annotated[str, typer.Option("-o", metavar="STUDY.toml", help="The file to write.")],
+    outcome: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL,...", help="Columns to describe by cluster, not to cluster on."),
+    ] = None,
+    force: opt.Force = False,
+    reading: Any,
+) -> None:
+    """Draft a study, which every owner will read and approve, from an example table."""
+    from dmc_dask.io.atomic import check_target, write_text
+    from dmc_dask.io.drafts import draft_study
+
+    opt.refuse_input_as_output(output, file)
+    check_target(output, force)
+    with opt.about(file):
+        outcomes = opt.split_names(outcome)
+        text = draft_study(file, Path(output).stem, outcomes=outcomes, reading=reading)
+    write_text(output, text, replace=force)
+    say(f"{output} is a draft. Check its columns, and add each party's key from `dmc key`.")
+
+
+def key(
+    home: Annotated[Path, typer.Option(metavar="DIR", help="This party's own folder.")],
+) -> None:
+    """Make this party's key once, and print its public half for the study."""
+    from dmc_dask.io.studies import make_key
+
+    say(make_key(home))
+    say(f"That line goes into the study. The secret half stays in {home}.", stderr=True)

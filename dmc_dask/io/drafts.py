@@ -1,0 +1,184 @@
+"""A study's file, drafted from an example table. It is public, so it holds no exact extreme."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dmc_dask.errors import DataError
+from dmc_dask.io.columns import Columns
+from dmc_dask.io.examples import grids_of, tally
+from dmc_dask.io.suspects import check_keys, named_like_key
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.study_file import MAX_NAME, NO_KEY
+from dmc_dask.records.blocks import Table
+from dmc_dask.records.cells import MISSING_NUMBER, to_number
+from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import Schema, sorted_levels
+
+MAX_CELLS = 5_000_000  # of the example
+_WIDE = 2000  # Past this many columns, one line stands for all.
+_FEW = 7  # The most whole numbers that are taken for a scale, as on a Likert item.
+_MANY = 100  # Larger counts, such as days, are as well taken for numbers.
+_LEAST = Privacy().min_records
+
+_TEMPLATE = """\
+# A draft from an example table. Every owner reads and approves this file, so all of it is public.
+# Ranges are rounded outward, and levels that fewer than {least} people hold are left out.
+# Check each type, widen what other sites may exceed, and delete the columns that you do not need.
+
+name = {name}
+{roles}
+coordinator = "{key}"  # what the coordinator's `dmc key --home DIR` prints
+
+[sites]  # each site's name, and what its own `dmc key --home DIR` prints
+# north = "{key}"
+
+# All that may be clustered on; no other column is read. A type is number, count, flag, ordinal or
+# category. Also: unit = "mg/dL", missing = [-999], and for a number transform = "log" or "asinh".
+[columns]
+{columns}
+
+[outcomes]  # described by cluster, never clustered on; move a line here to make it one
+{outcomes}
+
+[privacy]  # an owner may be stricter
+min_records = {least}  # the fewest people behind anything that leaves
+"""
+
+
+def draft_study(
+    data: Any,
+    name: str = "study",
+    *,
+    outcomes: Sequence[str] = (),
+    reading: Reading | None = None,
+) -> str:
+    """The text of a study, from an example table: a path, a frame or an array.
+
+    outcomes: the columns to describe by cluster, and not to cluster on.
+    """
+    reading = reading or Reading()
+    grid = next(grids_of(data, reading))
+    columns = Columns.of(grid, reading)
+    columns.refuse_absent()
+    described = [str(columns.required(each, "outcome")) for each in outcomes]
+    wide = len(columns.features) > _WIDE or not grid.named
+    names = [*dict.fromkeys([*(() if wide else columns.features), *described])]
+    person = columns.sequence or columns.id
+    cells, decimal = _cells(grid, columns, [*names, *filter(None, [person])])
+    if not person:
+        person = next(
+            (n for n in names if n not in described and _is_id(n, cells[n], decimal)), None
+        )
+        reading = replace(reading, id=person)
+    lines = {}
+    for column in (n for n in names if n != person):
+        missing = sorted(columns.missing.get(column, ()))
+        holders = _holders(cells[column], cells[person] if person else None, decimal, missing)
+        is_key = column not in columns.kept and _is_key(column, cells[column], decimal)
+        lines[column] = _line(column, holders, missing, is_key or column in grid.unnamed)
+    listed = [line for column, line in lines.items() if column not in described]
+    listed += ['"*" = { type = "number" }  # every column that is not named'] * wide
+    if all(line.startswith("#") for line in listed):
+        raise DataError("No column holds numbers, or levels that enough people share.")
+    roles = {role: getattr(reading, role) for role in ("id", "sequence", "step", "split")}
+    stated = [f"{role} = {_quoted(value)}" for role, value in roles.items() if value]
+    return _TEMPLATE.format(
+        name=_quoted(name),
+        roles="\n".join(stated or ['# id = "patient"  # the column that names the person']),
+        key=NO_KEY,
+        least=_LEAST,
+        columns="\n".join(listed),
+        outcomes="\n".join(lines[column] for column in described),
+    )
+
+
+def _cells(grid: Any, columns: Columns, names: list[str]) -> tuple[dict[str, Any], str | None]:
+    names, batches, rows = [*dict.fromkeys(names)], [], 0
+    for batch in grid.read({columns.position[name]: False for name in names}) if names else ():
+        batches.append(batch)
+        if (rows := rows + batch.n_rows) * len(names) > MAX_CELLS:
+            break
+    if names and not rows:
+        raise DataError("The file has column names but no records.")
+    parts = zip(names, zip(*(batch.columns for batch in batches), strict=True), strict=True)
+    cells = {name: np.concatenate([*map(np.asarray, part)]) for name, part in parts}
+    return cells, batches[0].decimal if batches else None
+
+
+def _holders(cells: Any, people: Any, decimal: str | None, missing: list[str]) -> Counter[str]:
+    """How many people hold each value."""
+    if people is not None:
+        pairs = zip(map(str, people), map(str, cells), strict=True)
+        cells = cells[[*{pair: row for row, pair in enumerate(pairs)}.values()]]
+    return tally(cells, decimal, missing)
+
+
+def _is_id(name: str, cells: Any, decimal: str | None) -> bool:
+    distinct = tally(cells, decimal)
+    is_text = not any(to_number(value) is not None or " " in value for value in distinct)
+    unique = len(distinct) == len(cells) > _LEAST
+    return (named_like_key(name) and 20 * len(distinct) > len(cells)) or (is_text and unique)
+
+
+def _is_key(name: str, cells: Any, decimal: str | None) -> bool:
+    values = [to_number(str(cell), decimal) for cell in cells[:16_000]]
+    try:
+        check_keys(Table.of_values(np.array(values, float)[:, None], Schema((name,))), ())
+    except DataError:
+        return True
+    return False
+
+
+def _line(name: str, holders: Counter[str], missing: list[str], is_key: bool) -> str:
+    key = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
+    if is_key or not (name.isprintable() and len(name) <= MAX_NAME):
+        return f"# {key} is left out: {'it looks like a key' if is_key else 'rename it'}"
+    common = sorted_levels(
+        v for v, n in holders.items() if n >= _LEAST and v.isprintable() and len(v) <= MAX_NAME
+    )
+    given = {v: to_number(v) for v in holders if v not in MISSING_NUMBER}
+    values = np.array([v for v in given.values() if v is not None and abs(v) < 1e99])
+    covered, remark = sum(holders[level] for level in common), ""
+    if given and set(given) <= {"0", "1", "True", "False"}:
+        entry = 'type = "flag"'
+    elif 2 * len(values) > len(given):
+        whole = (values == np.round(values)).all() and len(values) == len(given)
+        if whole and 1 < len(holders) == len(common) <= _FEW:
+            steps = ", ".join(str(int(value)) for value in sorted(values))
+            entry, remark = f'type = "ordinal", levels = [{steps}]', "a category, if unordered"
+        else:
+            kind = "count" if whole and values.min() == 0 and values.max() <= _MANY else "number"
+            entry = 'type = "{}", range = [{:.12g}, {:.12g}]'.format(kind, *_outward(values))
+            remark = "some cells hold text: correct it, or list it as missing" * (
+                len(values) < len(given)
+            )
+    elif 2 * covered > holders.total():
+        entry = f'type = "category", levels = [{", ".join(map(_quoted, common))}]'
+        remark = "rare levels are left out" * (len(common) < len(holders))
+    else:
+        return f"# {key} is left out: too few people share its values"
+    entry += f", missing = [{', '.join(map(_quoted, missing))}]" * bool(missing)
+    return f"{key} = {{ {entry} }}" + f"  # {remark}" * bool(remark)
+
+
+def _outward(values: np.ndarray) -> tuple[float, float]:
+    """Wider by a quarter at each end, for other sites, and then rounded. It does not cross 0."""
+    low, high = values.min(), values.max()
+    span = max(high - low, 1e-9 * abs(high)) if high > low else abs(high) or 1.0
+    step = 10.0 ** math.floor(math.log10(span))
+    ends = math.floor((low - span / 4) / step) * step, math.ceil((high + span / 4) / step) * step
+    return max(ends[0], 0) if low >= 0 else ends[0], min(ends[1], 0) if high < 0 else ends[1]
+
+
+def _quoted(text: str) -> str:
+    """TOML's basic strings take JSON's escapes."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
