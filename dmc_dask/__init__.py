@@ -19,6 +19,7 @@ _HOMES = {
     "Privacy": "privacy.policy",
     "Reading": "records.reading",
     "Site": "coordinator.sites",
+    "Tabular": "families.tabular",
     "VonMisesFisher": "families.vmf",
     "Waiting": "errors",
     "audit": "estimators.auditing",

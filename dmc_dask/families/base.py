@@ -24,6 +24,7 @@ S = TypeVar("S", bound=Statistics)
 _BUILT_IN = {
     "gaussian": "gaussian",
     "mixed": "mixed",
+    "tabular": "tabular",
     "vmf": "vmf",
     "categorical-hmm": "hmm",
     "gaussian-hmm": "hmm",
@@ -54,6 +55,7 @@ class Family(ABC, Generic[B, C, S]):
     allows_missing: ClassVar[bool] = False  # NaN cells are marginalised
     allows_sparse: ClassVar[bool] = False
     closed_form: ClassVar[bool] = False  # `representatives` is exact
+    shrinks: ClassVar[bool] = False  # the M-step is penalised, and the family supplies `toward`
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -95,6 +97,10 @@ class Family(ABC, Generic[B, C, S]):
         """The base of a global model, from the mean model and some of its virtual records."""
         return self.survey(virtual)
 
+    def widened(self, base: C) -> C:
+        """The base for a fit to all the records, which may have parts that no release has."""
+        return base
+
     def excerpt(self, sample: B, k: int, rng: np.random.Generator) -> B:
         """As much of a sample as is worth spending on starts, where records can be very large."""
         return sample
@@ -129,6 +135,10 @@ class Family(ABC, Generic[B, C, S]):
     @abstractmethod
     def maximise(self, components: C, counts: np.ndarray, statistics: S) -> C:
         """The M-step, from statistics taken under `components`. All counts are positive."""
+
+    def toward(self, old: C, new: C, lengths: np.ndarray) -> C:
+        """Each component `lengths` times as far from `old` as one M-step took it in `new`."""
+        raise NotImplementedError
 
     def peaks(self, components: C, block: B) -> np.ndarray:
         """About the highest log density that a record with the same gaps could have.
@@ -178,6 +188,14 @@ class Family(ABC, Generic[B, C, S]):
     ) -> list[list[Trait]]:
         """What sets each component apart, most telling first, in the user's names and units."""
         return [[] for _ in weights]
+
+    def describe(self, components: C, schema: Schema) -> list[str]:
+        """What the fit chose from the data, in a few plain sentences."""
+        return []
+
+    def in_units(self, components: C) -> tuple[Family, Components]:
+        """The components as users read them, if the parameters are not in the columns' units."""
+        return self, components
 
     # Merging
 

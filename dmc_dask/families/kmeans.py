@@ -2,20 +2,76 @@
 
 import numpy as np
 
+from dmc_dask.families.posterior import one_hot
 from dmc_dask.kernels.jit import kernel, plain
+
+_AXES = 24  # In more dimensions all points lie about equally far apart, and seeding is blind.
 
 
 def kmeans(
     points: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator, max_iter: int = 10
 ) -> np.ndarray:
     """Groups 0, 1, ... for centred, finite points; fewer than k if fewer points are distinct."""
-    columns = np.ascontiguousarray(points.T)
-    weights = plain(weights)
-    draws = rng.random((k, 2 + int(np.log(k))))
-    centres = _seed(columns, weights, draws)
-    groups = np.zeros(len(points), np.int64)
+    columns, weights = np.ascontiguousarray(points.T), plain(weights)
+    centres = _seed(columns, weights, rng.random((k, 2 + int(np.log(k)))))
+    return _settled(columns, weights, centres, max_iter)
+
+
+def kmeans_from_finer(
+    points: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """K-means from Ward's merge of four times as many groups, which seldom misses a cluster."""
+    finer = kmeans(points, weights, 4 * k, rng, max_iter=4)
+    members = one_hot(finer, finer.max() + 1) * weights
+    sizes, sums = members.sum(axis=1) + 1e-300, members @ points
+    centres = sums / sizes[:, None]
+    squares = (centres**2).sum(axis=1)
+    merged = ward(np.maximum(squares[:, None] + squares - 2 * centres @ centres.T, 0), sizes, k)
+    members = one_hot(merged, merged.max() + 1)
+    centres = members @ sums / (members @ sizes)[:, None]
+    return _settled(np.ascontiguousarray(points.T), plain(weights), centres, 10)
+
+
+def ward(squared_distances: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+    """Ward's method for weighted points, by the Lance-Williams update."""
+    weights, groups = weights.copy(), np.arange(len(weights))
+    costs = squared_distances * np.outer(weights, weights) / np.add.outer(weights, weights)
+    np.fill_diagonal(costs, np.inf)
+    for _ in range(len(groups) - k):
+        a, b = divmod(int(costs.argmin()), len(costs))
+        merged = (weights[a] + weights) * costs[a] + (weights[b] + weights) * costs[b]
+        merged = (merged - weights * costs[a, b]) / (weights[a] + weights[b] + weights)
+        costs[a] = costs[:, a] = merged
+        costs[b] = costs[:, b] = costs[a, a] = np.inf
+        weights[a] += weights[b]
+        groups[groups == b] = a
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def projected(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Centred points on their principal axes, if they have many columns."""
+    return points @ leading_axes(points, _AXES, rng) if points.shape[1] > 2 * _AXES else points
+
+
+def leading_axes(points: np.ndarray, q: int, rng: np.random.Generator) -> np.ndarray:
+    """(columns, q): about the principal axes of centred points, by a randomised range finder."""
+    axes = rng.normal(size=(points.shape[1], q))
+    for _ in range(3):
+        axes = orthonormal(points.T @ (points @ axes) + 1e-9 * axes)
+    return axes
+
+
+def orthonormal(vectors: np.ndarray) -> np.ndarray:
+    axes, triangle = np.linalg.qr(vectors)
+    return np.asarray(axes * np.where(triangle.diagonal() < 0, -1, 1))
+
+
+def _settled(
+    columns: np.ndarray, weights: np.ndarray, centres: np.ndarray, max_iter: int
+) -> np.ndarray:
+    groups = np.zeros(len(weights), np.int64)
     for _ in range(max_iter):
-        if _lloyd(columns, weights, centres, groups) <= len(points) // 200:
+        if _lloyd(columns, weights, centres, groups) <= len(weights) // 200:
             break
     return np.unique(groups, return_inverse=True)[1]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
@@ -68,14 +68,15 @@ def run_em(model: Model, e_step: EStep, max_iter: int, tol: float) -> Fit:
 
 
 def m_step(model: Model, totals: Totals) -> Model:
-    counts, components, statistics = totals.counts, model.components, totals.statistics
+    counts, statistics = totals.counts, totals.statistics
     alive = counts > _EMPTY * counts.sum()
     if not alive.any():
         raise DataError("No record carries any information to fit.")
     if not alive.all():
-        counts, components, statistics = counts[alive], components[alive], statistics[alive]
-    components = model.family.maximise(components, counts, statistics)
-    return Model.of_counts(model.family, model.schema, counts, components)
+        model = replace(model, weights=counts)[alive]
+        counts, statistics = counts[alive], statistics[alive]
+    components = model.family.maximise(model.components, counts, statistics)
+    return replace(model, weights=counts / counts.sum(), components=components)
 
 
 def expect(model: Model, block: Block) -> Totals:

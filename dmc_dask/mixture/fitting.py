@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dmc_dask.families.base import Family
@@ -26,6 +28,7 @@ def fit_source(
     source = source.cached(max_cached_cells)
     sample, n_records = source.sample(sample_size(k), rng)
     base, sample = survey(family, sample)
+    base = replace(base, components=family.widened(base.components))
     if n_init == 1 and n_records < 4 * len(sample):  # a trial would save nothing
         model = start(base, family.excerpt(sample, k, rng), k, rng)
     else:

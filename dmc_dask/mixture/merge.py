@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from dmc_dask.families.kmeans import ward
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.kernels.draws import in_proportion
 from dmc_dask.mixture.em import Fit, Totals, m_step, run_em, tally
@@ -91,9 +92,9 @@ def thinned(mean_model: Model, most: int, rng: np.random.Generator) -> Model:
     return replace(mean_model[chosen], weights=hits / most)
 
 
-def merge(points: SigmaPoints, base: Model, k: int, rng: np.random.Generator, ward: bool) -> Fit:
+def merge(points: SigmaPoints, base: Model, k: int, rng: np.random.Generator, by_ward: bool) -> Fit:
     """One local search for the k components closest to the released components."""
-    groups = _ward(points, k) if ward else _seeded(points, k, rng)
+    groups = ward(points.distances, points.weights, k) if by_ward else _seeded(points, k, rng)
     fit = _settle(points, base, groups)
     for _ in range(_MOVES if 1 < k < len(groups) else 0):
         fit = best([fit, _settle(points, base, _relocate(points, fit.model, k, rng))])
@@ -121,22 +122,6 @@ def _seeded(points: SigmaPoints, k: int, rng: np.random.Generator) -> np.ndarray
         seeds.append(_pick(points.weights * nearest, rng))
         nearest = distances[:, seeds].min(axis=1)
     return distances[:, seeds].argmin(axis=1)
-
-
-def _ward(points: SigmaPoints, k: int) -> np.ndarray:
-    """Ward's method for weighted points, by the Lance-Williams update."""
-    weights, groups = points.weights.copy(), np.arange(len(points.weights))
-    costs = points.distances * np.outer(weights, weights) / np.add.outer(weights, weights)
-    np.fill_diagonal(costs, np.inf)
-    for _ in range(len(groups) - k):
-        a, b = divmod(int(costs.argmin()), len(costs))
-        merged = (weights[a] + weights) * costs[a] + (weights[b] + weights) * costs[b]
-        merged = (merged - weights * costs[a, b]) / (weights[a] + weights[b] + weights)
-        costs[a] = costs[:, a] = merged
-        costs[b] = costs[:, b] = costs[a, a] = np.inf
-        weights[a] += weights[b]
-        groups[groups == b] = a
-    return groups
 
 
 def _relocate(points: SigmaPoints, model: Model, k: int, rng: np.random.Generator) -> np.ndarray:

@@ -75,7 +75,7 @@ class Refit:
         if not self.merged or (index % 4 == 1 and self.n_virtual):
             fit = trial(start(self.base, sample, k, rng), sample)
         else:
-            fit = merge(self.points, self.base, k, rng, ward=index == 0)
+            fit = merge(self.points, self.base, k, rng, by_ward=index == 0)
             fit = (
                 trial(fit.model, sample, max_iter=TRIAL_ITERATIONS // 2) if self.n_virtual else fit
             )

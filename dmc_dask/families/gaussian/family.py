@@ -20,14 +20,16 @@ from dmc_dask.families.gaussian.parameters import (
     floored,
     squares,
 )
-from dmc_dask.families.kmeans import kmeans
+from dmc_dask.families.kmeans import kmeans, projected
 from dmc_dask.families.posterior import one_hot
+from dmc_dask.families.wild import without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema
 
 COVARIANCES = ("full", "tied", "diag", "tied-diag", "spherical")
 _CONSTRAINED = {"full": "tied", "tied": "diag", "diag": "tied-diag"}
 MAX_CORRELATED_COLUMNS = 2000
+_MANY = 64  # columns
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,15 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         most = max(100 * k, BLOCK_CELLS // max(len(base.floor), 1))
         if len(sample) > most:  # in many columns, k-means would cost more than EM
             sample = sample[np.sort(rng.choice(len(sample), most, replace=False))]
+        sample = without_wild(sample)
         features = self.features(base, sample, tame=rng.random() < 0.75)
-        groups = kmeans(features, sample.record_weights(), k, rng)
+        groups = kmeans(projected(features, rng), sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
-        return counts, self.of_groups(base, sample, groups, len(counts))
+        family, d = self, len(base.floor)
+        if self.correlated and d > _MANY and len(sample) < 5 * d * len(counts):
+            # From so few records the matrices would be nearly singular, and fit no other record.
+            family = Gaussian("diag")
+        return counts, self.adopt(family.of_groups(base, sample, groups, len(counts)))
 
     def features(self, base: GaussianComponents, sample: Table, tame: bool) -> np.ndarray:
         """Points for k-means, free of units unless the covariance depends on them."""
@@ -183,16 +190,19 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
     def representatives(
         self, components: GaussianComponents, schema: Schema, rng: np.random.Generator
     ) -> tuple[Table, int]:
-        """The corners of a simplex, which have exactly the component's mean and covariance."""
+        """The corners of a simplex, which have exactly the component's mean and covariance.
+
+        Many independent columns take turns at a few corners, which keeps their variances alone.
+        """
         d = components.means.shape[1]
+        m = d + 1 if components.correlated or d <= _MANY else 8
         # The rows of a cosine basis, less the constant one, are orthogonal and sum to zero.
-        corners = np.sqrt(2) * np.cos(
-            np.outer(np.arange(d + 1) + 0.5, np.arange(1, d + 1)) * np.pi / (d + 1)
-        )
+        waves = 1 + np.arange(d) % max(m - 1, 1)
+        corners = np.sqrt(2) * np.cos(np.outer(np.arange(m) + 0.5, waves) * np.pi / m)
         roots = components.roots
         offsets = corners @ roots.mT if components.correlated else corners * roots[:, None, :]
         points = components.means[:, None, :] + offsets
-        return Table.of_values(points.reshape(len(points) * (d + 1), d), schema), d + 1
+        return Table.of_values(points.reshape(len(points) * m, d), schema), m
 
     def n_parameters(self, components: GaussianComponents) -> int:
         k, d = len(components), int((~components.absent).any(axis=0).sum())

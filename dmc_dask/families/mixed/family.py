@@ -14,8 +14,9 @@ from dmc_dask.families.base import Family, Trait, top_traits
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.mixed import levels
-from dmc_dask.families.mixed.parameters import MixedComponents, MixedMoments, other_slots
+from dmc_dask.families.mixed.parameters import MixedComponents, MixedMoments
 from dmc_dask.families.posterior import one_hot
+from dmc_dask.families.wild import without_wild
 from dmc_dask.records.blocks import Table
 from dmc_dask.records.schema import Position, Schema, column_key
 
@@ -46,7 +47,7 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         given = self.categorical
         listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         # One spelling and order, so that sites which mean the same columns have the same family.
-        object.__setattr__(self, "categorical", tuple(sorted({*map(_column_name, listed)})))
+        object.__setattr__(self, "categorical", tuple(sorted({*map(column_name, listed)})))
 
     @property
     def _numeric(self) -> Gaussian:
@@ -82,6 +83,7 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
     def start(
         self, base: MixedComponents, sample: Table, k: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, MixedComponents]:
+        sample = without_wild(sample)
         numbers = self._numeric.features(base, sample, tame=True)
         points = np.hstack([numbers, levels.features(base.probabilities[0], sample)])
         groups = kmeans(points, sample.record_weights(), k, rng)
@@ -131,18 +133,12 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         return levels.Blends(schema, corners.values, codes, parts), m
 
     def n_parameters(self, components: MixedComponents) -> int:
-        n_columns = int(components.known.any(axis=0) @ components.other.round())
-        n_levels = int(components.probabilities.any(axis=0).sum())
         numeric = self._numeric.n_parameters(components) if components.means.size else 0
-        return numeric + len(components) * (n_levels - n_columns)
+        return numeric + len(components) * components.n_free_levels
 
     def validate(self, components: MixedComponents, schema: Schema) -> None:
         self._numeric.validate(components, schema)
-        if not np.allclose(components.other, other_slots(schema), rtol=1e-9, atol=0):
-            raise DmcError("other does not mark the last slot of each column")
-        totals = components.column_totals(components.probabilities)
-        if not ((components.probabilities >= 0) & ((totals == 0) | (abs(totals - 1) < 1e-6))).all():
-            raise DmcError("a column's probabilities are negative or do not sum to 1")
+        components.check_levels(schema)
 
     def profile(
         self, components: MixedComponents, weights: np.ndarray, schema: Schema, top: int = 5
@@ -186,7 +182,7 @@ class Mixed(Family[Table, MixedComponents, MixedMoments]):
         return MixedComponents.of(numeric, probabilities, sample.schema)
 
 
-def _column_name(column: object) -> str:
+def column_name(column: object) -> str:
     if isinstance(column, str) and column.strip():
         return column if isinstance(column, Position) else column_key(column)
     if isinstance(column, Integral) and not isinstance(column, bool) and int(column) >= 0:

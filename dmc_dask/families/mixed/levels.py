@@ -33,15 +33,23 @@ def add_scores(scores: np.ndarray, log_probabilities: np.ndarray, block: Table) 
     if isinstance(block, Blends):
         scores += log_probabilities @ block.parts.T
     else:
-        _add_scores(scores, plain(log_probabilities), plain(block.codes, np.int32))
+        add_code_scores(scores, log_probabilities, block.codes)
+
+
+def add_code_scores(scores: np.ndarray, log_probabilities: np.ndarray, codes: np.ndarray) -> None:
+    _add_scores(scores, plain(log_probabilities), plain(codes, np.int32))
 
 
 def tally(block: Table, responsibilities: np.ndarray) -> np.ndarray:
     """(components, slots): the responsibilities summed over each level's holders."""
     if isinstance(block, Blends):
         return responsibilities @ block.parts
-    tallies = np.zeros((len(responsibilities), len(block.schema.slots)))
-    _tally(tallies, plain(responsibilities), plain(block.codes, np.int32))
+    return tally_codes(block.codes, responsibilities, len(block.schema.slots))
+
+
+def tally_codes(codes: np.ndarray, responsibilities: np.ndarray, n_slots: int) -> np.ndarray:
+    tallies = np.zeros((len(responsibilities), n_slots))
+    _tally(tallies, plain(responsibilities), plain(codes, np.int32))
     return tallies
 
 

@@ -8,7 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from dmc_dask.families.arrays import axes
+from dmc_dask.errors import DmcError
+from dmc_dask.families.arrays import Components, axes
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
 from dmc_dask.records.schema import Schema
 
@@ -28,7 +29,7 @@ class MixedMoments(Moments):
 
 
 @dataclass(frozen=True, eq=False)
-class MixedComponents(GaussianComponents):
+class LevelComponents(Components):
     """Given the component, each categorical column is independent of all other columns.
 
     probabilities: of each level; all 0 for a column that a component says nothing about.
@@ -37,13 +38,6 @@ class MixedComponents(GaussianComponents):
 
     probabilities: np.ndarray = axes("component", "slot")
     other: np.ndarray = axes("slot")
-
-    @classmethod
-    def of(
-        cls, numeric: GaussianComponents, probabilities: np.ndarray, schema: Schema
-    ) -> MixedComponents:
-        arrays = dict(numeric.items())
-        return cls(**arrays | {"probabilities": probabilities, "other": other_slots(schema)})
 
     def conform(self, source: Schema, target: Schema) -> Self:
         """A level that a site does not list may only have been withheld, so it is not ruled out."""
@@ -54,6 +48,19 @@ class MixedComponents(GaussianComponents):
             return laid_out
         spare = _UNLISTED * laid_out.normalised(unlisted) * laid_out.known
         return replace(laid_out, probabilities=laid_out.normalised(laid_out.probabilities + spare))
+
+    def check_levels(self, schema: Schema) -> None:
+        if not np.allclose(self.other, other_slots(schema), rtol=1e-9, atol=0):
+            raise DmcError("other does not mark the last slot of each column")
+        totals = self.column_totals(self.probabilities)
+        if not ((self.probabilities >= 0) & ((totals == 0) | (abs(totals - 1) < 1e-6))).all():
+            raise DmcError("a column's probabilities are negative or do not sum to 1")
+
+    @property
+    def n_free_levels(self) -> int:
+        """The parameters of one component."""
+        n_columns = int(self.known.any(axis=0) @ self.other.round())
+        return int(self.probabilities.any(axis=0).sum()) - n_columns
 
     def column_totals(self, by_slot: np.ndarray) -> np.ndarray:
         """Each column's sum, repeated in each of its slots, along the last axis."""
@@ -85,6 +92,16 @@ class MixedComponents(GaussianComponents):
         even = self.normalised(np.ones(len(self.other)))
         logs = np.log((1 - _UNSEEN) * self.filled_probabilities + _UNSEEN * even)
         return logs * self.known.any(axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class MixedComponents(LevelComponents, GaussianComponents):
+    @classmethod
+    def of(
+        cls, numeric: GaussianComponents, probabilities: np.ndarray, schema: Schema
+    ) -> MixedComponents:
+        arrays = dict(numeric.items())
+        return cls(**arrays | {"probabilities": probabilities, "other": other_slots(schema)})
 
 
 def other_slots(schema: Schema) -> np.ndarray:

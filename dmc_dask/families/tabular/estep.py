@@ -1,0 +1,125 @@
+"""Scores and statistics of components that share a coding.
+
+A Gaussian's tails are so thin that one wild row outweighs thousands of others. So beyond a radius
+that its own records all but never reach, a component's density falls as a power of the distance,
+and a record's part in its statistics fades.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dmc_dask.families.gaussian import Gaussian, estep
+from dmc_dask.families.mixed import levels
+from dmc_dask.families.tabular import discrete
+from dmc_dask.families.tabular.parameters import TabularComponents, TabularSums
+from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, load, log, maximum, splat, store
+from dmc_dask.records.blocks import Table
+
+_CLIP = 4.0  # deviations at which a value is clipped in the sums for the means in the user's units
+
+
+def limit(d: int) -> float:
+    """Half the squared radius in d columns. Fewer than one Gaussian record in 10^7 lies beyond."""
+    return (3 * d + 30) / 2
+
+
+def number_scores(components: TabularComponents, block: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The continuous columns' log densities, and the share of each record that counts."""
+    numbers, gaussian = components.code.encode(block).numbers, components.gaussian
+    highest = _number_peaks(components, numbers)
+    if components.factors:
+        scores = highest - components.factors.excess(numbers)
+    else:
+        scores = estep.score(gaussian, numbers)
+    counted = np.empty(scores.shape)
+    _soften(scores, plain(highest), limit(numbers.values.shape[1]), counted)
+    return scores, counted
+
+
+def add_value_scores(scores: np.ndarray, components: TabularComponents, block: Table) -> None:
+    """The discrete columns' part, and the Jacobian."""
+    code = components.code
+    coded = code.encode(block)
+    if len(code.discrete):
+        logs = discrete.log_probabilities(code, components.chances)
+        known = ~components.absent[:, code.discrete].all(axis=0)
+        levels.add_code_scores(scores, logs * known.repeat(code.steps + 1), coded.codes)
+    if coded.offsets is not None:
+        scores += coded.offsets
+
+
+def peaks(components: TabularComponents, block: Table) -> np.ndarray:
+    coded = components.code.encode(block)
+    highest = _number_peaks(components, coded.numbers)
+    return highest if coded.offsets is None else highest + coded.offsets
+
+
+def _number_peaks(components: TabularComponents, numbers: Table) -> np.ndarray:
+    highest = Gaussian().peaks(components.gaussian, numbers)
+    return highest + components.factors.peaks if components.factors else highest
+
+
+def sums(
+    components: TabularComponents, block: Table, responsibilities: np.ndarray, counted: np.ndarray
+) -> TabularSums:
+    """`counted` is as `number_scores` gives it, and is overwritten."""
+    code, k = components.code, len(components)
+    coded, counted = code.encode(block), np.multiply(counted, responsibilities, out=counted)
+    if components.factors:
+        first, second, inner, cross = components.factors.sums(coded.numbers, counted)
+    else:
+        moments = estep.tally(components.gaussian, coded.numbers, counted)
+        first, second = moments.first, moments.second
+        inner, cross = np.zeros((k, 0, 0)), np.zeros((k, len(code.continuous), 0))
+
+    unbent = np.zeros((k, len(code.bent)))
+    if len(code.bent):
+        middles = components.gaussian.filled[0][:, code.bent]
+        reach = _CLIP * np.sqrt(components.variances[:, code.bent])
+        means = np.nan_to_num(components.means[:, code.transformed])
+        box = np.array([code.backward(middles - reach), code.backward(middles + reach), means])
+        _clipped_sums(plain(block.values), code.transformed, counted, plain(box), unbent)
+
+    features = np.zeros((k, 0, discrete.N_FEATURES))
+    if len(code.discrete):
+        held = levels.tally_codes(coded.codes, responsibilities, code.bounds[-1])
+        seen = np.add.reduceat(held, code.bounds[:-1], axis=1)
+        unseen = np.maximum(responsibilities.sum(axis=1, keepdims=True) - seen, 0)
+        held += unseen.repeat(code.steps + 1, axis=1) * components.chances
+        features = discrete.summed(code, held, discrete.features(code))
+    tallies = levels.tally(block, responsibilities) if block.codes.size else np.zeros((k, 0))
+    return TabularSums(first, second, unbent, inner, cross, features, tallies)
+
+
+@kernel
+def _soften(scores: np.ndarray, peaks: np.ndarray, most: float, counted: np.ndarray) -> None:
+    """peaks: (components, records or 1)."""
+    (k, n), step = scores.shape, int(peaks.shape[1] > 1)
+    ratios = np.ones(n + LANES)
+    for c in range(k):
+        own, top, share = scores[c], peaks[c], counted[c]
+        for i in range(n):
+            ratios[i] = (top[i * step] - own[i]) / most
+        for i in range(n):
+            share[i] = 1 / ratios[i] ** 2 if ratios[i] > 1 else 1.0
+        for i in range(0, n, LANES):
+            store(ratios, i, log(maximum(load(ratios, i), splat(1.0))))
+        for i in range(n):
+            own[i] = top[i * step] - most * (1 + ratios[i]) if ratios[i] > 0 else own[i]
+
+
+@kernel
+def _clipped_sums(
+    values: np.ndarray, columns: np.ndarray, weights: np.ndarray, box: np.ndarray, out: np.ndarray
+) -> None:
+    """box: the lows, highs and centres, each (components, columns)."""
+    for c in range(len(weights)):
+        for i in range(len(values)):
+            if weights[c, i] > 1e-9:
+                for j in range(len(columns)):
+                    value = values[i, columns[j]]
+                    if not np.isnan(value):
+                        clipped = min(max(value, box[0, c, j]), box[1, c, j])
+                        out[c, j] += weights[c, i] * (clipped - box[2, c, j])

@@ -1,0 +1,184 @@
+"""Wide tables: covariances of low rank plus a diagonal, at a cost linear in the columns.
+
+In units of the diagonal's deviations, all components share a few orthonormal axes. Along them each
+has a covariance of its own, and across them the variance is 1. Each M-step turns the axes towards
+the records' principal ones by one step of subspace iteration, so they too come from sums.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from dmc_dask.families.gaussian import estep
+from dmc_dask.families.gaussian.parameters import GaussianComponents, floored, squares
+from dmc_dask.families.kmeans import orthonormal
+from dmc_dask.records.blocks import Table
+
+_MOST = 24  # Further axes of real tables seldom tell clusters apart.
+_LOADINGS = 1 << 16  # in all, which bounds the size of the statistics
+_FILLING_STEPS = 6  # of conjugate gradients; gaps at random need three
+_NEGLIGIBLE = 1e-6  # the share of a component's largest responsibility that is worth a product
+
+
+def n_factors(d: int) -> int:
+    return min(_MOST, d // 2, _LOADINGS // max(d, 1))
+
+
+def near_axes(
+    means: np.ndarray, shares: np.ndarray, diagonal: np.ndarray, axes: np.ndarray, inner: np.ndarray
+) -> np.ndarray:
+    """Means that lie closer to the axes, as far as the columns go together within clusters.
+
+    Then some directions across the axes also vary much more than the diagonal says. Components
+    would gain by spreading out along those, and cut through clusters to do so.
+    """
+    offsets = (means - shares @ means) / np.sqrt(diagonal)
+    across = (offsets - offsets @ axes @ axes.T) * np.sqrt(diagonal)
+    excess = max(float(np.median(np.linalg.eigvalsh(np.tensordot(shares, inner, 1)))), 1.0)
+    return np.asarray(means - (1 - 1 / excess) * across)
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """base: the diagonal part, whose variances all components share.
+
+    axes: (columns, q). inner: (components, q, q), the covariances along the axes.
+    """
+
+    base: GaussianComponents
+    axes: np.ndarray
+    inner: np.ndarray
+
+    @cached_property
+    def loadings(self) -> np.ndarray:
+        """From deviations in a record's own units to its place along the axes."""
+        return np.asarray(self.axes / self.base.roots[0][:, None])
+
+    @cached_property
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        values, vectors = np.linalg.eigh(self.inner)
+        return np.maximum(values, 1e-6), vectors
+
+    @cached_property
+    def variances(self) -> np.ndarray:
+        along = ((self.axes @ (self.inner - np.eye(self.axes.shape[1]))) * self.axes).sum(axis=2)
+        return np.asarray(self.base.filled[1] * (1 + along))
+
+    @cached_property
+    def peaks(self) -> np.ndarray:
+        """(components, 1): what the axes add to the diagonal part's highest log densities."""
+        return np.asarray(-0.5 * np.log(self.spectrum[0]).sum(axis=1, keepdims=True))
+
+    def filled(self, numbers: Table) -> Table:
+        """With each gap where the record's other cells put it along the axes.
+
+        That costs far less than conditioning under each component. With many columns it differs
+        little, since the cells that are left fix a record's place along a few axes.
+        """
+        if numbers.complete:
+            return numbers
+        if (whole := self._filled.get(numbers)) is None:
+            centre, roots = self.base.filled[0].mean(axis=0), self.base.roots[0]
+            seen = ~np.isnan(numbers.values)
+            known = np.nan_to_num((numbers.values - centre) / roots)
+            expected = centre + _regressed(known, seen, self.axes) @ (self.axes.T * roots)
+            whole = self._filled[numbers] = Table.of_values(
+                np.where(seen, numbers.values, expected)
+            )
+        return whole
+
+    @cached_property
+    def _filled(self) -> WeakKeyDictionary[Table, Table]:
+        return WeakKeyDictionary()
+
+    def places(self, numbers: Table) -> np.ndarray:
+        """(components, records, q): along the axes, from each component's mean."""
+        means = self.base.filled[0] @ self.loadings
+        return np.asarray(self.filled(numbers).values @ self.loadings - means[:, None])
+
+    def excess(self, numbers: Table) -> np.ndarray:
+        """Half of each record's squared distance from each component."""
+        values, vectors = self.spectrum
+        turned = self.places(numbers) @ (vectors * np.sqrt(np.abs(1 - 1 / values))[:, None, :])
+        explained = (np.square(turned, out=turned) @ np.sign(values - 1)[:, :, None])[:, :, 0] / 2
+        whole = self.filled(numbers)
+        return np.asarray(self.base.packed[2][:, None] - estep.score(self.base, whole) - explained)
+
+    def sums(
+        self, numbers: Table, responsibilities: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Of the deviations and their squares, and of the products of places with both."""
+        whole, places = self.filled(numbers), self.places(numbers)
+        moments = estep.tally(self.base, whole, responsibilities)
+        second = moments.second
+        if not numbers.complete:  # A filled cell lacks its part across the axes.
+            second = second + responsibilities @ np.isnan(numbers.values) * self.base.filled[1]
+        inner, cross = np.zeros(self.inner.shape), np.zeros((len(self.inner), *self.axes.shape))
+        for j, own in enumerate(responsibilities):
+            rows = np.flatnonzero(own > _NEGLIGIBLE * own.max(initial=0))
+            weighted = places[j, rows] * own[rows, None]
+            inner[j], cross[j] = weighted.T @ places[j, rows], whole.values[rows].T @ weighted
+            cross[j] -= np.outer(self.base.filled[0][j], weighted.sum(axis=0))
+        return moments.first, second, inner, cross
+
+    def estimate(self, counts: np.ndarray, shifts: np.ndarray, inner: np.ndarray) -> np.ndarray:
+        """The sample covariances along the present axes, about the moved means."""
+        return np.asarray(inner / counts[:, None, None] - squares(shifts @ self.loadings, True))
+
+    def turned(
+        self,
+        counts: np.ndarray,
+        shifts: np.ndarray,
+        variances: np.ndarray,
+        inner: np.ndarray,
+        cross: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The next diagonal, axes and covariances along them.
+
+        variances: of each column, within the components. inner: estimated along the present axes.
+        """
+        shares, (d, q), before = counts / counts.sum(), self.axes.shape, self.base.filled[1][0]
+        means = self.base.filled[0] + shifts
+        offsets = means - shares @ means
+        product = cross.sum(axis=0) / counts.sum()
+        for vectors, sign in (shifts, -1), (offsets, 1):
+            product += sign * (vectors.T * shares) @ (vectors @ self.loadings)
+        # The diagonal holds what the axes leave. Its shape is that of the whole variances, or the
+        # columns that suit the present clusters would count for ever more. But a column in which
+        # they lie far apart is not made much broader than its clusters are.
+        shape, total = (
+            variances + np.minimum(shares @ offsets**2, 2 * variances),
+            (variances / before).sum(),
+        )
+        rest = max(total - shares @ inner.trace(axis1=1, axis2=2), 0.01 * total) / (d - q)
+        diagonal = np.maximum(shape * rest / (shape / before).mean(), self.base.floor)
+        axes = orthonormal(product / np.sqrt(diagonal)[:, None] + 1e-9 * self.axes)
+        turn, growth = self.axes.T @ axes, np.exp(np.log(before / diagonal).mean())
+        inner = np.eye(q) + turn.T @ (inner * growth - np.eye(q)) @ turn
+        return diagonal, axes, floored(inner, np.full(q, 0.01))
+
+    def scatter(self, labels: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        """What turns deviations drawn from the diagonal part into those of the whole."""
+        values, vectors = self.spectrum
+        stretches = (vectors * (np.sqrt(values) - 1)[:, None, :]) @ vectors.mT
+        places = np.nan_to_num(deviations) @ self.loadings
+        for j in np.unique(labels):
+            places[labels == j] = places[labels == j] @ stretches[j]
+        return np.asarray(places @ (self.axes.T * self.base.roots[0]))
+
+
+def _regressed(known: np.ndarray, seen: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Each row's least-squares place along the axes, from its seen cells, with a slight ridge."""
+    residual = direction = known @ axes
+    places, size = np.zeros(residual.shape), (residual**2).sum(axis=1, keepdims=True)
+    for _ in range(_FILLING_STEPS):
+        product = (direction @ axes.T * seen) @ axes + 0.01 * direction
+        step = size / ((direction * product).sum(axis=1, keepdims=True) + 1e-300)
+        places, residual = places + step * direction, residual - step * product
+        before, size = size, (residual**2).sum(axis=1, keepdims=True)
+        direction = residual + size / (before + 1e-300) * direction
+    return places
