@@ -57,6 +57,6 @@ def test_held_out_components_favour_only_the_real_groups():
     components = GaussianComponents(means, np.ones((21, 20)), np.zeros(20), np.zeros(20))
     released = Model(Gaussian("spherical"), Schema.positional(20), np.full(21, 1 / 21), components)
     bundles, base = SigmaPoints.of(released, rng), released[np.arange(1)]
-    fits = {k: merge(bundles, base, k, rng, ward=True) for k in (2, 3, 6)}
+    fits = {k: merge(bundles, base, k, rng, by_ward=True) for k in (2, 3, 6)}
     assert max(fits, key=lambda k: fits[k].score) == 6
     assert max(fits, key=lambda k: bundles.held_out_score(fits[k].model)) == 3
