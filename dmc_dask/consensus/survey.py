@@ -16,15 +16,16 @@ from dmc_dask.consensus.labelings import Cluster, Coded, check_width
 from dmc_dask.consensus.problem import NEVER, Inputs, Problem
 from dmc_dask.errors import DataError
 from dmc_dask.kernels.hashing import scramble
-from dmc_dask.kernels.jit import kernel
+from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.seeds import generator
 
+SAMPLE = 20_000
 _REFINEMENTS = 3  # Two tell nearly all clusters apart that differ at all; one more is cheap.
 
 
 def draw_sample(n_objects: int, k: int, seed: int) -> np.ndarray:
     """The sorted positions of the objects on which the problem is solved."""
-    size = max(20_000, 50 * k)
+    size = max(SAMPLE, 50 * k)
     if n_objects <= size:
         return np.arange(n_objects)
     return np.sort(generator(seed, "sample").choice(n_objects, size, replace=False))
@@ -148,6 +149,15 @@ def pose(survey: Survey, weights: np.ndarray, seed: int) -> tuple[Catalogue, Pro
     index = dict(zip(survey.clusters, numbers.tolist(), strict=True))
     problem = Problem(inputs, rows[examples], counts.astype(float))
     return Catalogue(inputs, columns, index, salts, keys), problem
+
+
+def canonical_order(codes: np.ndarray) -> np.ndarray:
+    """An order of the objects that rests on their labels alone, and so gives the same sample."""
+    widths = codes.max(axis=0) + 1
+    owners, starts = np.repeat(np.arange(len(widths)), widths), np.cumsum([0, *widths])
+    numbers = np.arange(len(owners), dtype=np.int32)
+    rows = _renumber(plain(codes, np.int32), np.arange(len(widths)), starts, numbers)
+    return np.argsort(_keys(rows, _fingerprints(rows, owners, len(widths))[0]))
 
 
 def _fingerprints(

@@ -95,9 +95,9 @@ def audit(
         unit=protection_of(model.family).density_unit(model.schema),
         most_exposed=found.most_exposed,
         release_bytes=len(release_json(made).encode()),
-        data_bytes=_bytes(records)
-        if is_path(records)
-        else 8 * sum(source.map(lambda b: b.n_cells)),
+        # Records in memory or in a database count 8 bytes to a cell.
+        data_bytes=(_bytes(records) if is_path(records) else 0)
+        or 8 * sum(source.map(lambda b: b.n_cells)),
         membership=test,
     )
 

@@ -25,7 +25,7 @@ from dmc_dask.records.reading import Reading
 
 MAX_LINE = 1 << 24
 HEAD = 1 << 17  # characters, after which a few rows of a wide table will do
-CHUNK = 1 << 20  # per thread, which stays in its cache; or 1,000 for each column, which costs time
+CHUNK = 1 << 20  # per thread, which stays in its cache
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+'  # up to the closing quote
 
@@ -245,6 +245,7 @@ class _Text:
 
     def _chunks(self) -> Iterator[_Chunk]:
         """Only the last ends in empty rows, since what they mean depends on what follows."""
+        # Each column of a chunk has a fixed price, so a wide table takes larger ones.
         size, line = max(CHUNK, 1000 * len(self.layout.names)), self.start
         size = min(size, 4 * MAX_LINE) * min(self.threads, 4)
 

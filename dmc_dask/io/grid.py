@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,7 @@ import numpy as np
 from dmc_dask.errors import DataError
 from dmc_dask.records.blocks import BLOCK_CELLS, BLOCK_RECORDS
 from dmc_dask.records.cells import as_text, texts
-from dmc_dask.records.convert import as_vectors, check_names, vector_names
-from dmc_dask.records.schema import column_key
+from dmc_dask.records.convert import check_names
 
 MAX_COLUMNS = 200_000
 _TIDY = re.compile(r"[!-&(-~]*")  # ASCII without spaces or apostrophes, as most ids are
@@ -103,49 +102,6 @@ class Grid:
     def __post_init__(self) -> None:
         check_width(len(self.names))
         check_names([name or f"\0{i}" for i, name in enumerate(self.names)])
-
-    def beside(self, name: str, cells: Callable[[np.ndarray], Any], spare: bool = False) -> Grid:
-        """With a column that the file only implies: cells(row numbers). Its own comes first."""
-        if column_key(name) in map(column_key, self.names):
-            return self
-        added = len(self.names)
-
-        def read(chosen: dict[int, bool]) -> Iterator[Batch]:
-            own, row = {i: numeric for i, numeric in chosen.items() if i != added}, 0
-            for batch in self.read(own or {0: False}):
-                found = dict(zip(own, batch.columns, strict=False))
-                found[added] = cells(np.arange(row, row := row + batch.n_rows))
-                yield batch._replace(columns=[found[i] for i in chosen])
-
-        return replace(
-            self,
-            names=[*self.names, name],
-            read=lambda chosen: read(chosen) if added in chosen else self.read(chosen),
-            spare=self.spare | ({name} if spare else set()),
-        )
-
-    def spread(self, lists: Sequence[int]) -> Grid:
-        """With a column for each element of the vectors in the columns at these positions."""
-        parts = {}
-        for i in lists:
-            cells = (cell for batch in self.read({i: True}) for cell in batch.columns[0])
-            parts[i] = vector_names(self.names[i], cells)
-        places = [(i, j) for i in range(len(self.names)) for j in range(len(parts.get(i, "-")))]
-
-        def read(chosen: dict[int, bool]) -> Iterator[Batch]:
-            wanted = [places[at] for at in chosen]
-            own, row = {places[at][0]: numeric for at, numeric in chosen.items()}, 0
-            for batch in self.read(own):
-                found = dict(zip(own, batch.columns, strict=True))
-                for i in found.keys() & parts.keys():
-                    found[i] = as_vectors(self.names[i], found[i], len(parts[i]), row).T.copy()
-                row += batch.n_rows
-                yield batch._replace(
-                    columns=[found[i][j] if i in parts else found[i] for i, j in wanted]
-                )
-
-        names = [parts[i][j] if i in parts else self.names[i] for i, j in places]
-        return replace(self, names=names, read=read) if parts else self
 
 
 def check_width(n_columns: int) -> None:

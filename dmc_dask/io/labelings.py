@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.consensus.labelings import check_width
+from dmc_dask.consensus.survey import SAMPLE, canonical_order
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.io.arrays import open_in_memory
 from dmc_dask.io.atomic import Location, absolute, holds, is_url
@@ -63,7 +64,7 @@ class Labelings:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Joined:
-    """Rows are sorted by id, so that the order of files and rows cannot change the result.
+    """Rows are sorted, by id or else by labels, so that their order cannot change the result.
 
     ids: as first given. places: the row of each of those. notes: for the result's summary.
     """
@@ -87,7 +88,11 @@ def join_labelings(parts: Sequence[Labelings], id_name: str | None = None) -> Jo
     names = [n if uses[n] == 1 else f"{part.owner}:{n}" for part in parts for n in part.names]
     given = [part.ids for part in parts if part.ids is not None]
     if not given and len({len(part.codes) for part in parts}) == 1:
-        return Joined(np.hstack([part.codes for part in parts]), names)
+        codes = np.hstack([part.codes for part in parts])
+        if len(codes) <= SAMPLE:  # All of them are used, so their order does not matter.
+            return Joined(codes, names)
+        order = canonical_order(codes)
+        return Joined(codes[order], names, places=np.argsort(order))
     if len(given) < len(parts):
         raise DataError("The rows of these inputs cannot be matched. Name their id column (--id).")
     ids, objects = factorize(np.concatenate(given))

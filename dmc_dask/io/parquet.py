@@ -8,6 +8,7 @@ from typing import Any
 
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid, block_rows
+from dmc_dask.io.implied import beside, spread
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
 
@@ -39,7 +40,7 @@ def open_parquet(file: File, reading: Reading, threads: int) -> Grid:
     index = next(iter((schema.pandas_metadata or {}).get("index_columns", ())), None)
     if not isinstance(index, dict) or not isinstance(index["name"], str):
         return grid
-    return grid.beside(index["name"], lambda rows: index["start"] + index["step"] * rows, True)
+    return beside(grid, index["name"], lambda rows: index["start"] + index["step"] * rows, True)
 
 
 def arrow_grid(schema: Any, read: Callable[..., Iterator[Batch]], reading: Reading) -> Grid:
@@ -48,7 +49,7 @@ def arrow_grid(schema: Any, read: Callable[..., Iterator[Batch]], reading: Readi
     names = ["" if name.startswith(_HIDDEN) else name for name in schema.names]
     ignored = set(map(column_key, reading.ignore))
     lists = [i for i, kind in enumerate(schema.types) if holds_vectors(kind)]
-    return Grid(names, read).spread([i for i in lists if column_key(names[i]) not in ignored])
+    return spread(Grid(names, read), [i for i in lists if column_key(names[i]) not in ignored])
 
 
 @contextmanager

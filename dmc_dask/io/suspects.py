@@ -106,7 +106,7 @@ def check_spellings(columns: Mapping[str, Iterable[str]], kept: Collection[str])
         words = _words(levels)
         if name not in kept and len(set(words)) < len(words):
             raise DataError(
-                f"Column {name!r} has levels that differ only in case or a final point. "
+                f"Column {name!r} has levels that differ only in case, spacing or a final point. "
                 "Spell them alike, or keep them apart with --keep."
             )
 
@@ -121,8 +121,8 @@ def respelled(block: Block, model: Schema, kept: Collection[str]) -> str | None:
         new = _words(set(levels).difference(theirs))
         if new and column_key(name) not in map(column_key, kept) and {*new} & {*_words(theirs)}:
             return (
-                f"Column {name!r} has a level that differs from one of the model's only in case "
-                "or a final point, and so counts as unknown."
+                f"Column {name!r} has a level that differs from one of the model's only in case, "
+                "spacing or a final point, and so counts as unknown."
             )
     return None
 

@@ -14,6 +14,7 @@ from dmc_dask.io.delimited import open_delimited
 from dmc_dask.io.extras import annotated, delta, fasta, fcs, sql, statistical
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Grid
+from dmc_dask.io.implied import beside
 from dmc_dask.io.parquet import open_parquet
 from dmc_dask.io.sheets import open_sheet
 from dmc_dask.records.cells import Factored
@@ -85,7 +86,7 @@ def open_grid(file: File, reading: Reading, threads: int = 1) -> Grid:
     file = identified(file)
     grid = _OPENERS.get(file.suffix, open_delimited)(file, reading, threads)
     for name, value in file.partition:
-        grid = grid.beside(name, partial(_constant, value))
+        grid = beside(grid, name, partial(_constant, value))
     return grid
 
 

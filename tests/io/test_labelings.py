@@ -75,7 +75,8 @@ def test_labels_keep_their_numbers_through_a_folder_of_large_files(tmp_path):
     table = pd.DataFrame(np.random.default_rng(0).integers(-1, 30, (40_000, 2)), columns=["s", "t"])
     table[:30_000].to_csv(tmp_path / "1.csv", index=False)
     table.iloc[30_000:, ::-1].to_parquet(tmp_path / "2.parquet")
-    codes = open_labelings([tmp_path], Reading()).codes
+    joined = open_labelings([tmp_path], Reading())
+    codes = joined.codes[joined.places]
     np.testing.assert_array_equal(codes < 0, table < 0)
     for found, given in zip(codes.T, table.to_numpy().T, strict=True):
         assert len(set(zip(found, given, strict=True))) == len(set(found)) == 31
@@ -120,3 +121,14 @@ def test_without_ids_rows_match_by_position(files):
     assert open_labelings(paths[:2], Reading()).codes[:, 2].tolist() == [0, 1, 1]
     with pytest.raises(DmcError, match="cannot be matched"):
         open_labelings(paths, Reading())
+
+
+def test_without_ids_a_large_file_gives_the_same_rows_in_any_order(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).integers(-1, 4, (25_000, 3)), columns=[*"stu"])
+    found = []
+    for rows in (table, table.sample(frac=1, random_state=0)):
+        rows.to_csv(tmp_path / "a.csv", index=False)
+        joined = open_labelings([tmp_path / "a.csv"], Reading())
+        found.append(rows.to_numpy()[np.argsort(joined.places)])
+        np.testing.assert_array_equal(found[-1] < 0, joined.codes < 0)
+    np.testing.assert_array_equal(*found)
