@@ -21,12 +21,12 @@ def parse_cells(data: bytes, separator: str) -> list[str]:
 
 
 def parse_csv(
-    data: bytes,
     separator: str,
     width: int,
     chosen: dict[int, bool],
     missing: Collection[str],
     decimal: str | None,
+    data: bytes,
     threads: int,
 ) -> Any:
     """The columns {position: whether it is numeric}; None if a row has another width.
@@ -56,7 +56,7 @@ def _read_csv(
         pa.csv.ReadOptions(
             column_names=list(map(str, range(width))),
             use_threads=threads > 1,
-            block_size=max(len(data) // threads + 1, min(len(data), 1 << 20)),
+            block_size=len(data) // threads + 1,
         ),
         pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
         pa.csv.ConvertOptions(

@@ -70,6 +70,11 @@ class _Chunk:
             text = "\n".join(" ".join(row.split()) for row in text.split("\n"))
         text = text if text.endswith("\n") else text + "\n"
         self.separator = separator
+        if not separator.isascii():  # Arrow takes one byte.
+            quoted = f'(?<![^{separator}\n])({_QUOTED}")'
+            parts = re.split(quoted, self._requoted(text, line, more))
+            parts[::2] = [part.replace(separator, "\x1f") for part in parts[::2]]
+            self.separator, text = "\x1f", "".join(parts)
         self._hold(text)
         if '"' in text and not self._plainly_quoted():
             self._hold(self._requoted(text, line, more))
@@ -156,8 +161,8 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
     """The one that gives the most rows the same number of cells."""
     if reading.separator:
         separator = _SEPARATORS.get(reading.separator, reading.separator)
-        if len(separator.encode()) != 1 or separator in '"\r\n':
-            raise DataError("--separator is one ASCII character, 'tab' or 'space'.")
+        if len(separator) != 1 or separator in '"\r\n':
+            raise DataError("--separator is one character, 'tab' or 'space'.")
         return separator
     sample = [line for line in lines[(reading.header or 1) - 1 :] if line.strip()][:60]
 
@@ -215,6 +220,10 @@ class _Text:
 
     def read(self, chosen: dict[int, bool]) -> Iterator[Batch]:
         """The head shows the decimal mark; among semicolons, the first chunk with a mark does."""
+        from dmc_dask.io.arrow import parse_csv
+
+        codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
+        width = len(self.layout.names)
         decimal, undecided, last = self.reading.decimal, False, None
 
         def judge(cells: str) -> tuple[str | None, bool]:
@@ -231,16 +240,17 @@ class _Text:
                 continue
             as_text = undecided and (b"." in data or b"," in data)
             kinds = dict.fromkeys(chosen, False) if as_text else chosen
-            parse = partial(self._parse, chosen=kinds, decimal=decimal)
-            if (columns := parse(data)) is None:
-                columns = parse(self._evened(chunk, data, lines))
+            parse = partial(parse_csv, chunk.separator, width, kinds, codes, decimal)
+            if (columns := parse(data, self.threads)) is None:
+                # On one thread, since a row may also have been too long for a thread's share.
+                columns = parse(self._evened(chunk, data, lines), 1)
             if as_text:
                 cells = (factorize(column)[0] for column in compress(columns, chosen.values()))
                 decimal, undecided = judge("\n".join(map("\n".join, cells)))
             yield Batch(columns, lines, decimal)
             last = data[data.rfind(b"\n", 0, -1) + 1 :].decode(), int(lines[-1])
         if last and re.search("(?i)total|sum", last[0]):
-            (row,) = _Chunk(last[0], self.separator, last[1], iter(())).cells()
+            (row,) = _Chunk(last[0], chunk.separator, last[1], iter(())).cells()
             check_last_row(row, self.head)
 
     def _chunks(self) -> Iterator[_Chunk]:
@@ -263,22 +273,15 @@ class _Text:
 
     def _records(self, chunk: _Chunk) -> tuple[bytes, np.ndarray]:
         """The rows that are records, and their lines."""
-        empty = chunk.equal_to("", f'{self.separator} \t"')
+        empty = chunk.equal_to("", f'{chunk.separator} \t"')
         blank = chunk.equal_to("", " \t".replace(self.separator, "")) if empty.any() else empty
         kept = self.layout.records(chunk.lines, empty, blank, self.reading)
         if self.layout.may_recur:
-            kept &= ~chunk.equal_to(self.separator.join(self.layout.header), ' "')
+            kept &= ~chunk.equal_to(chunk.separator.join(self.layout.header), ' "')
         if kept.all() and not empty.any():
             return chunk.data, chunk.lines[:-1]
         rows = np.where(empty, b"", np.array(chunk.rows(), object))[kept]
         return b"\n".join([*rows, b""]), chunk.lines[:-1][kept]
-
-    def _parse(self, data: bytes, chosen: dict[int, bool], decimal: str | None) -> Any:
-        from dmc_dask.io.arrow import parse_csv
-
-        codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
-        width = len(self.layout.names)
-        return parse_csv(data, self.separator, width, chosen, codes, decimal, self.threads)
 
     def _evened(self, chunk: _Chunk, data: bytes, lines: np.ndarray) -> bytes:
         """Rows may differ in their number of empty cells beyond the last column, and no more."""
@@ -291,5 +294,5 @@ class _Text:
                     f"{least} columns. Complete or remove the line, quote any cell that holds the "
                     "separator, or check the --separator."
                 )
-            rows.append(self.separator.encode().join((cells + [b""] * width)[:width]) + b"\n")
+            rows.append(chunk.separator.encode().join((cells + [b""] * width)[:width]) + b"\n")
         return b"".join(rows)

@@ -262,3 +262,13 @@ def test_stray_quotes_and_spare_separators(write, read):
     block = read(write('h,a,b\n5\'11",1,2,,\n "x, y" ,3,4\nz,5,"6",""\n'), id="h")
     assert list(block.ids) == ["5'11\"", "x, y", "z"]
     assert block.values.tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_a_separator_beyond_ascii(write, read):
+    block = read(write('h§a\n"x§\ny"§1.5\n§\nh§a\né§2§\n'), id="h", separator="§")
+    assert list(block.ids) == ["x§\ny", "é"] and block.values.tolist() == [[1.5], [2]]
+
+
+def test_one_long_row_on_several_threads(write, read):
+    path = write("a,note\n1.5," + "x" * 9999 + "\n")
+    assert read(path, ignore="note", threads=4).values.tolist() == [[1.5]]
