@@ -97,7 +97,7 @@ def encode(block: Any, names: Sequence[str]) -> Coded:
     for q, (name, column) in enumerate(zip(names, columns, strict=True)):
         if isinstance(column, np.ndarray):
             kind = column.dtype if column.dtype.kind in "iufb" else object
-            column = pd.Index(np.ascontiguousarray(column, kind), dtype=kind, copy=False)
+            column = pd.Index(column.astype(kind, copy=False), dtype=kind, copy=False)
         known: dict[Hashable, int] = {}
         codes[q] = cells.encode(column, spell, known, partial(check_width, name=name))
         values.append(list(known))

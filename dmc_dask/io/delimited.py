@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress, islice
 from typing import Any
 
@@ -108,17 +108,21 @@ class _Chunk:
 
     def equal_to(self, text: str, padding: str) -> np.ndarray:
         """Which rows are `text` but for padding. Their two ends rule out nearly all, quickly."""
-        pad, starts, ends = padding.encode(), self.bounds[:-1], self.bounds[1:] - 1
+        pad, bounds, (first, last) = padding.encode(), self.bounds, self._ends
         wanted, ending = text.encode().translate(None, pad), np.zeros(256, bool)
         ending[[*wanted[:1], *wanted[-1:], *pad]] = True
-        rows = np.flatnonzero(ends > starts)
-        for at, inward in (starts, 1), (ends - 1, -1):
-            at = at[rows]
-            rows = rows[ending[self.bytes[at + inward * (self.bytes[at] == ord('"'))]]]
-        found = (ends == starts) & (not wanted)
-        for i in rows.tolist():
-            found[i] = self.data[starts[i] : ends[i]].translate(None, pad) == wanted
+        found = np.zeros(len(first), bool) if wanted else np.diff(bounds) == 1
+        for i in np.flatnonzero(ending.take(first) & ending.take(last) & ~found).tolist():
+            found[i] = self.data[bounds[i] : bounds[i + 1] - 1].translate(None, pad) == wanted
         return found
+
+    @cached_property
+    def _ends(self) -> list[np.ndarray]:
+        """Each row's first and last byte, within any quotes."""
+        ends = [(self.bounds[:-1], 1), (self.bounds[1:] - 2, -1)]
+        if b'"' in self.data:
+            ends = [(at + inward * (self.bytes.take(at) == ord('"')), 0) for at, inward in ends]
+        return [self.bytes.take(at, mode="clip") for at, _ in ends]
 
     def _plainly_quoted(self) -> bool:
         """Whether quotes enclose whole cells, within one line."""

@@ -18,7 +18,7 @@ from dmc_dask.errors import DataError
 from dmc_dask.io.records import read_records
 from dmc_dask.io.stamps import data_stamp
 from dmc_dask.records.reading import Reading
-from tests.clusters import Processes, free_port
+from tests.clusters import Cluster, Processes, free_port
 
 PASSWORD = "secret-5f3a"
 
@@ -155,3 +155,18 @@ def test_types_of_postgresql_and_a_wrong_password(server, read, refusal):
     assert block.schema.levels == {"arm": ("drug",), "day": ("2024-01-31",)}
     assert list(block.ids) == [key] and block.values.tolist() == [[1, 1.5]]
     assert "refused the connection" in refusal(server.replace(PASSWORD, "secret-wrong"))
+
+
+@pytest.mark.slow
+def test_a_worker_keeps_its_query_and_password(database, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    with Cluster(work) as cluster:
+        worker = cluster.site(
+            "north", f"--data={database.address}", "--id", "who", "--query", QUERY
+        )
+        cluster.wait_for("north")
+        shown = cluster.fit("run", sites=["north"]).succeeds()
+        shown += f"{cluster.client.get_events()} {worker.output} {cluster.scheduler.output}"
+    files = [path for path in work.rglob("*") if path.is_file()]
+    assert "secret" not in shown and (work / "run/model.json") in files
+    assert not [path for path in files if b"secret" in path.read_bytes()]
