@@ -93,15 +93,15 @@ def encode(block: Any, names: Sequence[str]) -> Coded:
     def spell(label: Hashable) -> Hashable:
         return None if label in _MISSING else label
 
-    codes, values = np.empty((len(names), len(block)), np.int32), []
-    for q, (name, column) in enumerate(zip(names, columns, strict=True)):
+    codes, values = [], []
+    for name, column in zip(names, columns, strict=True):
         if isinstance(column, np.ndarray):
             kind = column.dtype if column.dtype.kind in "iufb" else object
             column = pd.Index(column.astype(kind, copy=False), dtype=kind, copy=False)
         known: dict[Hashable, int] = {}
-        codes[q] = cells.encode(column, spell, known, partial(check_width, name=name))
+        codes.append(cells.encode(column, spell, known, partial(check_width, name=name)))
         values.append(list(known))
-    return Coded(np.ascontiguousarray(codes.T), values)
+    return Coded(np.ascontiguousarray(np.array(codes).T), values)
 
 
 def check_width(n_clusters: int, name: str) -> None:
