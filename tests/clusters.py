@@ -217,12 +217,12 @@ class Cluster(Processes):
         """
         self.client.run(_install, _Trap(stage, number), workers=[self.joined()[name]])
 
-    def releases(self, site):
-        """The entries of a site's ledger that hold a new release or round."""
+    def releases(self, site, kinds=("release", "round", "labelings")):
+        """The entries of a site's ledger that hold a new answer of some kinds."""
         from dmc_dask.site.ledger import Ledger
 
         with Ledger.within(self.folder / f"{site}.dmc").open() as book:
-            return [e for _, e in book.entries() if e.answer and not e.code and e.kind != "label"]
+            return [e for _, e in book.entries() if e.answer and not e.code and e.kind in kinds]
 
 
 class _Trap:

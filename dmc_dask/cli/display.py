@@ -99,7 +99,10 @@ def announce_compilation() -> Iterator[None]:
 
 def show_run(summary: Mapping[str, Any]) -> None:
     sites = summary["sites"]
-    clusters, n_sites = counted(summary["n_components"], "cluster"), counted(len(sites), "site")
+    clusters, n_sites = (
+        counted(summary["n_components"], "cluster"),
+        counted(len(sites) + len(summary.get("small_sites", ())), "site"),
+    )
     say(f"\n{clusters} from {summary['records']:,} records at {n_sites}.\n")
     if curve := summary["criterion"]:
         least = min(point["bic"] for point in curve)

@@ -36,7 +36,7 @@ def fit(
     k: opt.K,
     output: opt.RunFolder,
     local_k: opt.LocalK = "auto",
-    rounds: opt.Rounds = 0,
+    rounds: opt.Rounds = "auto",
     weight: opt.Weights = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
@@ -59,7 +59,7 @@ def fit(
     sites = [replace(site, weight=weights.get(site.name)) for site in sites]
     settings = Settings(
         opt.count(k), family, family, opt.local_counts(local_k),
-        rounds=rounds, privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
+        rounds=opt.rounds(rounds), privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
     )  # fmt: skip
     fit_and_label(sites, settings, output, force, access)
     say(f"The run is in {output}; open its report.html")

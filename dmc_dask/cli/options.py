@@ -33,11 +33,12 @@ LocalK = Annotated[
     ),
 ]
 Rounds = Annotated[
-    int,
+    str,
     typer.Option(
         "--rounds",
-        metavar="N",
-        help="Further exchanges of statistics, which bring the model closer to a pooled fit.",
+        metavar="N|auto",
+        help="The most exchanges of summed statistics, which lead to the pooled fit. 'auto' stops "
+        "when the fit has settled; with 0, only the releases leave the sites.",
     ),
 ]
 Weights = Annotated[
@@ -73,6 +74,14 @@ def count(text: str, flag: str = "-k") -> int | str:
         return "auto"
     if not re.fullmatch(r"\s*0*[1-9][0-9]{0,11}\s*", text):
         raise DmcError(f"{flag} takes a positive whole number or 'auto', not {text!r}.")
+    return int(text)
+
+
+def rounds(text: str) -> int | str:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if not re.fullmatch(r"\s*[0-9]{1,12}\s*", text):
+        raise DmcError(f"--rounds takes a whole number, 0 or more, or 'auto', not {text!r}.")
     return int(text)
 
 

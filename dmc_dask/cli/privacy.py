@@ -55,7 +55,7 @@ with_privacy = option_group(
     "Privacy",
     {
         "min_records": (int, "N", "Records behind each released component: 11, or 0 for no gate."),
-        "max_rounds": (int, "N", "The most further rounds that a site takes part in: 20."),
+        "max_rounds": (int, "N", "The most rounds that a site takes part in, in one run: 60."),
         "min_bits": (float, "BITS", "Release the finest model with this much log-privacy."),
         "epsilon": (float, "EPS", "Make each release differentially private (gaussian, vmf)."),
         "delta": (float, "DELTA", "With --epsilon: 1e-6."),

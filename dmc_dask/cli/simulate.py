@@ -79,7 +79,7 @@ def simulate(
     trials: Annotated[int, _option("N", "Repeats, each with a new split.")] = 5,
     held_out: Annotated[float, _option("SHARE", "The records to score on.")] = 0.2,
     local_k: opt.LocalK = "auto",
-    rounds: opt.Rounds = 0,
+    rounds: opt.Rounds = "auto",
     seed: opt.Seed = 0,
     force: opt.Force = False,
     access: Any,
@@ -104,7 +104,7 @@ def simulate(
         with progress_bars() as listener:
             found = simulation.simulate(
                 data, n_components, family, sites=sites, partition=partition, skew=skew,
-                n_records=records, trials=trials, held_out=held_out, rounds=rounds,
+                n_records=records, trials=trials, held_out=held_out, rounds=opt.rounds(rounds),
                 privacy=privacy, reading=reading, random_state=seed, listener=listener,
                 **columns, **options,
             )  # fmt: skip

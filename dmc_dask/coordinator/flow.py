@@ -8,21 +8,22 @@ from typing import Any
 
 from dmc_dask.coordinator.quorum import Quorum, cause_of, named_columns, unknown_columns
 from dmc_dask.coordinator.refit import GlobalFit, refit
+from dmc_dask.coordinator.rounds import Rounds
 from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.summary import summarise
+from dmc_dask.coordinator.sums import Sums
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
 from dmc_dask.mixture.rounds import Report, continue_em
-from dmc_dask.privacy.matching import matched_models
+from dmc_dask.privacy.matching import matched, matched_models
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.protocol.messages import (
     Columns,
     LabelAnswer,
     LabelRequest,
-    Refusal,
     ReleaseAnswer,
     ReleaseRequest,
     RoundAnswer,
@@ -30,6 +31,7 @@ from dmc_dask.protocol.messages import (
     new_run,
 )
 from dmc_dask.protocol.refusals import Code
+from dmc_dask.protocol.sums import Introduction
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, union
 
@@ -45,34 +47,44 @@ class Flow:
         self.left_out: dict[str, str] = {}  # why a site has no release
         self.withheld: dict[str, dict] = {}  # at the sites whose records the caller holds
         self.notes: list[str] = []
+        self.introductions: dict[str, Introduction] = {}
+        self.sums: Sums | None = None  # if the sites can give any
+        self.rounds: Rounds | None = None
 
     def fit(
-        self, sites: Sequence[Site], releases: Sequence[Release] = (), labels: bool = False
+        self, sites: Sequence[Site], releases: Sequence[Release] | None = None, labels: bool = False
     ) -> Run:
-        """Merugu and Ghosh's Algorithm 1, followed by any further rounds and the labels.
+        """Merugu and Ghosh's Algorithm 1, followed by any rounds and the labels.
 
         releases: if the sites have made them already.
         """
         # Each site fits its records in place, and releases a gated model.
-        releases = releases or self.collect_releases(sites)
-        reports, columns = _weighed(releases, sites)
-        # The mean model is the weighted mean of those. EM fits the global model to its draws.
-        mean_model, refitted = self.runner.attempt(lambda: self._merge(reports, columns))
-        # Each further round is an EM step on the sites' own records.
-        model, further = refitted.fit.model, []
-        for number in range(1, self.settings.rounds + 1):
-            answers = self._round([site for site in sites if site.name in reports], model, number)
-            model = _continued(model, answers, reports)
-            further += answers
+        releases = self.collect_releases(sites) if releases is None else releases
+        reports = _weighed(releases, sites)
+        columns = _all_columns(releases, reports, self._unreleased_columns())
+        rounds = self.rounds = Rounds(self.sums, self.settings) if self.sums else None
+        if rounds and not releases:
+            mean_model = model = rounds.grow(columns.sorted())
+            refitted = None
+        else:
+            # The mean model is the weighted mean of those. EM fits the global model to its draws.
+            mean_model, refitted = self.runner.attempt(lambda: self._merge(reports, columns))
+            # Secure sums of all the sites' statistics take it on to the fit of their records.
+            starts = [refitted.fit.model, *refitted.others]
+            model = rounds.finish(starts) if rounds else starts[0]
+        model, further = self._private_rounds(model, sites, releases, reports)
         # The largest cluster is number 0, and each site labels its records.
-        order = model.size_order()
-        reading = ModelReading.of_sites({r.site: r.model.reading for r in releases})
+        order, columns = model.size_order(), replace(columns, levels=model.schema.levels)
+        readings = {name: joined.reading for name, joined in self.introductions.items()}
+        reading = ModelReading.of_sites(readings | {r.site: r.model.reading for r in releases})
         model = replace(model[order].conform(columns), reading=reading)
         stores = label(self.quorum, model, sites, self._columns(sites), self.run) if labels else {}
 
         run = Run(model, mean_model.conform(columns), list(releases), further, {})
-        lost = {s: cause for s, cause in self.quorum.missing.items() if s not in self.left_out}
-        found = (run, reports, refitted, order, self.settings, self.left_out, lost)
+        summed = self.sums.roster.places if self.sums and self.sums.exchanges else {}
+        left_out = {s: cause for s, cause in self.left_out.items() if s not in summed}
+        lost = {s: cause for s, cause in self.quorum.missing.items() if s not in left_out}
+        found = (run, reports, refitted, rounds, order, self.settings, left_out, lost)
         summary = self.runner.attempt(lambda: summarise(self.runner, self.progress, *found))
         summary["notes"] += self.notes
         remote = {site.name for site in sites if site.remote}
@@ -80,8 +92,14 @@ class Flow:
         return replace(run, summary=summary)
 
     def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
-        """Of the sites that have one; `left_out` says why any other has none."""
+        """Of the sites that have one; `left_out` says why any other has none.
+
+        With rounds in view the sites also join the sums, whether or not they have a release.
+        """
         settings, counts = self.settings, self.settings.local_counts(len(sites))
+        join: Any = "masked" if any(site.remote for site in sites) else "plain"
+        if settings.rounds == 0 or (settings.rounds == "auto" and len(sites) == 1):
+            join = "no"
         requests = {
             count: ReleaseRequest(
                 run=self.run,
@@ -91,6 +109,7 @@ class Flow:
                 components=count,
                 privacy=settings.privacy,
                 seed=settings.seed,
+                join=join,
             )
             for count in set(counts)
         }
@@ -98,17 +117,33 @@ class Flow:
         answers = self.quorum.ask(
             "Fitting at the sites", sites, lambda site: by_name[site.name], [Code.TOO_FEW]
         )
-        releases = [a.release for a in answers.values() if isinstance(a, ReleaseAnswer)]
-        refused = {name: cause_of(a) for name, a in answers.items() if isinstance(a, Refusal)}
-        if len(releases) < (settings.min_sites or 1):
+        given = {name: a for name, a in answers.items() if isinstance(a, ReleaseAnswer)}
+        releases = {name: a.release for name, a in given.items() if a.release}
+        refused = {name: cause_of(a) for name, a in answers.items() if name not in releases}
+        self.introductions = {s: a.introduction for s, a in given.items() if a.introduction}
+        # A site with an epsilon gives no totals, and a fit to the others' would forget it.
+        if given and len(self.introductions) == len(given):
+            sums = Sums(self.quorum, self.runner, sites, requests[counts[0]], self.introductions)
+            if sums.allowed and (releases or any(i.columns for i in self.introductions.values())):
+                self.sums = sums
+        taking_part = {*releases, *(self.sums.roster.places if self.sums else ())}
+        if len(taking_part) < (settings.min_sites or 1):
             name, reason = next(iter(refused.items()))
             few = f"Fewer than {settings.min_sites} sites have" if releases else "No site has"
             raise TooFewRecords(f"{few} anything to release. Site {name!r}: {reason}")
-        used = {name for release in releases for name in release.model.schema.columns}
-        self.notes += unknown_columns(answers, sites, used)
+        schemas = [
+            *(r.model.schema for r in releases.values()),
+            *self._unreleased_columns().values(),
+        ]
+        self.notes += unknown_columns(answers, sites, {c for s in schemas for c in s.columns})
         self.left_out = self.quorum.missing | refused
         self.withheld = {s: a.private.withheld for s, a in answers.items() if a.private.withheld}
-        return releases
+        return list(releases.values())
+
+    def _unreleased_columns(self) -> dict[str, Schema]:
+        """Those of each site that joins the sums without a release."""
+        joined = self.sums.introductions.items() if self.sums else ()
+        return {name: each.columns for name, each in joined if each.columns}
 
     def _merge(self, reports: Mapping[str, Report], columns: Schema) -> tuple[Model, GlobalFit]:
         with self.progress.stage("Merging the releases"):
@@ -117,6 +152,22 @@ class Flow:
         mean_model = mean_model.conform(columns.sorted())
         found = refit(self.runner, mean_model, reports.values(), self.settings, self.progress)
         return mean_model, found
+
+    def _private_rounds(
+        self,
+        model: Model,
+        sites: Sequence[Site],
+        releases: Sequence[Release],
+        reports: Mapping[str, Report],
+    ) -> tuple[Model, list[RoundRelease]]:
+        """EM steps on the sites that have an epsilon. Each costs one, so "auto" makes none."""
+        private, further = {r.site for r in releases if r.privacy.epsilon}, []
+        asked = [site for site in sites if site.name in private]
+        for number in range(1, (or_none(self.settings.rounds) or 0) + 1 if asked else 0):
+            answers = self._round(asked, model, number)
+            model = _continued(model, answers, reports)
+            further += answers
+        return model, further
 
     def _round(self, sites: Sequence[Site], model: Model, number: int) -> list[RoundRelease]:
         request = RoundRequest(
@@ -143,29 +194,41 @@ def label(
     return {name: made for name, made in answers.items() if isinstance(made, LabelAnswer)}
 
 
-def _weighed(
-    releases: Sequence[Release], sites: Sequence[Site]
-) -> tuple[dict[str, Report], Schema]:
-    """Each site's model and weight, and the columns of them all.
+def _weighed(releases: Sequence[Release], sites: Sequence[Site]) -> dict[str, Report]:
+    """Each site's model and weight.
 
     They are in order of name, so that the order in which the sites were listed does not matter.
     """
-    models = matched_models(releases, [f"site {release.site!r}" for release in releases])
+    titles = [f"site {release.site!r}" for release in releases]
+    models = matched_models(releases, titles) if releases else []
     weights = {site.name: site.weight for site in sites}
     reports = {
         r.site: Report(model, r.n_records, weights.get(r.site) or r.n_records)
         for r, model in zip(releases, models, strict=True)
     }
-    return dict(sorted(reports.items())), union(model.schema for model in models)
+    return dict(sorted(reports.items()))
+
+
+def _all_columns(
+    releases: Sequence[Release], reports: Mapping[str, Report], others: Mapping[str, Schema]
+) -> Schema:
+    """Those of the releases, and of the `others`, which are the sites without one."""
+    if releases:
+        first, known = releases[0].site, union(reports[r.site].model.schema for r in releases)
+    else:
+        first, known = max(others.items(), key=lambda site: (site[1].named, len(site[1].columns)))
+    distinct = {repr(own): (f"site {name!r}", own) for name, own in others.items()}.values()
+    return union(
+        [known, *(matched(own, title, known, f"site {first!r}") for title, own in distinct)]
+    )
 
 
 def _continued(
     model: Model, answers: Sequence[RoundRelease], reports: Mapping[str, Report]
 ) -> Model:
-    """A lost site counts as withholding everything, so its first release answers for it."""
+    """A site without an answer counts as withholding everything, so its release stands in."""
     given = {answer.site: (answer.counts, answer.statistics) for answer in answers}
     zeros = 0 * answers[0].counts
     nothing = (zeros, answers[0].statistics.scaled(zeros))
-    exact = not any(answer.privacy.gated or answer.privacy.epsilon for answer in answers)
     each: list[Any] = [(report, *given.get(name, nothing)) for name, report in reports.items()]
-    return continue_em(model, each, exact)
+    return continue_em(model, each)

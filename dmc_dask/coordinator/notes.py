@@ -12,21 +12,25 @@ from dmc_dask.mixture.rounds import Report
 
 def run_notes(run: Run, outlines: Mapping[str, Outline]) -> Iterator[str]:
     summary, sites, k = run.summary, run.summary["sites"], run.model.n_components
+    summed = summary["rounds"]["exchanges"] > 0
     for name, cause in summary["left_out"].items():
         yield f"Site {name!r} is left out. {cause}"
+    counts = "The rounds may lack it, and" if summed else "Its release counts, but"
     for name, cause in summary["lost"].items():
-        yield f"Site {name!r} was lost. Its release counts, but it has no labels. {cause}"
-    yield from _absent_columns(sites)
-    largest, mismatches = max(sites, key=lambda name: sites[name]["records"]), dict[str, str]()
+        yield f"Site {name!r} was lost. {counts} it has no labels. {cause}"
+    yield from _absent_columns(sites, run.model.absent_columns(), summed)
+    largest = max(sites, key=lambda name: sites[name]["records"], default="")
+    mismatches: dict[str, str] = {}
     for name, outline in outlines.items():
         mismatches.update(outline.mismatches(outlines[largest], f"at {name}", f"at {largest}"))
     yield from list(mismatches.values())[:5]
     if (asked := summary["settings"]["n_components"]) != "auto" and k < asked:
         yield (
-            f"The releases support only {k} of the {asked} components asked for, so the model "
-            "has fewer."
+            f"The {'records' if summed else 'releases'} support only {k} of the {asked} components "
+            "asked for, so the model has fewer."
         )
-    if k > 1 and all(r.model.n_components == 1 and r.asked[1] is None for r in run.releases):
+    coarse = all(r.model.n_components == 1 and r.asked[1] is None for r in run.releases)
+    if k > 1 and coarse and not summed:
         noisy = any(release.privacy.epsilon for release in run.releases)
         yield (
             "No site had the records for more than one component, so the clusters only tell the "
@@ -47,11 +51,12 @@ def weight_notes(reports: Mapping[str, Report]) -> Iterator[str]:
         )
 
 
-def _absent_columns(sites: Mapping[str, Any]) -> Iterator[str]:
+def _absent_columns(sites: Mapping[str, Any], unused: list[str], summed: bool) -> Iterator[str]:
     lacking: dict[str, list[str]] = {}
     for name, site in sites.items():
         for column in site["absent_columns"]:
             lacking.setdefault(column, []).append(name)
     for column, names in lacking.items():
-        outcome = "plays no part" if len(names) == len(sites) else "is learned from the other sites"
+        source = "the totals" if summed and len(names) == len(sites) else "the other sites"
+        outcome = "plays no part" if column in unused else f"is learned from {source}"
         yield f"Column {column!r} is absent or too sparse at {listed(names)}, so it {outcome}."

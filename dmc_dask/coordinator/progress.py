@@ -24,6 +24,7 @@ _MAX_ROUNDS = 500
 # A site's state while it answers each kind of request, and after it.
 _STATES = {
     "release": ("fitting", "released"),
+    "sums": ("in a round", "answered"),
     "round": ("in a round", "answered"),
     "tables": ("counting", "counted"),
     "label": ("labelling", "labelled"),
@@ -108,11 +109,16 @@ class Board:
             self._move(name, "left out", "bad", answer.code)
             return
         site = self._sites[name]
-        if isinstance(answer, ReleaseAnswer | RoundAnswer):
+        if isinstance(answer, ReleaseAnswer | RoundAnswer) and answer.release:
             site.unmeasured.append(answer.release)
         if isinstance(answer, ReleaseAnswer):
             site.release = answer.release
-        self._move(name, _STATES.get(answer.kind, _OTHER)[1], "done")
+        joined = isinstance(answer, ReleaseAnswer) and not answer.release
+        self._move(name, "joined" if joined else _STATES.get(answer.kind, _OTHER)[1], "done")
+
+    def summed(self, names: Iterable[str], n_bytes: int) -> None:
+        for name in names:
+            self._sites[name].bytes_sent += n_bytes
 
     def lost(self, names: Iterable[str]) -> None:
         for name in names:

@@ -105,9 +105,13 @@ class Quorum:
         return "\n".join(lines)
 
 
-def cause_of(refusal: Refusal) -> str:
-    """In full for a caller who holds the records, and else as far as the code tells."""
-    return refusal.private.cause or f"{MEANINGS[refusal.code][1]} (Refusal: {refusal.code})"
+def cause_of(answer: Answer) -> str:
+    """Of a refusal, or of an answer without a release.
+
+    It is in full for a caller who holds the records, and else as far as the code tells.
+    """
+    code = answer.code if isinstance(answer, Refusal) else Code.TOO_FEW
+    return answer.private.cause or f"{MEANINGS[code][1]} (Refusal: {code})"
 
 
 def named_columns(reading: Reading, sites: Sequence[Site]) -> Columns:

@@ -23,12 +23,16 @@ _FIRST_WAVE = 3  # one restart of each kind
 
 @dataclass(frozen=True, eq=False)
 class GlobalFit:
-    """criterion: the BIC of each number of clusters tried, if that number was chosen."""
+    """criterion: the BIC of each number of clusters tried, if that number was chosen.
+
+    others: the models of the restarts that found different clusters, the best first.
+    """
 
     fit: Fit
     n_virtual: int
     stability: np.ndarray
     criterion: dict[int, float]
+    others: list[Model]
 
 
 def refit(
@@ -79,7 +83,14 @@ def refit(
         if len(batches) > 1:
             fit = finish(fit.model, e_step, n_virtual)
         firmness = runner.submit("stability", Refit.stability, shared, fit.model, restarts).result()
-    return GlobalFit(fit, n_virtual, firmness, criterion)
+    ranked = sorted(restarts, key=lambda each: -each.score)
+    others = [each.model for each in ranked if not _alike(each.model, fit.model)]
+    return GlobalFit(fit, n_virtual, firmness, criterion, others)
+
+
+def _alike(first: Model, second: Model) -> bool:
+    ours, theirs = np.sort(first.weights), np.sort(second.weights)
+    return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=0.05)
 
 
 def _restarts(runner: Runner, shared: Future, k: int, n_init: int, progress: Progress) -> list[Fit]:

@@ -25,7 +25,7 @@ class Settings:
     local_family: Family
     local_components: int | str | Sequence[int] = "auto"
     n_virtual: int | str = "auto"
-    rounds: int = 0
+    rounds: int | str = 0
     privacy: Privacy = field(default_factory=Privacy)
     seed: int = 0
     n_init: int = 8
@@ -38,7 +38,7 @@ class Settings:
         for k in self._local_counts(1):
             check_count("local_components (--local-k)", k, 1, MAX_CLUSTERS, auto=True)
         check_count("n_virtual", self.n_virtual, 0, 10**10, auto=True)
-        check_count("rounds", self.rounds, 0, 10_000)
+        check_count("rounds", self.rounds, 0, 10_000, auto=True)
         check_count("n_init", self.n_init, 1, 1000)
         check_family(self.family)
         check_family(self.local_family)
@@ -54,14 +54,14 @@ class Settings:
             raise DmcError(
                 f"n_virtual=0 needs a closed-form merge, which {self.family.name} lacks."
             )
-        if self.rounds > self.privacy.max_rounds:
+        if (rounds := or_none(self.rounds) or 0) > self.privacy.max_rounds:
             raise DmcError(
                 f"The privacy policy allows {self.privacy.max_rounds} rounds at most. "
                 "Ask for fewer, or raise its max_rounds (--max-rounds)."
             )
         if epsilon := self.privacy.epsilon:
             bounded_sums(self.local_family)  # refuses a family that has none
-            if epsilon * (1 + self.rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
+            if epsilon * (1 + rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
                 raise DmcError("The budget does not cover the first release and all the rounds.")
 
     def local_counts(self, n_sites: int) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""What a run found, as plain data, from the releases alone."""
+"""What a run found, as plain data, from the releases and the totals alone."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from dmc_dask import __version__
 from dmc_dask.coordinator.notes import run_notes, weight_notes
 from dmc_dask.coordinator.progress import Progress
 from dmc_dask.coordinator.refit import GlobalFit
+from dmc_dask.coordinator.rounds import NO_ROUNDS, Rounds
 from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.io.runs import Run
@@ -35,13 +36,14 @@ def summarise(
     progress: Progress,
     run: Run,
     reports: Mapping[str, Report],
-    result: GlobalFit,
+    result: GlobalFit | None,
+    rounds: Rounds | None,
     order: np.ndarray,
     settings: Settings,
     left_out: dict[str, str],
     lost: dict[str, str],
 ) -> dict[str, Any]:
-    """order: which of the refit's components each of the run's clusters is."""
+    """result: None if no site has a release. order: the components before they were sorted."""
     model, pairs = run.model, [(release, reports[release.site].model) for release in run.releases]
     pending = [
         runner.submit(
@@ -55,23 +57,35 @@ def summarise(
     extra: Counter[str] = Counter()
     for release in run.round_releases:
         extra[release.site] += len(release_json(release).encode())
+    small = {}
+    for name, joined in rounds.participants().items() if rounds else ():
+        extra[name] += rounds.sums.bytes_sent if rounds else 0
+        if name not in sites:
+            small[name] = {"records": joined.records, "bytes_sent": extra[name]}
     for name, site in sites.items():
         site["weight"] = reports[name].weight / total_weight
         site["round_bytes"] = extra[name]
         site["bytes_sent"] += extra[name]
 
-    progress.board.refitted(result.fit.history, model.weights)
-    n_records = sum(site["records"] for site in sites.values())
+    history = result.fit.history if result else rounds.history if rounds else []
+    criterion = result.criterion if result else rounds.criterion if rounds else {}
+    progress.board.refitted(history, model.weights)
+    released = sum(site["records"] for site in sites.values())
+    n_records = released + sum(site["records"] for site in small.values())
     sizes = n_records * model.weights
     for site in sites.values():  # this corrects for a weight that is not the site's size
-        sizes += (site["records"] - n_records * site["weight"]) * np.array(site["cluster_shares"])
+        sizes += (site["records"] - released * site["weight"]) * np.array(site["cluster_shares"])
+    if rounds and rounds.history:
+        firmness = rounds.stability(model)
+    else:
+        firmness = result.stability[order] if result else np.ones(len(order))
     profiles = model.family.profile(model.components, model.weights, model.schema)
     clusters = [
         {
             "label": j,
             "weight": float(model.weights[j]),
             "records": max(round(sizes[j]), 0),
-            "stability": round(float(result.stability[order[j]]), 3),
+            "stability": round(float(firmness[j]), 3),
             "traits": [trait._asdict() for trait in profiles[j]],
         }
         for j in range(model.n_components)
@@ -85,19 +99,23 @@ def summarise(
         "timings": progress.seconds,
         "n_components": model.n_components,
         "records": n_records,
-        "n_virtual": result.n_virtual,
+        "n_virtual": result.n_virtual if result else 0,
         "cost": sum(site["weight"] * site["kl"] for site in sites.values()),
-        "convergence": [float(value) for value in result.fit.history],
-        "converged": result.fit.converged,
-        "criterion": [{"k": k, "bic": float(value)} for k, value in result.criterion.items()],
+        "convergence": [float(value) for value in history],
+        "converged": result.fit.converged if result else bool(rounds and rounds.settled),
+        "criterion": [{"k": k, "bic": float(value)} for k, value in criterion.items()],
+        "rounds": rounds.summary() if rounds else dict(NO_ROUNDS),
         "clusters": clusters,
         "sites": sites,
+        "small_sites": small,
         "left_out": left_out,
         "lost": lost,
     }
     outlines = {name: outline for name, _, outline in described}
     notes = run_notes(replace(run, summary=summary), outlines)
-    return summary | {"notes": [*notes, *weight_notes(reports)]}
+    return summary | {
+        "notes": [*notes, *weight_notes(reports), *(rounds.notes() if rounds else ())]
+    }
 
 
 @cache

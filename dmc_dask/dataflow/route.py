@@ -13,19 +13,28 @@ from typing import Any
 from dmc_dask.coordinator.quorum import Route
 from dmc_dask.coordinator.runner import Future, Runner
 from dmc_dask.coordinator.sites import Site
+from dmc_dask.dataflow.batches import Batches
 from dmc_dask.dataflow.runner import ClientRunner
 from dmc_dask.dataflow.watch import PLUGIN, Stranded
 from dmc_dask.errors import DmcError, SiteError
 from dmc_dask.io.atomic import Location, absolute, refuse_credentials
 from dmc_dask.io.stamps import is_path
-from dmc_dask.protocol.messages import Answer, Request, read_answer
+from dmc_dask.protocol.messages import Answer, Request, SumsRequest, read_answer
 from dmc_dask.records.reading import Reading
 from dmc_dask.site.answer import answer, answer_text
 from dmc_dask.site.ledger import Ledger
 from dmc_dask.site.local import LocalSite
+from dmc_dask.site.shelf import Shelf
 
 # The tasks' names on the dashboard.
-_STAGES = {"release": "fit-site", "label": "label-site", "labelings": "cluster-view"}
+_STAGES = {
+    "release": "fit-site",
+    "label": "label-site",
+    "labelings": "cluster-view",
+    "sums": "sum-site",
+}
+
+_Pending = dict[Future, tuple[list[Site], Request]]
 
 
 def own_sites(
@@ -47,6 +56,7 @@ def own_sites(
             return None
         return Ledger(journal / f"{site.name}.sqlite" if journal else None, scratch=True)
 
+    shelf = Shelf()
     return {
         site.name: LocalSite(
             site.name,
@@ -56,6 +66,7 @@ def own_sites(
             labels=None if labels is None else f"{str(labels).rstrip('/')}/{site.name}.zarr",
             replace=replace,
             fitted=site.model,
+            shelf=shelf,
         )
         for site in sites
         if not site.remote
@@ -66,6 +77,7 @@ class TaskRoute(Route):
     def __init__(self, runner: Runner, own: Mapping[str, LocalSite]) -> None:
         self.runner, self.own = runner, dict(own)
         self._cluster = runner if isinstance(runner, ClientRunner) else None
+        self._batches = Batches(runner)
 
     def faults(self, sites: Sequence[Site]) -> dict[str, str]:
         remote = [site.name for site in sites if site.remote]
@@ -78,14 +90,16 @@ class TaskRoute(Route):
     ) -> Iterator[tuple[str, Answer | SiteError]]:
         return self._replies(self._send(requests))
 
-    def _send(self, requests: Sequence[tuple[Site, Request]]) -> dict[Future, tuple[Site, Request]]:
-        cluster, pending = self._cluster, {}
+    def _send(self, requests: Sequence[tuple[Site, Request]]) -> _Pending:
+        cluster, pending = self._cluster, _Pending()
+        summed = [pair for pair in requests if _is_batched(*pair)]
+        requests = [pair for pair in requests if not _is_batched(*pair)]
         held = {site.name: self.own[site.name].data for site, _ in requests if not site.remote}
         if cluster:
             for data in held.values():
                 refuse_credentials(data)
             held = cluster.loaded({n: absolute(d) if is_path(d) else d for n, d in held.items()})
-        spare = max(1, self.runner.slots // len(requests))
+        spare = max(1, self.runner.slots // max(len(requests), 1))
         for site, request in requests:
             stage = _STAGES.get(request.kind, request.kind)
             if site.remote:
@@ -97,37 +111,50 @@ class TaskRoute(Route):
                 call = (_answer_own, owner, held[site.name], request)
                 submit = cluster.near(site.name) if cluster else self.runner.submit
                 future = submit(stage, *call)
-            pending[future] = site, request
+            pending[future] = [site], request
+        if summed and isinstance(request := summed[0][1], SumsRequest):
+            sites = {site.name: site for site, _ in summed}
+            for future, names in self._batches.send([self.own[name] for name in sites], request):
+                pending[future] = [sites[name] for name in names], request
         return pending
 
-    def _replies(
-        self, pending: dict[Future, tuple[Site, Request]]
-    ) -> Iterator[tuple[str, Answer | SiteError]]:
+    def _replies(self, pending: _Pending) -> Iterator[tuple[str, Answer | SiteError]]:
         while pending:
             stranded = []
             for future in self.runner.as_completed(list(pending)):
-                site, request = pending.pop(future)
+                sites, request = pending.pop(future)
                 try:
-                    yield site.name, self._reply(future, site, request)
+                    replies = self._reply(future, sites, request)
                 except Stranded:
-                    stranded.append((site, request))
+                    stranded += [(site, request) for site in sites]
+                else:
+                    yield from zip((site.name for site in sites), replies, strict=True)
             if stranded and self._cluster:
                 self._cluster.regroup()
                 pending = self._send(stranded)
 
-    def _reply(self, future: Future, site: Site, request: Request) -> Answer | SiteError:
+    def _reply(
+        self, future: Future, sites: list[Site], request: Request
+    ) -> Sequence[Answer | SiteError]:
+        site = sites[0]
         try:
             result = self._cluster.take(future, site.name) if self._cluster else future.result()
         except SiteError as error:
-            return error
+            return [error] * len(sites)
+        if _is_batched(site, request):
+            return list(result)
         if not site.remote:
             made, ledger = result
             self.own[site.name] = replace(self.own[site.name], ledger=ledger)
-            return made
+            return [made]
         try:
-            return read_answer(result, request, site.name)
+            return [read_answer(result, request, site.name)]
         except DmcError as error:
-            return SiteError(f"Its answer cannot be used: {error}.")
+            return [SiteError(f"Its answer cannot be used: {error}.")]
+
+
+def _is_batched(site: Site, request: Request) -> bool:
+    return isinstance(request, SumsRequest) and not site.remote
 
 
 def _answer_own(site: LocalSite, data: Any, request: Request) -> tuple[Answer, Ledger | None]:

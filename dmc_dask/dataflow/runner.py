@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import cycle
 from typing import Any, TypeVar
 
 from dmc_dask import __version__
@@ -45,6 +44,11 @@ class ClientRunner(Runner):
         self._at_client = self._workers == []
         self.slots = self._here.slots if self._at_client else max(1, sum(self._threads.values()))
 
+    @property
+    def layout(self) -> tuple[str, ...]:
+        """The compute workers. A future may be used again for as long as they stay the same."""
+        return () if self._at_client else tuple(self._threads)
+
     def attempt(self, work: Callable[[], T]) -> T:
         while True:
             self.regroup()
@@ -60,11 +64,7 @@ class ClientRunner(Runner):
         if len(self._threads) < 2:
             return super().spread(stage, task, calls)
         # Dask would queue them all at the one worker that has their shared argument.
-        threads = sorted((i, address) for address, n in self._threads.items() for i in range(n))
-        return [
-            self._submit(stage, (computing, task, *call), workers=[a], loose=not self._workers)
-            for call, (_, a) in zip(calls, cycle(threads))
-        ]
+        return [self.on(place)(stage, task, *call) for place, call in enumerate(calls)]
 
     def over_lazy(
         self, stage: str, task: Callable[..., Any], calls: Sequence[tuple]
@@ -94,14 +94,21 @@ class ClientRunner(Runner):
 
     def near(self, site: str) -> Callable[..., Future]:
         """`submit`, on the worker that an embedded cluster has for the site, if it has one."""
-        if self._embedded(site) is None:
+        if self.embedded(site) is None:
             return self.submit
         return lambda stage, *call: self._submit(stage, call, site=site)
 
-    def threads(self, site: str, spare: int) -> int:
-        return self._threads.get(self._embedded(site) or "", min([spare, *self._threads.values()]))
+    def on(self, place: int) -> Callable[..., Future]:
+        """`submit`, on the same compute worker for the same number."""
+        threads = sorted((i, address) for address, n in self._threads.items() for i in range(n))
+        one, loose = [threads[place % len(threads)][1]], not self._workers
+        return lambda stage, *call: self._submit(stage, (computing, *call), None, one, loose)
 
-    def _embedded(self, site: str) -> str | None:
+    def threads(self, site: str, spare: int) -> int:
+        return self._threads.get(self.embedded(site) or "", min([spare, *self._threads.values()]))
+
+    def embedded(self, site: str) -> str | None:
+        """The worker that an embedded cluster has for the site."""
         holders = self._watch.roster.holders.get(site, ())
         return next((address for address in holders if address in self._threads), None)
 

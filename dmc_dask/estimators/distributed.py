@@ -32,8 +32,9 @@ class DistributedMixture(BaseMixture):
     local_family : Family, default `family`
     n_virtual : int or "auto"
         Virtual records for the refit. 0 merges in closed form only.
-    rounds : int
-        Further exchanges of statistics after the first.
+    rounds : int or "auto"
+        The most exchanges of summed statistics after the releases. "auto" goes on until the fit
+        has settled, and with 0 only the releases leave the sites.
     privacy : Privacy, default Privacy()
     n_init : int
         Restarts of the refit.
@@ -50,7 +51,8 @@ class DistributedMixture(BaseMixture):
     Attributes
     ----------
     model_, mean_model_ : Model
-    releases_ : list of Release, which with round_releases_ is all that left the sites
+    releases_ : list of Release
+    round_releases_ : the sites' answers in the rounds under an epsilon
     summary_ : dict, as a run's summary.json
     """
 
@@ -62,7 +64,7 @@ class DistributedMixture(BaseMixture):
         local_components: int | str | Sequence[int] = "auto",
         local_family: Family | None = None,
         n_virtual: int | str = "auto",
-        rounds: int = 0,
+        rounds: int | str = "auto",
         privacy: Privacy | None = None,
         n_init: int = 8,
         init: str = "merge",

@@ -54,14 +54,19 @@ class NoisyTotals:
         """The mean log-likelihood."""
         return self.totals.log_likelihood / max(self.people, 1e-9)
 
+    def kept(self, least: float) -> np.ndarray:
+        """Which components have `least` people, not all of them far out. The largest stays."""
+        kept = (self.sizes >= least) & (self._counts > least / 4) & (self.sizes > _TRACE)
+        kept[self.sizes.argmax()] = True
+        return kept
+
     def step(self, length: float = 1.0, least: float = 0.0) -> Model:
         """The model `length` EM steps along, without the components of under `least` people.
 
         The statistics are mixed with those that the model expects, which leaves EM's fixed points
         where they are. Noise would throw a small component about, so that takes a shorter step.
         """
-        kept = (self.sizes >= least) & (self._counts > least / 4) & (self.sizes > _TRACE)
-        kept[self.sizes.argmax()] = True
+        kept = self.kept(least)
         lengths = np.full(len(kept), length) * self._damping
         moved = self._maximised(lengths, kept)
         if length > 1 or self.variance:

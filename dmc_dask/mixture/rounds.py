@@ -1,6 +1,6 @@
-"""A further round: one EM step on the statistics that the sites released.
+"""A round under differential privacy: one EM step on the statistics that the sites released.
 
-Gated answers are noisy and have gaps, so the step also draws on what was known before.
+The answers are noisy and have gaps, so the step also draws on what was known before.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dmc_dask.mixture.em import Totals, m_step, total
 from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
 
-_MEMORY = 0.5  # what a gated round keeps of the last model; it cuts the variance to a third
+_MEMORY = 0.5  # what a round keeps of the last model; it cuts the variance to a third
 
 
 class Report(NamedTuple):
@@ -27,10 +27,7 @@ class Report(NamedTuple):
     weight: float
 
 
-def continue_em(
-    model: Model, answers: Sequence[tuple[Report, np.ndarray, Statistics]], exact: bool
-) -> Model:
-    """exact: whether the answers passed no gate."""
+def continue_em(model: Model, answers: Sequence[tuple[Report, np.ndarray, Statistics]]) -> Model:
     scale = sum(site.n_records for site, *_ in answers) / sum(site.weight for site, *_ in answers)
     totals = total(
         _completed(model, site, Totals(counts, 0.0, statistics)).scaled(
@@ -38,9 +35,6 @@ def continue_em(
         )
         for site, counts, statistics in answers
     )
-    if exact:
-        return m_step(model, totals)
-
     # That every site withheld a cluster shows only that it is small at each, so it keeps its size.
     unanswered = ~np.any([counts for _, counts, _ in answers], axis=0)
     before = model.weights * sum(site.n_records for site, *_ in answers)

@@ -25,7 +25,7 @@ from dmc_dask.privacy.groups import Grouping, group
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.records import SiteRecords
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.privacy.sums import Sums, secret_of, sum_groups
 from dmc_dask.records.blocks import Block, concatenate
 from dmc_dask.records.source import Source
@@ -89,28 +89,6 @@ def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[
     return Release(records.site, n_records, model, policy, log_privacy), withheld
 
 
-def release_round(
-    records: SiteRecords, model: Model, policy: Privacy, number: int
-) -> tuple[RoundRelease, Withheld]:
-    """Release the site's statistics under a global model, less those of its small components."""
-    site, k = records.site, model.n_components
-    if not policy.gated:
-        totals = over(records.source)(model)
-        return RoundRelease(site, number, totals.counts, totals.statistics, policy), Withheld()
-
-    secret, counts = secret_of(records, model, policy, number), np.zeros(k)
-    grouping = group(model, records, policy.support, secret, merge=False)
-    if grouping is None:
-        nothing = tally(model, records.sample[:1], np.zeros((k, 1))).statistics
-        return RoundRelease(site, number, counts, nothing, policy), Withheld(records.n_records, k)
-    per_record, sums = _mean_statistics(records, grouping, secret)
-    counts[grouping.kept] = _noisy(sums.drawn, policy, sums.noise())
-    statistics = per_record[grouping.position].scaled(counts)
-    n_left_out = records.n_records - int(sums.sizes.sum())
-    withheld = Withheld(n_left_out, k - len(sums.sizes), 0, int(sums.sizes.min()))
-    return RoundRelease(site, number, counts, statistics, policy), withheld
-
-
 def _add_noise(
     records: SiteRecords, grouping: Grouping, model: Model, secret: bytes
 ) -> tuple[Statistics, Sums, np.random.Generator]:
@@ -138,20 +116,6 @@ def _estimate(records: SiteRecords, grouping: Grouping, secret: bytes) -> tuple[
         family.maximise(fresh, sums.counts, statistics), statistics, rng
     )
     return _Groups(components, sums.sizes), sums
-
-
-def _mean_statistics(
-    records: SiteRecords, grouping: Grouping, secret: bytes
-) -> tuple[Statistics, Sums]:
-    """Those of one record of each group, under the coordinator's model, with noise."""
-    model = grouping.model[grouping.kept]
-    if model.family.allows_missing and model.family.closed_form:
-        # Missing cells would enter the sums as that model predicts them, and a hostile one could
-        # magnify a single record that way.
-        groups, sums = _estimate(records, grouping, secret)
-        return implied_statistics(model, groups.components, np.ones(model.n_components)), sums
-    statistics, sums, _ = _add_noise(records, grouping, model, secret)
-    return statistics.scaled(1 / sums.counts), sums
 
 
 def _cover_outliers(

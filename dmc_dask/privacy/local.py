@@ -11,16 +11,15 @@ import numpy as np
 from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.families.base import Family
 from dmc_dask.kernels.seeds import generator
-from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import best, sample_size, search, start, survey, trial
 from dmc_dask.privacy import differential
-from dmc_dask.privacy.gate import Withheld, record_bits, release_model, release_round
+from dmc_dask.privacy.gate import Withheld, record_bits, release_model
 from dmc_dask.privacy.outliers import outlier_bounds
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.records import SiteRecords
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.privacy.support import common_levels
 from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.source import Source
@@ -97,28 +96,6 @@ def _gated_release(
         schema = replace(schema, columns=tuple(name for name in schema.columns if name in held))
     release = replace(release, model=release.model.conform(schema))
     return release, replace(withheld, levels=n_listed - n_common)
-
-
-def answer_round(
-    site: str, source: Source, model: Model, policy: Privacy, number: int, seed: int
-) -> tuple[RoundRelease, Withheld]:
-    if not 0 < number <= policy.max_rounds:
-        raise policy.too_many_rounds()
-    if policy.epsilon:
-        return differential.release_round(site, source, model, policy, number), Withheld()
-    size, rng = sample_size(FINER * model.n_components), generator(seed, "round", number, site)
-    records = SiteRecords.sampled(site, source, size, rng, policy, model.prepare)
-    release, withheld = release_round(records, model, policy, number)
-    if policy.min_bits is not None and release.counts.any():
-        # The statistics amount to a local model, which may be finer than the owner allows.
-        implied = m_step(model, Totals(release.counts, 0.0, release.statistics))
-        if _log_privacy(implied, records) < policy.min_bits:
-            nothing = np.zeros(model.n_components)
-            release = replace(
-                release, counts=nothing, statistics=release.statistics.scaled(nothing)
-            )
-            withheld = Withheld(records.n_records, model.n_components)
-    return release, withheld
 
 
 def _finest(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from dmc_dask.errors import DmcError
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release
+from dmc_dask.records.schema import Schema
 
 
 def matched_models(releases: Sequence[Release], titles: Sequence[str]) -> list[Model]:
@@ -31,22 +32,26 @@ def matched_models(releases: Sequence[Release], titles: Sequence[str]) -> list[M
             raise DmcError(
                 f"{title} has family {model.family}, but {other} has {reference.family}."
             )
-        width, expected = len(model.schema.columns), len(reference.schema.columns)
-        if not model.schema.named:
-            if width != expected:
-                raise DmcError(f"{title} has {width} unnamed columns, but {other} has {expected}.")
-            model = replace(model, schema=model.schema.named_like(reference.schema))
-        elif (
-            not model.family.has_terms(model.components)
-            and len(own := model.schema.missing_from(reference.schema)) > width / 2
-        ):
-            raise DmcError(
-                f"The columns of {title} do not match those of {other}, which lacks "
-                f"{len(own)} of the {width}, such as {own[0]!r}. Columns are matched by name; "
-                "for different features of the same objects, use `dmc ensemble`."
-            )
+        if not (model.schema.named and model.family.has_terms(model.components)):
+            model = replace(model, schema=matched(model.schema, title, reference.schema, other))
         models.append(model)
     return models
+
+
+def matched(schema: Schema, title: str, reference: Schema, other: str) -> Schema:
+    """A site's columns, if they are mostly those of `reference`. title, other: for an error."""
+    width, expected = len(schema.columns), len(reference.columns)
+    if not (schema.named and reference.named):
+        if width != expected:
+            raise DmcError(f"{title} has {width} unnamed columns, but {other} has {expected}.")
+        return schema.named_like(reference)
+    if len(own := schema.missing_from(reference)) > width / 2:
+        raise DmcError(
+            f"The columns of {title} do not match those of {other}, which lacks "
+            f"{len(own)} of the {width}, such as {own[0]!r}. Columns are matched by name; "
+            "for different features of the same objects, use `dmc ensemble`."
+        )
+    return schema
 
 
 def _rank(model: Model) -> tuple[bool, int]:

@@ -28,7 +28,7 @@ class Privacy:
 
     min_records: how many records each released component, and each column in it, rests on.
         With 0 the gate is off: exact parameters leave, and may reveal records.
-    max_rounds: how many further exchanges of statistics a site takes part in.
+    max_rounds: how many further exchanges of statistics a site takes part in, in one run.
     min_bits: the least log-privacy. A site releases the finest model that has it, or nothing.
     epsilon, delta: make each release differentially private. delta defaults to 1e-6.
     bounds: with epsilon, the public range of the values: (low, high), each a number or one per
@@ -37,7 +37,7 @@ class Privacy:
     """
 
     min_records: int = 11
-    max_rounds: int = 20
+    max_rounds: int = 60
     min_bits: float | None = None
     epsilon: float | None = None
     delta: float | None = None

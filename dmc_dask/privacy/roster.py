@@ -19,12 +19,12 @@ _NOISE_MAKERS = 16
 class Member(NamedTuple):
     """What a site has said of itself, and the weight that the coordinator gives its people.
 
-    stamp: changes with its records. key: its public key, or "" where nothing is masked.
+    edition: changes with its records. key: its public key, or "" where nothing is masked.
     """
 
     name: str
     people: int
-    stamp: str
+    edition: int = 0
     key: str = ""
     weight: float = 1.0
 
@@ -105,6 +105,11 @@ class Share:
     @cached_property
     def part(self) -> float:
         return self.roster.noise_share(self.name) if self.roster.min_records else 0.0
+
+    @property
+    def weight(self) -> float:
+        """Of each of the site's people in a total."""
+        return self.roster.ring[self.roster.places[self.name]].weight / self.roster.heaviest
 
     def seed(self, *purpose: bytes | str) -> bytes:
         """The same for as long as all the sites and their records are."""

@@ -18,9 +18,9 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.noisy import NoisyTotals
 from dmc_dask.privacy.blur import virtual_noise, with_tally_noise
 from dmc_dask.privacy.clipping import Radii, clip_responsibilities
+from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.roster import Roster, Share
 from dmc_dask.records.blocks import Block
-from dmc_dask.records.source import Source
 
 # Virtual and tally noise each come twice. The lasting half stands against averaging. The half that
 # is new for each model hides the few records that change component from one model to the next.
@@ -50,13 +50,14 @@ class Candidates:
     def size(self) -> int:
         return sum(len(stack.units) for stack in self._stacks)
 
-    def vector(self, records: Source, share: Share) -> np.ndarray:
-        """records: laid out by the models' schema, and with their lasting weights."""
-
+    def vector(self, records: CountedRecords, share: Share) -> np.ndarray:
         def of_block(block: Block) -> np.ndarray:
             return np.concatenate([stack.clipped(block) for stack in self._stacks])
 
-        vector = reduce(np.add, records.map(of_block))
+        source = records.weighted(share, self._stacks[0].joint.schema)
+        vector = reduce(np.add, source.map(of_block))
+        if share.weight != 1:
+            vector *= share.weight
         if share.part:
             vector += np.concatenate([stack.noise(share) for stack in self._stacks])
         return vector

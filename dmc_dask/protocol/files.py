@@ -14,6 +14,7 @@ from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.records.schema import Schema
 
 VERSION = 2
 MAX_BYTES = 256 << 20
@@ -50,6 +51,11 @@ def family_fields(family: Family) -> dict[str, Any]:
     return {"name": family.name, **asdict(family)}
 
 
+def schema_fields(schema: Schema) -> dict[str, Any]:
+    columns = list(schema.columns) if schema.named else len(schema.columns)
+    return {"named": schema.named, "columns": columns, "levels": dict(schema.levels)}
+
+
 def parse(text: bytes) -> Any:
     """JSON from a stranger. The parser itself limits its nesting and the length of a number."""
     if len(text) > MAX_BYTES:
@@ -78,12 +84,9 @@ def fields_of(document: Any, kind: str) -> dict[str, Any]:
 
 
 def _mixture_fields(model: Model) -> dict[str, Any]:
-    schema = model.schema
     return {
         "family": family_fields(model.family),
-        "named": schema.named,
-        "columns": list(schema.columns) if schema.named else len(schema.columns),
-        "levels": dict(schema.levels),
+        **schema_fields(model.schema),
         "reading": {name: value for name, value in vars(model.reading).items() if value},
         "weights": model.weights.tolist(),
         "components": _array_fields(model.components),

@@ -12,23 +12,21 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Callable
-from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import Field, PlainSerializer, model_validator
 from pydantic_core import to_json
 
 from dmc_dask.errors import DmcError
-from dmc_dask.families.base import Family
-from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.protocol import files, validation
+from dmc_dask.protocol.parts import AnyFamily, AnyModel, Part, Policy, carried
 from dmc_dask.protocol.refusals import Code
+from dmc_dask.protocol.sums import MAX_WORDS, AnyRoster, Introduction, Query, Summand, Words
 from dmc_dask.protocol.validation import Name
 
 MAX_CLUSTERS = 5000
@@ -36,11 +34,6 @@ MAX_LABELINGS = 16  # from one view
 RUN_PATTERN = "[0-9]{8}T[0-9]{6}-[0-9a-f]{1,32}"
 
 M = TypeVar("M", bound="Message")
-
-
-def _carried(kind: type, read: Callable[[Any, Any], Any]) -> PlainValidator:
-    """One of our objects as it is, or else read(its document, the request that it answers)."""
-    return PlainValidator(lambda v, info: v if isinstance(v, kind) else read(v, info.context))
 
 
 def _labels(rows: Any, _: Any) -> np.ndarray:
@@ -55,30 +48,16 @@ def _labels(rows: Any, _: Any) -> np.ndarray:
 Count = Annotated[int, Field(ge=1, le=MAX_CLUSTERS)]
 Names = Annotated[tuple[Name, ...], Field(max_length=validation.MAX_COLUMNS)]
 Seed = Annotated[int, Field(gt=-(2**256), lt=2**256)]
-AnyFamily = Annotated[
-    Family,
-    _carried(Family, lambda document, _: validation.as_family(document)),
-    PlainSerializer(files.family_fields),
-]
-Policy = Annotated[
-    Privacy,
-    _carried(Privacy, lambda document, _: validation.as_privacy(document)),
-    PlainSerializer(lambda policy: asdict(policy)),
-]
-AnyModel = Annotated[
-    Model,
-    _carried(Model, lambda document, _: validation.as_model(document)),
-    PlainSerializer(files.model_document),
+AnyRelease = Annotated[
+    Release,
+    carried(Release, lambda document, _: validation.as_release(document)),
+    PlainSerializer(files.release_document),
 ]
 
 
 def new_run() -> str:
     """An id for the requests that belong together. It names a folder at each remote site."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(6)}"
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Message(Part):
@@ -101,7 +80,7 @@ class Private(Part):
     """
 
     cause: str = ""
-    withheld: dict[str, Any] = {}
+    withheld: dict[str, Any] = Field(default_factory=dict)
     spent: float | None = None
     budget: float | None = None
     label_counts: tuple[int, ...] = ()
@@ -124,19 +103,33 @@ class Refusal(Answer):
 
 
 class ReleaseAnswer(Answer):
+    """A site with too few records for a release may still join the sums."""
+
     kind: Literal["release"] = "release"
-    release: Annotated[
-        Release,
-        _carried(Release, lambda document, _: validation.as_release(document)),
-        PlainSerializer(files.release_document),
-    ]
+    release: AnyRelease | None
+    introduction: Introduction | None = None
+
+
+class JoinAnswer(Answer):
+    kind: Literal["join"] = "join"
+    introduction: Introduction
+
+
+class SumsAnswer(Answer):
+    """words: in fixed point, and under the site's masks unless the caller holds all the records.
+
+    A route may add up the caller's own sites' words, and leave all but one of their answers empty.
+    """
+
+    kind: Literal["sums"] = "sums"
+    words: Words
 
 
 class RoundAnswer(Answer):
     kind: Literal["round"] = "round"
     release: Annotated[
         RoundRelease,
-        _carried(RoundRelease, lambda document, asked: validation.as_round(document, asked.model)),
+        carried(RoundRelease, lambda document, asked: validation.as_round(document, asked.model)),
         PlainSerializer(files.release_document),
     ]
 
@@ -153,7 +146,7 @@ class LabelingsAnswer(Answer):
 
     kind: Literal["labelings"] = "labelings"
     labels: Annotated[
-        np.ndarray, _carried(np.ndarray, _labels), PlainSerializer(lambda array: array.tolist())
+        np.ndarray, carried(np.ndarray, _labels), PlainSerializer(lambda array: array.tolist())
     ]
     ids: list[str] | None
 
@@ -190,21 +183,73 @@ class Request(Message):
         return hashlib.sha256(self.text.replace(self.run, "", 1).encode()).hexdigest()
 
 
-class ReleaseRequest(Request):
+class Joining(Request):
+    """A request that opens a run.
+
+    join: whether the site is to introduce itself for sums. They are "plain" only where the caller
+        holds the records of every site.
+    """
+
+    family: AnyFamily
+    privacy: Policy = Field(default_factory=Privacy)
+    join: Literal["no", "plain", "masked"] = "no"
+
+
+class JoinRequest(Joining):
+    """Join the sums, without a release."""
+
+    answer_type = JoinAnswer
+
+    kind: Literal["join"] = "join"
+
+
+class ReleaseRequest(Joining):
     """Fit a local model, and release it. A count of None leaves the choice open."""
 
     answer_type = ReleaseAnswer
 
     kind: Literal["release"] = "release"
-    family: AnyFamily
     clusters: Count | None
     components: Count | None = None
-    privacy: Policy = Field(default_factory=Privacy)
     seed: Seed = 0
 
 
+class SumsRequest(Request):
+    """Add this site's part to a secure sum. Every site of the roster gets the same request.
+
+    family: as in the request that opened the run, since it decides how the columns are read.
+    """
+
+    answer_type = SumsAnswer
+
+    kind: Literal["sums"] = "sums"
+    family: AnyFamily
+    privacy: Policy = Field(default_factory=Privacy)
+    roster: AnyRoster
+    queries: Annotated[tuple[Query, ...], Field(min_length=1, max_length=16)]
+
+    @cached_property
+    def summands(self) -> list[Summand]:
+        return [query.summand(self.roster) for query in self.queries]
+
+    @cached_property
+    def size(self) -> int:
+        if (size := sum(summand.size for summand in self.summands)) > MAX_WORDS:
+            raise DmcError(f"A sum may hold {MAX_WORDS:,} numbers, and this one has {size:,}.")
+        return size
+
+    @cached_property
+    def context(self) -> bytes:
+        """Of the whole request, with its run and its roster, for the masks."""
+        return hashlib.sha256(self.text.encode()).digest()
+
+    def __getstate__(self) -> dict[Any, Any]:
+        fields = {name: self.__dict__[name] for name in type(self).model_fields}
+        return super().__getstate__() | {"__dict__": fields}  # without what is cached
+
+
 class RoundRequest(Request):
-    """Release the statistics of the records under a global model."""
+    """Release the statistics of the records under a global model, with differential privacy."""
 
     answer_type = RoundAnswer
 
@@ -237,6 +282,8 @@ class LabelingsRequest(Request):
 
 REQUESTS: dict[str, type[Request]] = {
     "release": ReleaseRequest,
+    "join": JoinRequest,
+    "sums": SumsRequest,
     "round": RoundRequest,
     "label": LabelRequest,
     "labelings": LabelingsRequest,
@@ -251,7 +298,7 @@ def read_answer(text: str, request: Request, site: str) -> Answer:
     """site: the one that was asked."""
     kinds: dict[str, type[Answer]] = {request.kind: request.answer_type, "refusal": Refusal}
     made = _read(text, kinds, request)
-    if isinstance(made, ReleaseAnswer | RoundAnswer) and made.release.site != site:
+    if isinstance(made, ReleaseAnswer | RoundAnswer) and made.release and made.release.site != site:
         raise DmcError("it is in another site's name")
     return made
 

@@ -14,6 +14,8 @@ class Code(StrEnum):
     LABELINGS = "labelings"
     QUOTA = "quota"
     ROUNDS = "rounds"
+    ROSTER = "roster"
+    OVERFLOW = "overflow"
     BUDGET = "budget"
     TOO_FEW = "too-few"
     RECORDS = "records"
@@ -50,7 +52,16 @@ MEANINGS: dict[Code, tuple[type[DmcError], str]] = {
         "It has given as many different answers as its owner allows, since many would average "
         "their noise away. The owner can raise --max-releases.",
     ),
-    Code.ROUNDS: (SiteError, "Its owner's --max-rounds allows no further round."),
+    Code.ROUNDS: (SiteError, "Its owner's policy allows no further round in this run."),
+    Code.ROSTER: (
+        SiteError,
+        f"It does not accept the sum's list of sites, their keys or their noise. {_DETAILS}",
+    ),
+    Code.OVERFLOW: (
+        DataError,
+        "Its statistics are too large for a secure sum. Some of its values lie absurdly far from "
+        "the model; mend them, or fit with --rounds 0.",
+    ),
     Code.BUDGET: (SiteError, "Its privacy budget is spent. Only its owner can raise it."),
     Code.TOO_FEW: (TooFewRecords, "It has too few records to release anything under its policy."),
     Code.RECORDS: (

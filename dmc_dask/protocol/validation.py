@@ -44,13 +44,16 @@ class _Reading(_Strict):
     missing_by_site: dict[Name, list[Name]] = {}
 
 
-class _ModelFile(_Strict):
-    family: dict[Name, Any]
+class _SchemaFields(_Strict):
     named: bool
     columns: (
         Annotated[list[Name], Field(fail_fast=True)] | Annotated[int, Field(ge=1, le=MAX_COLUMNS)]
     )
     levels: dict[Name, list[Name]]
+
+
+class _ModelFile(_SchemaFields):
+    family: dict[Name, Any]
     reading: _Reading
     weights: list[Annotated[float, Field(gt=0)]] = Field(max_length=MAX_COMPONENTS, fail_fast=True)
     components: dict[Name, Any]
@@ -100,6 +103,10 @@ def as_round(document: Any, model: Model) -> RoundRelease:
     return RoundRelease(site, file.round, np.array(file.counts), statistics, privacy)
 
 
+def as_schema(document: Any) -> Schema:
+    return _schema(validated(_SchemaFields, document))
+
+
 def as_family(document: Any) -> Family:
     if not isinstance(document, dict):
         raise DmcError("a family must be given by its name and settings")
@@ -123,7 +130,9 @@ def validated(form: type[F], document: Any, context: Any = None) -> F:
 
 def _model(file: _ModelFile) -> Model:
     family = as_family(file.family)
-    schema, weights = _schema(file, family), np.array(file.weights)
+    schema, weights = _schema(file), np.array(file.weights)
+    if set(schema.levels) != set(filter(family.is_categorical, schema.columns)):
+        raise DmcError("levels are not listed for exactly the categorical columns")
     if abs(weights.sum() - 1) > 1e-6:
         raise DmcError("the weights do not sum to 1")
     components = _arrays(family.components_type, file.components)
@@ -151,14 +160,14 @@ def _settings(kind: Any, given: dict[str, Any]) -> Any:
         raise DmcError(f"the settings of {kind.__name__} have the wrong types") from None
 
 
-def _schema(file: _ModelFile, family: Family) -> Schema:
+def _schema(file: _SchemaFields) -> Schema:
     columns = file.columns
     names = Schema.positional(columns).columns if isinstance(columns, int) else tuple(columns)
     if isinstance(columns, int) == file.named:
         raise DmcError("columns must list names if named, and else be their number")
     if file.named and not 0 < len({column_key(name) for name in names}) == len(names):
         raise DmcError("a column's name is repeated, or there is no column")
-    if set(file.levels) != set(filter(family.is_categorical, names)):
+    if not set(file.levels) <= set(names):
         raise DmcError("levels are not listed for exactly the categorical columns")
     if any(len(set(levels)) < len(levels) for levels in file.levels.values()):
         raise DmcError("a level is repeated")

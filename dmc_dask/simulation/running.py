@@ -88,6 +88,7 @@ def simulate(
     if study is not None:
         family, privacy, reading = read_study(study).applied(family, privacy, reading)
     family = family or (truth.family if known else Gaussian())
+    settings = {"rounds": "auto"} | settings
     settings |= {"privacy": privacy or Privacy(), "seed": int(random_state)}
     fitting = Settings(n_components, family, local_family or family, **settings)
     if by is None:

@@ -78,7 +78,9 @@ class _Trial:
             # The papers' setting, in which a site releases the very model that it would use alone.
             alone = [_Fitted(r.model, at_sites / len(run.releases)) for r in run.releases]
         else:
-            alone = [self._fit(k, rows[release.site]) for release in run.releases]
+            # Sites too small for a release are too small to fit alone, unless there are no others.
+            names = [release.site for release in run.releases] or list(rows)
+            alone = [self._fit(k, rows[name]) for name in names]
 
         fits = [_Fitted(run.mean_model, at_sites), _Fitted(run.model, in_all), pooled, *alone]
         absent = {column for fit in fits for column in fit.model.absent_columns()}
@@ -86,6 +88,9 @@ class _Trial:
         mean, joint, central, *local = (judge(f.model) | {"seconds": f.seconds} for f in fits)
         sites = run.summary["sites"].values()
         sent, later = (sum(site[name] for site in sites) for name in ("bytes_sent", "round_bytes"))
+        small = run.summary["small_sites"]
+        summed = sum(site["bytes_sent"] for site in small.values())
+        sent, later = sent + summed, later + summed
         privacy = self._privacy(run, homes)
         scores = {
             **_ranked([own | {"bytes": 0} for own in local]),
@@ -94,7 +99,7 @@ class _Trial:
             "pooled": central | {"bytes": 8 * self.data.records[~self.held].n_cells},
         }
         sizes = [len(own) for own in rows.values()]
-        n_silent = (scenario.sites or homes.max() + 1) - len(run.releases)
+        n_silent = (scenario.sites or homes.max() + 1) - len(run.releases) - len(small)
         return Outcome(scores, sizes, int(self.held.sum()), int(n_silent), sorted(absent))
 
     def _homes(self, scenario: Scenario) -> np.ndarray:

@@ -25,10 +25,12 @@ from dmc_dask.kernels.threads import serial_blas
 from dmc_dask.protocol.files import MAX_BYTES
 from dmc_dask.protocol.messages import (
     Answer,
+    Joining,
     LabelRequest,
     Private,
     Refusal,
     Request,
+    SumsRequest,
     read_answer,
     read_request,
 )
@@ -46,10 +48,13 @@ _BUSY_LOCK = threading.Lock()
 
 
 def answer(site: LocalSite, request: Request) -> Answer:
-    ledger = site.ledger or Ledger.of_data(site.data)
+    ledger, summed = site.ledger or Ledger.of_data(site.data), isinstance(request, SumsRequest)
     entry = _entry(request.kind, None if ledger.scratch else request.text, request.run)
     try:
         policy = permitted(site, request)
+        if ledger.scratch and summed:
+            # The caller holds the records and can add them up again, so there is nothing to keep.
+            return compute(site, request, policy, fitted_here=True)
         entry = replace(entry, stamp=data_stamp(site.data, site.reading))
         if ledger.path:
             entry = replace(entry, key=_key(site, request, entry.stamp, policy))
@@ -57,8 +62,10 @@ def answer(site: LocalSite, request: Request) -> Answer:
         with _lock(site.name, request.run), serial_blas():
             with ledger.open() as book:
                 opening, opening_stamp = book.opening(request.run)
-                earlier = book.answered(entry.key) if entry.key and entry.stamp else None
-                if opening and request.kind != "release" and entry.stamp != opening_stamp:
+                earlier = (
+                    book.answered(entry.key) if entry.key and (entry.stamp or summed) else None
+                )
+                if opening and not isinstance(request, Joining) and entry.stamp != opening_stamp:
                     raise Refused(Code.CHANGED)
                 check_quotas(site, book, entry, new=not earlier)
                 if earlier and not isinstance(request, LabelRequest):
@@ -111,9 +118,14 @@ def _key(site: LocalSite, request: Request, stamp: str | None, policy: Any) -> s
     """
     run = request.run if site.policy is None or (policy and policy.epsilon) or not stamp else None
     owner = (site.name, site.reading, site.policy, site.clusterer)
-    return hashlib.sha256(
+    key = hashlib.sha256(
         repr((__version__, owner, stamp, run, request.digest)).encode()
     ).hexdigest()
+    if isinstance(
+        request, SumsRequest
+    ):  # The masks belong to the run, and the noise to the roster.
+        return f"{key} {request.roster.digest[:16]} {request.run}"
+    return key
 
 
 def _lock(*key: str) -> Any:

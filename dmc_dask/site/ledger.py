@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import secrets
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -74,8 +75,8 @@ class Book:
         return row and (row[0], Entry(*row[1:]))
 
     def opening(self, run: str) -> tuple[int, str | None]:
-        """The number and the stamp of the run's latest request for a release; 0 without one."""
-        where = "run = ? AND kind = 'release' ORDER BY number DESC"
+        """The number and the stamp of the latest request that opened the run; 0 without one."""
+        where = "run = ? AND kind IN ('release', 'join') ORDER BY number DESC"
         row = self._sql(f"SELECT number, stamp FROM entries WHERE {where}", [run]).fetchone()
         return row or (0, None)
 
@@ -85,12 +86,44 @@ class Book:
         rows = self._sql(f"SELECT key FROM entries WHERE {where}", [run, self.opening(run)[0]])
         return {key for (key,) in rows}
 
-    def disclosures(self) -> int:
-        """How many different answers that rest on the records have left."""
-        where = "kind IN ('release', 'round', 'labelings') AND code IS NULL"
-        return int(
-            self._sql(f"SELECT count(DISTINCT key) FROM entries WHERE {where}").fetchone()[0]
-        )
+    def sums(self, run: str) -> set[str]:
+        """The keys of the run's sums. Each is that of its content, its roster and its run."""
+        where = "run = ? AND kind = 'sums' AND code IS NULL"
+        return {key for (key,) in self._sql(f"SELECT key FROM entries WHERE {where}", [run])}
+
+    def has_summed(self, content: str) -> bool:
+        """Whether any run has had a sum of this content."""
+        where = "key BETWEEN ? AND ? AND code IS NULL"
+        found = self._sql(f"SELECT 1 FROM entries WHERE {where}", [f"{content} ", f"{content}!"])
+        return found.fetchone() is not None
+
+    def disclosures(self, further_run: str | None = None) -> int:
+        """How many different answers that rest on the records have left.
+
+        A run's sums count as one, and as none if the run has a release of its own.
+        further_run: count as if it had new sums.
+        """
+        where = "kind IN ('release', 'round', 'labelings', 'sums') AND code IS NULL"
+        firsts = self._sql(
+            f"SELECT kind, run, min(number) FROM entries WHERE {where} GROUP BY substr(key, 1, 64)"
+        ).fetchall()
+        single = [run for kind, run, _ in firsts if kind != "sums"]
+        runs = {run for _, run, _ in firsts} | ({further_run} if further_run else set())
+        return len(single) + len(runs.difference(single))
+
+    def edition(self, shape: str, content: str) -> int:
+        """How many other contents of this shape the site had before it first had this one."""
+        self._sql("CREATE TABLE IF NOT EXISTS editions (shape, content, UNIQUE (shape, content))")
+        self._sql("INSERT OR IGNORE INTO editions VALUES (?, ?)", [shape, content])
+        rows = self._sql("SELECT content FROM editions WHERE shape = ? ORDER BY rowid", [shape])
+        return [known for (known,) in rows].index(content)
+
+    def secret(self) -> bytes:
+        """32 random bytes that are made once, and never leave."""
+        self._sql("CREATE TABLE IF NOT EXISTS secret (value)")
+        if (row := self._sql("SELECT value FROM secret").fetchone()) is None:
+            self._sql("INSERT INTO secret VALUES (?)", row := [secrets.token_bytes(32)])
+        return bytes(row[0])
 
     def charges(self) -> list[tuple[str, float, float, float | None]]:
         """The time, epsilon, delta and budget of each answer that cost anything."""

@@ -9,6 +9,7 @@ from typing import Any
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.records.reading import Reading
 from dmc_dask.site.ledger import Ledger
+from dmc_dask.site.shelf import Shelf
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class LocalSite:
     share_labels: whether an ensemble may have each record's id and labels.
     fitted: another library's model, to use as the local model.
     clusterer: a scikit-learn clusterer, to make an ensemble's labelings.
+    shelf: where it keeps its records between rounds.
     """
 
     name: str
@@ -42,3 +44,4 @@ class LocalSite:
     share_labels: bool = False
     fitted: Any = field(default=None, repr=False)
     clusterer: Any = field(default=None, repr=False)
+    shelf: Shelf = field(default_factory=Shelf, repr=False, compare=False)

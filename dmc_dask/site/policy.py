@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from dmc_dask.privacy.policy import Privacy
-from dmc_dask.protocol.messages import Columns, LabelingsRequest, Request
+from dmc_dask.protocol.messages import Columns, JoinRequest, LabelingsRequest, Request, SumsRequest
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
 from dmc_dask.site.ledger import Book, Entry
 from dmc_dask.site.local import LocalSite
 
+# Each new set of sites draws its noise anew, so a run may have only a few.
+MAX_ROSTERS = 6
+
 
 def permitted(site: LocalSite, request: Request) -> Privacy | None:
     """The policy under which the request is answered; None for one that no policy shapes."""
     asked: Privacy | None = getattr(request, "privacy", None)
+    if isinstance(request, SumsRequest | JoinRequest):
+        _check_sums(site, request)
     if site.policy is None:
         return asked
     if not _reads_as_expected(site.reading, request.columns):
@@ -36,13 +41,38 @@ def check_quotas(site: LocalSite, book: Book, entry: Entry, new: bool) -> None:
 
     new: whether the answer would be a new one. A repeated one tells nothing more, and is free.
     """
-    if site.policy is None or entry.kind == "label":
+    if site.policy is None or entry.kind in ("label", "join"):
         return
-    assert entry.run
+    assert entry.run and entry.key
+    if entry.kind == "sums":
+        keys = book.sums(entry.run) | {entry.key}
+        if len(keys) > site.policy.max_rounds:
+            raise Refused(Code.ROUNDS)
+        if site.policy.gated and len({key.split()[1] for key in keys}) > MAX_ROSTERS:
+            raise Refused(Code.ROUNDS, f"A run may have {MAX_ROSTERS} sets of sites at most.")
+        new = (
+            not book.has_summed(entry.key.split()[0])
+            and book.disclosures(entry.run) > book.disclosures()
+        )
     if entry.kind == "round" and len(book.rounds(entry.run) | {entry.key}) > site.policy.max_rounds:
         raise Refused(Code.ROUNDS)
     if new and site.policy.gated and book.disclosures() >= site.max_releases:
         raise Refused(Code.QUOTA)
+
+
+def _check_sums(site: LocalSite, request: SumsRequest | JoinRequest) -> None:
+    policy = request.privacy.at_least(site.policy)
+    if policy.epsilon:
+        raise Refused(Code.UNSUPPORTED, "Secure sums are not differentially private.")
+    if isinstance(request, JoinRequest):
+        return
+    roster = request.roster
+    if site.name not in roster.places:
+        raise Refused(Code.ROSTER, "The request does not list this site.")
+    if site.policy and not roster.keys:
+        raise Refused(Code.ROSTER, "The request asks for sums without masks.")
+    if roster.min_records < policy.min_records:
+        raise Refused(Code.ROSTER, "The request asks for less noise than the policy allows.")
 
 
 def _reads_as_expected(own: Reading, asked: Columns) -> bool:

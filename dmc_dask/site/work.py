@@ -14,14 +14,20 @@ from dmc_dask.io.formats import model_options
 from dmc_dask.io.labelings import Labelings
 from dmc_dask.io.labels import Labelled, write_labels
 from dmc_dask.io.records import Records, read_records
+from dmc_dask.io.stamps import data_stamp, is_path
 from dmc_dask.io.suspects import respelled
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.fitting import CACHED_CELLS
 from dmc_dask.mixture.outlines import Outline, labelling_notes
 from dmc_dask.privacy import local
+from dmc_dask.privacy.counted import CountedRecords
+from dmc_dask.privacy.differential import release_round
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.messages import (
     Answer,
+    JoinAnswer,
+    Joining,
+    JoinRequest,
     LabelAnswer,
     LabelingsAnswer,
     LabelingsRequest,
@@ -32,12 +38,14 @@ from dmc_dask.protocol.messages import (
     Request,
     RoundAnswer,
     RoundRequest,
+    SumsRequest,
 )
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.site.local import LocalSite
+from dmc_dask.site.sums import answer_sums, introduce
 
 
 def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_here: bool) -> Answer:
@@ -45,9 +53,17 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
     match request:
         case ReleaseRequest() if policy:
             return _release(site, request, policy)
+        case JoinRequest() if policy:
+            counted = _counted(site, request)
+            return JoinAnswer(
+                introduction=introduce(site, request, policy, counted, released=False)
+            )
+        case SumsRequest():
+            return answer_sums(site, request, _counted(site, request))
         case RoundRequest() if policy:
             return _round(site, request, policy)
         case LabelRequest():
+            site.shelf.clear(site.name)
             return _label(site, request, fitted_here)
         case LabelingsRequest():
             return _labelings(site, request)
@@ -55,31 +71,65 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
 
 
 def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> ReleaseAnswer:
-    records, family = _records(site, request, request.family), request.family
+    family, counted = request.family, None
+    if request.join != "no" and not policy.epsilon:
+        counted = _counted(site, request)
+    records = counted.source if counted else _records(site, request, family).cached(CACHED_CELLS)
+    assert isinstance(records, Records)
     wanted = local.Request(
         family, request.clusters, request.components, policy, request.seed, site.fitted
     )
     try:
-        release, withheld = local.fit_and_release(site.name, records.cached(CACHED_CELLS), wanted)
+        release, withheld = local.fit_and_release(site.name, records, wanted)
     except TooFewRecords as error:
-        secret = site.policy is not None and family.allows_sparse
-        raise Refused(Code.TOO_FEW, str(error), () if secret else records.absent) from None
+        absent = () if site.policy is not None and family.allows_sparse else records.absent
+        if counted is None:
+            raise Refused(Code.TOO_FEW, str(error), absent) from None
+        return ReleaseAnswer(
+            release=None,
+            introduction=introduce(site, request, policy, counted, released=False),
+            absent=absent,
+            private=Private(cause=str(error)),
+        )
     model = release.model
     reading = ModelReading.of(site.reading, model.schema.columns, family.sequential)
     # Whether a table of terms has some column would tell whether anyone holds that term.
     secret = site.policy is not None and family.has_terms(model.components)
     return ReleaseAnswer(
         release=replace(release, model=replace(model, reading=reading)),
+        introduction=introduce(site, request, policy, counted, released=True) if counted else None,
         absent=() if secret else records.absent,
         private=Private(withheld=asdict(withheld)),
     )
 
 
+def _counted(site: LocalSite, request: Joining | SumsRequest) -> CountedRecords:
+    """The records of a run's sums, which are read once if there is room to keep them."""
+    gated = request.privacy.at_least(site.policy).gated
+    key = (
+        request.run,
+        data_stamp(site.data, site.reading),
+        request.family,
+        request.columns.ignore,
+        gated,
+    )
+    if (held := site.shelf.key_of(site.name)) and held[0] == key[0] and held[1] != key[1]:
+        raise Refused(Code.CHANGED)
+
+    def read(room: float) -> CountedRecords:
+        return CountedRecords(site.name, _records(site, request, request.family), gated, room)
+
+    return site.shelf.take(site.name, key, read, streams=is_path(site.data))
+
+
 def _round(site: LocalSite, request: RoundRequest, policy: Privacy) -> RoundAnswer:
+    if not policy.epsilon:
+        raise Refused(Code.UNSUPPORTED, "Without an epsilon, statistics leave only in secure sums.")
+    if request.number > policy.max_rounds:
+        raise Refused(Code.ROUNDS)
     model = request.model
     records = _records(site, request, model.family, model.schema).cached(CACHED_CELLS)
-    made = local.answer_round(site.name, records, model, policy, request.number, request.seed)
-    return RoundAnswer(release=made[0], private=Private(withheld=asdict(made[1])))
+    return RoundAnswer(release=release_round(site.name, records, model, policy, request.number))
 
 
 def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAnswer:

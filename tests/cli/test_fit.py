@@ -38,9 +38,11 @@ def fitted(folder):
 def test_fit_writes_the_run(folder, fitted):
     assert fitted.returncode == 0, fitted.stderr
     summary = json.loads((folder / "run/summary.json").read_text())
-    assert list(summary["left_out"]) == ["tiny"]
+    assert not summary["left_out"] and list(summary["small_sites"]) == ["tiny"]
+    assert summary["rounds"]["settled"] and summary["records"] == 506
     for name, site in summary["sites"].items():
-        assert site["bytes_sent"] == (folder / f"run/releases/{name}.json").stat().st_size
+        released = (folder / f"run/releases/{name}.json").stat().st_size
+        assert site["bytes_sent"] == released + summary["small_sites"]["tiny"]["bytes_sent"]
     assert summary["cost"] == pytest.approx(
         np.dot([0.6, 0.4], [s["kl"] for s in summary["sites"].values()])
     )
@@ -52,8 +54,8 @@ def test_fit_writes_the_run(folder, fitted):
 
 
 def test_results_go_to_stdout_and_progress_to_stderr(fitted):
-    assert "2 clusters from 500 records at 2 sites" in fitted.stdout
-    assert "[red]" in fitted.stdout and "'tiny' is left out" in fitted.stdout
+    assert "2 clusters from 506 records at 3 sites" in fitted.stdout
+    assert "[red]" in fitted.stdout and "left out" not in fitted.stdout
     assert "http://127.0.0.1:" in fitted.stderr and "Fitting at the sites" in fitted.stderr
 
 

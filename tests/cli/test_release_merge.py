@@ -20,7 +20,7 @@ def sites(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("more", ["", pytest.param("--family vmf", marks=pytest.mark.slow)])
 def test_release_merge_and_label_give_what_fit_gives(sites, more):
-    dmc(f"fit north.csv south.csv {OPTIONS} {more} -o fitted")
+    dmc(f"fit north.csv south.csv {OPTIONS} {more} --rounds 0 -o fitted")
     for name in sites:
         dmc(f"release {name}.csv {OPTIONS} {more} -o {name}.json")
         assert Path(f"{name}.json").read_text() == Path(f"fitted/releases/{name}.json").read_text()

@@ -61,19 +61,19 @@ def fetch(url):
 
 
 def test_the_tab_agrees_with_the_summary(client):
-    with pytest.warns(match="'tiny' is left out"):
-        fitted = fit(TWO | {"tiny": records(5, 2)}, rounds=1)
+    fitted = fit(TWO | {"tiny": records(5, 2)}, rounds=1)
     (run,), summary = ended(client), fitted.summary_
-    assert run["state"] == "finished" and run["states"] == {"answered": 2, "left out": 1}
+    assert run["state"] == "finished" and run["states"] == {"answered": 3}
     for row in run["sites"][:2]:
         site = summary["sites"][row["name"]]
         assert (row["records"], row["bytes_sent"]) == (site["records"], site["bytes_sent"])
         assert row["privacy"]["log_privacy_bits"] == site["privacy"]["log_privacy_bits"]
-    assert "records" not in run["sites"][2]  # its count has not passed the gate
+    assert list(summary["small_sites"]) == [run["sites"][2]["name"]]
+    assert list(run["rounds"]) == summary["rounds"]["convergence"]
     assert list(run["convergence"]) == summary["convergence"]
     assert list(run["weights"]) == fitted.weights_.tolist()
     stages = set(client.cluster.scheduler.task_prefixes)
-    assert stages >= {"fit-site", "mean-model", "draw-virtual", "restart", "converge", "round"}
+    assert stages >= {"fit-site", "mean-model", "draw-virtual", "restart", "converge", "sum-sites"}
     until(lambda: all(t.name != "dmc-dashboard" for t in threading.enumerate()), "the thread's end")
 
 
@@ -107,7 +107,7 @@ def test_an_interrupted_run_is_no_failure_and_leaves_no_site_at_work(client):
 def test_an_absent_site_is_shown_as_lost(client):
     with pytest.warns(match="away"):
         fit(TWO | {"away": None}, min_sites=2)
-    assert ended(client)[0]["states"] == {"released": 2, "lost": 1}
+    assert ended(client)[0]["states"] == {"answered": 2, "lost": 1}
 
 
 class Broken(SchedulerPlugin):

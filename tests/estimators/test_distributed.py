@@ -60,10 +60,14 @@ def test_sites_may_hold_different_clusters_and_differ_in_k(case):
     assert shares[fitted.predict(sites[0][:1])[0]] > 0.99
 
 
+@pytest.mark.filterwarnings("ignore:The model rests on the releases alone")
 def test_sites_count_by_size_or_by_importance(blobs):
     near, far = blobs[0][:100], blobs[0][100:125]
-    by_size = DistributedMixture(2).fit([near, far])
+    by_size = DistributedMixture(2, rounds=0).fit([near, far])
     np.testing.assert_allclose(by_size.weights_, [0.8, 0.2], atol=0.02)
+    # In the rounds, each count has noise of a few people.
+    summed = [DistributedMixture(2, random_state=s).fit([near + s, far + s]) for s in range(8)]
+    assert np.mean([fitted.weights_[0] for fitted in summed]) == pytest.approx(0.8, abs=0.03)
     for rounds in 0, 2:
         given = DistributedMixture(2, rounds=rounds).fit([Site("a", near, 1), Site("b", far, 9)])
         np.testing.assert_allclose(given.weights_, [0.9, 0.1], atol=0.05)

@@ -12,6 +12,7 @@ from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
 from tests.makers import MAKERS, make_case, split
+from tests.summing import transcript
 
 
 @pytest.fixture(scope="module", params=MAKERS)
@@ -102,17 +103,16 @@ def test_released_components_rest_on_enough_records(federated):
 
 
 def test_an_open_round_is_an_em_step_on_the_pooled_records(case):
-    before, after = (
-        DistributedMixture(3, case.family, rounds=rounds, privacy=Privacy.off(), n_init=1)
-        .fit(split(case, 3))
-        .model_
-        for rounds in (0, 1)
-    )
-    block = before.prepare(as_block(case.data, case.family, before.schema))
-    stepped = m_step(before, expect(before, block))
-    np.testing.assert_allclose(
-        after.score_samples(case.data), stepped.score_samples(case.data), 1e-8
-    )
+    mixture = DistributedMixture(3, case.family, rounds=2, privacy=Privacy.off(), n_init=1)
+    with transcript() as seen:
+        mixture.fit(split(case, 3))
+    for totals in seen[0], seen[-1]:
+        model = totals.model
+        pooled = expect(model, model.prepare(as_block(case.data, case.family, model.schema)))
+        scores = (m.score_samples(case.data) for m in (totals.step(), m_step(model, pooled)))
+        # A sum keeps seven digits of one record.
+        np.testing.assert_allclose(*scores, rtol=1e-6, atol=1e-6)
+        assert totals.score == pytest.approx(model.score(case.data), abs=1e-6)
 
 
 def test_gated_rounds_keep_the_clusters(case):

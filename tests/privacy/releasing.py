@@ -5,7 +5,8 @@ import pandas as pd
 from scipy.sparse import csr_array, issparse, vstack
 
 from dmc_dask import Privacy
-from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.privacy.differential import release_round
+from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
 
@@ -21,9 +22,8 @@ def release(data, family, k=3, local=None, privacy=DEFAULT, seed=0):
     return fit_and_release("site", source(data, family), request)[0]
 
 
-def round_release(data, model, number=1, privacy=DEFAULT):
-    records = source(data, model.family, model.schema)
-    return answer_round("site", records, model, privacy, number, 0)[0]
+def round_release(data, model, privacy):
+    return release_round("site", source(data, model.family, model.schema), model, privacy, 1)
 
 
 def joined(*parts):

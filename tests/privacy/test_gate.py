@@ -1,7 +1,6 @@
 """No record can be read off a default release, in any family."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,9 @@ from scipy.sparse import csr_array
 
 from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, VonMisesFisher
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.protocol.files import release_json
 from tests.makers import MAKERS, make_case, take
-from tests.privacy.releasing import DEFAULT, far_records, joined, release, round_release
+from tests.privacy.releasing import DEFAULT, far_records, joined, release
 
 OFF = Privacy.off()
 # Without numbers there is no far record, only rare levels, which have their own test.
@@ -103,17 +101,6 @@ def test_two_clusters_of_eleven_stay_apart():
     np.testing.assert_allclose(np.sort(means.mean(axis=1)), [0, 20], atol=1)
 
 
-def test_an_answer_does_not_show_that_nobody_holds_a_level():
-    data = make_case("mixed", 300).data
-    model = release(data, make_case("mixed", 300).family).model
-    answers = set()
-    for guess in "leprosy", "plague":
-        levels = {**model.schema.levels, "c0": (*model.schema.levels["c0"][:-1], guess)}
-        asked = replace(model, schema=replace(model.schema, levels=levels))
-        answers.add(round_release(data, asked).statistics.first.tobytes())
-    assert len(answers) == 2
-
-
 def test_without_the_gate_copies_do_stand_out():
     case = make_case("gaussian-full", 300)
     model = release(joined(case.data, case.data[[5] * 50]), case.family, privacy=OFF).model
@@ -128,34 +115,6 @@ def test_no_request_gets_a_component_of_few_records(name):
     assert made.model.n_components <= 150 // 11
     with pytest.raises(TooFewRecords):
         release(take(case.data, range(10)), case.family)
-
-
-@pytest.mark.parametrize("name", WITH_DISTANCE)
-def test_a_global_component_aimed_at_few_records_is_withheld(name):
-    case = make_case(name, 300)
-    far = far_records(case, 4)
-    data = joined(case.data, far)
-    usual, aimed = (release(d, case.family, 1, 1, OFF).model for d in (data, far))
-    aimed = aimed.conform(usual.schema).components.sharing(usual.components)
-    both = aimed.pool([usual.components, aimed], [1, 0])
-    model = replace(usual, weights=np.array([0.5, 0.5]), components=both)
-    assert round_release(data, model, privacy=OFF).counts[1] == pytest.approx(4, abs=0.1)
-    answer = round_release(data, model)
-    assert answer.counts[0] > 200 and answer.counts[1] == 0
-    assert not any(array[1].any() for _, array in answer.statistics.items())
-
-
-def test_a_global_model_cannot_magnify_the_one_record_with_a_gap():
-    data = np.random.default_rng(0).normal(size=(300, 2))
-    data[0] = 1.5, np.nan
-    model = release(data, Gaussian(), 1, 1).model
-    # Under this, the missing cell is expected at a million times the observed one.
-    steep = np.array([[[1, 1e6], [1e6, 1e12 + 1e6]]])
-    model = replace(model, components=replace(model.components, covariances=steep))
-    for privacy, revealing in (OFF, True), (Privacy(), False):
-        answer = round_release(data, model, privacy=privacy)
-        implied = m_step(model, Totals(answer.counts, 0.0, answer.statistics))
-        assert (implied.components.variances[0, 1] > 2) == revealing
 
 
 def test_a_rare_level_is_not_named():

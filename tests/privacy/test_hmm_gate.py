@@ -8,7 +8,7 @@ from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.hmm import lengths
 from dmc_dask.mixture.em import expect
 from dmc_dask.privacy import local
-from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.privacy.protections import protection_of
 from dmc_dask.privacy.protections.ratios import Ratios, coarsened
 from dmc_dask.protocol.files import release_json
@@ -112,22 +112,6 @@ def test_far_steps_leave_no_trace(copies, steps, scale):
     assert components.floor.max() < 0.01
 
 
-def test_a_round_withholds_a_state_that_few_sequences_visit():
-    rng = np.random.default_rng(0)
-    visitors = [np.vstack([own[:15], rng.normal(9, 1, (5, 2))]) for own in signals(60, rng)]
-    model = Mixture(1, SIGNALS).fit(visitors).model_
-    rare = model.components.means[0, :, 0, 0].argmax()
-    tame = [own / 2 + 2.5 * (own > 2.5) for own in signals(60, rng)]
-    source = Source.of(as_block(tame + visitors[:2], SIGNALS))
-    exact, gated = (
-        answer_round("a", source, model, p, 1, 0)[0] for p in (Privacy.off(), Privacy())
-    )
-    assert exact.statistics.observed[0, rare].min() > 9
-    for name in ("observed", "first", "second"):
-        assert not getattr(gated.statistics, name)[0, rare].any()
-    assert gated.statistics.mixing[0, rare, 0] < 3
-
-
 def test_two_releases_do_not_give_the_sequence_between_them():
     def estimate(sequences, extra, privacy):
         before, after = (
@@ -160,14 +144,3 @@ def test_the_gates_sums_are_those_of_single_sequences(family):
         each = np.array([single[name] for single in singles])
         np.testing.assert_allclose(Ratios.of(array).top, each.sum(axis=0), atol=1e-9)
         np.testing.assert_allclose(Ratios.of(array).top_squares, (each**2).sum(axis=0), atol=1e-9)
-
-
-def test_what_all_sites_withhold_in_a_round_stays_as_it_was():
-    rng = np.random.default_rng(0)
-    visitors = [np.vstack([own[:15], rng.normal(20, 1, (5, 2))]) for own in signals(60, rng)]
-    model = Mixture(1, SIGNALS).fit(visitors).model_
-    answer, _ = answer_round(
-        "a", Source.of(as_block(signals(60, rng), SIGNALS)), model, Privacy(), 1, 0
-    )
-    after = SIGNALS.maximise(model.components, answer.counts, answer.statistics)
-    assert after.means.max() == model.components.means.max() > 19

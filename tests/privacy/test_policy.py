@@ -4,7 +4,7 @@ import pytest
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy
 from dmc_dask.errors import DmcWarning, TooFewRecords
 from tests.makers import MAKERS, make_case
-from tests.privacy.releasing import joined, release, round_release
+from tests.privacy.releasing import joined, release
 
 
 @pytest.mark.parametrize(
@@ -84,12 +84,3 @@ def test_an_outlier_buys_no_bits_and_a_site_that_cannot_meet_the_bound_is_left_o
     with pytest.warns(DmcWarning, match="site0.*min_bits"):
         fitted = DistributedMixture(2, privacy=privacy, n_virtual=0).fit([data, 100 * data])
     assert [made.site for made in fitted.releases_] == ["site1"]
-
-
-def test_a_round_is_no_way_round_min_bits(blobs):
-    data = blobs[0]
-    model = release(data, Gaussian(), local=2).model
-    fine = -model.score(data) / np.log(2)
-    assert round_release(data, model, privacy=Privacy(min_bits=fine - 0.5)).counts.all()
-    answer = round_release(data, model, privacy=Privacy(min_bits=fine + 0.5))
-    assert not answer.counts.any() and not answer.statistics.second.any()

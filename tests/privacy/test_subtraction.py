@@ -7,10 +7,9 @@ import pytest
 
 from dmc_dask import Gaussian, Privacy
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.mixture.em import Totals, m_step
 from dmc_dask.privacy import sums
 from tests.makers import MAKERS, make_case, take
-from tests.privacy.releasing import DEFAULT, joined, release, round_release
+from tests.privacy.releasing import DEFAULT, joined, release
 
 SLOW = pytest.mark.slow
 
@@ -31,17 +30,6 @@ def many_requests(before, after, family, privacy):
         }
         models.append(replace(answers[0], components=replace(answers[0].components, **arrays)))
     return models
-
-
-def consecutive_rounds(before, after, family, privacy):
-    """The worst that two rounds can do: exactly one record enters the component."""
-    models = [release(after, family, 1, 1, Privacy.off()).model]
-    for number, data in enumerate((before, after), 1):
-        answer = round_release(data, models[-1], number, privacy)
-        if not answer.counts.any():
-            raise TooFewRecords
-        models.append(m_step(models[-1], Totals(answer.counts, 0.0, answer.statistics)))
-    return models[1:]
 
 
 def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
@@ -72,13 +60,13 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
 
 
 @SLOW
-@pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
+@pytest.mark.parametrize("answers", [first_releases])
 @pytest.mark.parametrize(
     "covariance, n, d",
     [
         *[(covariance, 11, 4) for covariance in ("full", "tied", "diag", "spherical")],
         ("full", 11, 1),
-        ("full", 14, 16),  # a round mostly withholds a group of eleven in so many columns
+        ("full", 14, 16),
         ("spherical", 14, 16),
         ("full", 40, 40),
         ("diag", 30, 7),
@@ -104,7 +92,7 @@ def test_many_requests_do_not_average_the_noise_away(covariance, n, d, monkeypat
     assert error_ratio(many_requests, covariance, n, d, trials=15) < 0.87
 
 
-@pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
+@pytest.mark.parametrize("answers", [first_releases])
 def test_it_is_the_gate_that_stops_the_estimate(answers):
     assert error_ratio(answers, "full", 15, 6, trials=80) >= 0.95
     assert error_ratio(answers, "full", 15, 6, Privacy.off(), trials=10) < 0.01
@@ -123,7 +111,7 @@ def rank_of_added(name, answers, privacy, trials):
 
 
 @SLOW
-@pytest.mark.parametrize("answers", [first_releases, consecutive_rounds])
+@pytest.mark.parametrize("answers", [first_releases])
 @pytest.mark.parametrize("name", MAKERS)
 def test_the_added_record_is_not_picked_out_from_its_like(name, answers):
     gated, exact = (rank_of_added(name, answers, p, 20) for p in (DEFAULT, Privacy.off()))

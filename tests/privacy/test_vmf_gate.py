@@ -9,7 +9,7 @@ from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, Privacy, VonMisesFisher
 from dmc_dask.families.vmf.sampling import draw
-from dmc_dask.privacy.local import Request, answer_round, fit_and_release
+from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.schema import Schema
@@ -73,9 +73,6 @@ def test_rare_terms_are_not_revealed(form, tfidf):
     assert not components.directions[:, -3:].any()
     assert not components.frequencies[-3:].any()
     assert not components.rare.any()
-    sums = answer_round("site", source(form(X)), model, Privacy(), 1, 0)[0].statistics.sums
-    assert sums[:, -4].any()
-    assert not sums[:, -3:].any()
 
 
 @pytest.mark.filterwarnings("error::dmc_dask.errors.DmcWarning")

@@ -6,9 +6,15 @@ from functools import cache
 import numpy as np
 import pytest
 
+from dmc_dask import Privacy
 from dmc_dask.errors import DmcError
+from dmc_dask.mixture.em import expect
+from dmc_dask.privacy.release import RoundRelease
+from dmc_dask.privacy.roster import Member, Roster
 from dmc_dask.protocol import files
 from dmc_dask.protocol.messages import (
+    JoinAnswer,
+    JoinRequest,
     LabelAnswer,
     LabelingsAnswer,
     LabelingsRequest,
@@ -18,13 +24,16 @@ from dmc_dask.protocol.messages import (
     ReleaseAnswer,
     RoundAnswer,
     RoundRequest,
+    SumsAnswer,
+    SumsRequest,
     new_run,
     read_answer,
     read_request,
 )
+from dmc_dask.protocol.sums import Introduction, ModelsQuery, NamesQuery, ScalesQuery
 from tests.io.test_formats import paths
 from tests.makers import make_case
-from tests.privacy.releasing import release, round_release
+from tests.privacy.releasing import release
 from tests.site.asking import release_request
 
 WRONG = (..., None, True, "x", -1, 0.5, 1e308, 10**400, [], [[1]], {}, {"a": None})
@@ -35,13 +44,24 @@ def exchanges():
     case, run = make_case("mixed", 150), new_run()
     made = release(case.data, case.family, local=2)
     model, labels = made.model, np.array([[0], [-1]])
+    sizes = {"records": 5, "people": 4, "edition": 0, "min_records": 11, "max_rounds": 9}
+    joined = Introduction(**sizes, key="ab" * 32, columns=model.schema)
+    queries = (
+        ModelsQuery(models=(model,)),
+        NamesQuery(columns=model.schema, buckets=(3,)),
+        ScalesQuery(columns=model.schema, centres=(0.0, 1.0, 2.0)),
+    )
+    roster = Roster((Member("a", 4, 0, "ab" * 32), Member("b", 9, 1, "cd" * 32)), 11)
+    summed = SumsRequest(run=run, family=case.family, roster=roster, queries=queries)
+    totals = expect(model, model.draw(50, np.random.default_rng(0))[0])
+    private = RoundRelease("site", 1, totals.counts, totals.statistics, Privacy(epsilon=1))
     return [
         (release_request(family=case.family), ReleaseAnswer(release=made, absent=["a"])),
         (release_request(), Refusal(code="quota")),
-        (
-            RoundRequest(run=run, model=model, number=1),
-            RoundAnswer(release=round_release(case.data, model)),
-        ),
+        (release_request(join="masked"), ReleaseAnswer(release=None, introduction=joined)),
+        (JoinRequest(run=run, family=case.family), JoinAnswer(introduction=joined)),
+        (summed, SumsAnswer(words=np.arange(summed.size, dtype=np.uint64))),
+        (RoundRequest(run=run, model=model, number=1), RoundAnswer(release=private)),
         (LabelRequest(run=run, model=model), LabelAnswer(store="labels/a.zarr")),
         (LabelingsRequest(run=run, clusters=2), LabelingsAnswer(labels=labels, ids=["a", "é"])),
     ]

@@ -1,7 +1,15 @@
 """A site that is asked as from another process, by a coordinator who does not own it."""
 
 from dmc_dask import Gaussian, Privacy, Reading
-from dmc_dask.protocol.messages import ReleaseRequest, new_run, read_answer
+from dmc_dask.privacy import masks
+from dmc_dask.privacy.roster import Member, Roster
+from dmc_dask.protocol.messages import (
+    ReleaseRequest,
+    SumsRequest,
+    new_run,
+    read_answer,
+)
+from dmc_dask.protocol.sums import ModelsQuery
 from dmc_dask.site.answer import answer_text
 from dmc_dask.site.ledger import Ledger
 from dmc_dask.site.local import LocalSite
@@ -29,3 +37,15 @@ def release_request(**changes):
 def entries(site):
     with site.ledger.open() as book:
         return [entry for _, entry in book.entries()]
+
+
+def sums_request(site, first, model, others=("east", "west"), **changes):
+    """In the run of `first`, over the site and some others of 300 people."""
+    with site.ledger.open() as book:
+        key = masks.public_key(book.secret()).hex()
+    members = [Member(name, 300, 0, masks.public_key(name.encode() * 8).hex()) for name in others]
+    members.append(Member(site.name, 300, 0, key))
+    asked = {"run": first.run, "columns": first.columns, "family": first.family, "privacy": OFF}
+    roster = Roster(tuple(sorted(members)), site.policy.min_records)
+    queries = (ModelsQuery(models=(model,)),)
+    return SumsRequest(**asked | {"roster": roster, "queries": queries} | changes)

@@ -13,6 +13,7 @@ from dmc_dask import Mixed, Privacy, Reading, VonMisesFisher
 from dmc_dask.protocol.messages import (
     REQUESTS,
     Columns,
+    JoinRequest,
     LabelingsRequest,
     LabelRequest,
     RoundRequest,
@@ -21,7 +22,7 @@ from dmc_dask.protocol.messages import (
 from dmc_dask.site import work
 from dmc_dask.site.answer import answer, answer_text
 from tests.privacy.commands import write_site
-from tests.site.asking import OFF, ask, entries, guarded, release_request
+from tests.site.asking import OFF, ask, entries, guarded, release_request, sums_request
 
 PRIVATE = Privacy(epsilon=1, bounds=(-5, 15), budget=2)
 BY_ID = Reading(id="who")
@@ -46,10 +47,12 @@ def labelings_request(**changes):
     return LabelingsRequest(**{"run": new_run(), "clusters": 2} | changes)
 
 
-def every_request(model, columns):
+def every_request(site, model, columns):
     common = {"run": new_run(), "columns": columns}
     requests = [
-        release_request(**common),
+        first := release_request(**common, join="masked"),
+        JoinRequest(**common, family=first.family),
+        sums_request(site, first, model),
         release_request(**common, family=Mixed(["a", "marker_column"])),
         RoundRequest(**common, model=model, number=1, privacy=OFF),
         LabelRequest(**common, model=model),
@@ -76,13 +79,15 @@ def test_every_answer_is_in_the_ledger_and_holds_no_marker(tmp_path, frame, capl
     for damage in damages:
         (home / "north.csv").write_bytes(whole + damage.encode(errors="surrogateescape"))
         for columns in Columns(), Columns(ignore=["zq9marke column"]), Columns(step="marker"):
-            left += [answer_text(site, request.text) for request in every_request(model, columns)]
+            left += [
+                answer_text(site, request.text) for request in every_request(site, model, columns)
+            ]
     left.append(answer_text(site, "{not a request"))
 
     recorded = entries(site)
     answers = [e.answer if e.repeats is None else recorded[e.repeats - 1].answer for e in recorded]
     assert answers == left
-    assert {json.loads(text)["kind"] for text in left} == {*REQUESTS, "refusal"}
+    assert {json.loads(text)["kind"] for text in left} == {*REQUESTS, "refusal"} - {"round"}
     exposed = "".join([*left, caplog.text])
     assert WORD not in exposed and str(NUMBER)[:-2] not in exposed
     assert "row 301" in (home / "errors.log").read_text() and "row" not in exposed
@@ -122,8 +127,10 @@ def test_the_gate_stays_on(tmp_path):
     site, first = guarded(tmp_path, Privacy(min_records=40)), release_request(components=300)
     made = ask(site, first).release
     assert made.privacy.min_records == 40 and made.model.weights.min() * 300 >= 40
-    counts = ask(site, round_request(first, made.model)).release.counts
-    assert not (counts % 1).any() and counts[counts > 0].min() >= 40
+    assert code(ask(site, round_request(first, made.model))) == "unsupported"
+    weaker = sums_request(guarded(tmp_path), first, made.model)
+    assert code(ask(site, weaker)) == "roster"
+    assert not code(ask(site, sums_request(site, first, made.model)))
 
 
 def test_a_coordinators_epsilon_does_not_take_the_gates_place(tmp_path):
@@ -131,13 +138,15 @@ def test_a_coordinators_epsilon_does_not_take_the_gates_place(tmp_path):
     assert code(ask(guarded(tmp_path), asked)) == "epsilon"
 
 
-def test_rounds_are_counted_however_they_are_numbered(tmp_path):
-    site, first = guarded(tmp_path, Privacy(max_rounds=2)), release_request()
+def test_private_rounds_are_counted_however_they_are_numbered(tmp_path):
+    pytest.importorskip("opendp")
+    policy = replace(PRIVATE, budget=10, max_rounds=2)
+    site, first = guarded(tmp_path, policy), release_request()
     model = ask(site, first).release.model
     for k in 1, 2, 2:
-        assert not code(ask(site, round_request(first, model[np.arange(k)])))
+        assert not code(ask(site, round_request(first, model[np.zeros(k, int)])))
     for number in 1, 3:
-        assert code(ask(site, round_request(first, model[np.arange(3)], number))) == "rounds"
+        assert code(ask(site, round_request(first, model[np.zeros(3, int)], number))) == "rounds"
 
 
 def test_fresh_seeds_run_out_but_a_repeat_is_free(tmp_path):
@@ -216,7 +225,7 @@ def test_a_run_stops_if_the_data_changes_under_it(tmp_path):
     write_site(tmp_path / "other.csv", seed=1)
     shutil.copystat(tmp_path / "north.csv", tmp_path / "other.csv")
     (tmp_path / "other.csv").replace(tmp_path / "north.csv")
-    later = [round_request(first, model), LabelRequest(run=first.run, model=model)]
+    later = [sums_request(site, first, model), LabelRequest(run=first.run, model=model)]
     assert [code(ask(site, request)) for request in later] == ["changed"] * 2
     assert not (tmp_path / "labels").exists()
     assert not any(code(ask(site, request)) for request in [first, *later])  # It begins again.

@@ -1,0 +1,221 @@
+"""The search that summed rounds drive: EM from several starts at once, in few exchanges.
+
+An exchange may take a day, so each scores many candidates. A *line* is one run of EM. The leading
+lines try steps of several lengths and keep the best, lines that cannot catch up are ended, and the
+places that they leave go to splits and merges of the leader.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dmc_dask.kernels.seeds import generator
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.moves import moved
+from dmc_dask.mixture.noisy import NoisyTotals
+from dmc_dask.records.schema import Schema
+
+MAX_CANDIDATES = 24
+# Records times parameters for one exchange: about a fifth of a second's work for one core.
+_WORK = 1e9
+_NUMBERS = 1 << 19  # parameters in one request, beyond which it holds a single model
+_TOLERANCE = 2e-4  # nats per record
+_FORESIGHT = 12  # A line is ended if so many of its latest gains would not bring it level.
+_WORTHWHILE = 10  # tolerances by which a new leader earns further moves
+_USUAL_LENGTH = 1.7  # of a lone step; near an optimum, any length below 2 is a gain
+_GROWTHS = 4  # attempts to regain lost components, beyond the other moves
+_RIVALS = 8
+_TERMS = 100  # in a usual document
+_MANY_SITES = 500  # with more, each one's work on its answer counts, and it gets fewer candidates
+
+
+def room(model: Model, people: float, n_sites: int) -> int:
+    """How many candidates like this one are worth an exchange."""
+    family = model.family
+    cost = model.n_parameters / len(model.schema.columns)
+    if family.has_terms(model.components):
+        cost *= min(len(model.schema.columns), _TERMS)
+    else:
+        cost *= model.draw(8, generator(0, "room"))[0].n_cells / 8
+    by_size = min(_NUMBERS / model.n_parameters, max(MAX_CANDIDATES * _MANY_SITES / n_sites, 6))
+    return int(np.clip(min(_WORK / (people * cost), by_size), 1, MAX_CANDIDATES))
+
+
+@dataclass(eq=False)
+class _Line:
+    """best: the totals under its best model. gains: of each step tried, 0 where none was better.
+
+    length: of the step that served best last time.
+    """
+
+    best: NoisyTotals
+    gains: list[float] = field(default_factory=list)
+    length: float = 1.0
+
+    def pace(self, n_steps: int) -> float:
+        return max(self.gains[-n_steps:]) if len(self.gains) >= n_steps else np.inf
+
+
+class Search:
+    """Ask for the totals under `candidates`, and pass them to `advance`, until there are none.
+
+    starts: the best first. k: the components wanted; a start with fewer grows by splitting.
+    least: the people that a component needs. places: the most candidates in an exchange.
+    """
+
+    def __init__(
+        self, starts: Sequence[Model], k: int, least: float, people: float, places: int, seed: int
+    ) -> None:
+        self.k, self.least, self.places = k, least, places
+        self._rng, self._people = generator(seed, "moves", k), people
+        self._lines: list[_Line] = []
+        self._ended: list[NoisyTotals] = []
+        self._outdated = False  # The lines' scores cannot be compared with the next answers.
+        # Where there is little room, an exchange is dear: it gets less patience, and moves only
+        # in order to grow.
+        self._roomy = places >= 4
+        self._moves = self._allowed_moves = places * (self._roomy and k > 1)
+        self._growths = _GROWTHS
+        self._asked: list[tuple[_Line | None, float, Model]] = []
+        self._asked += [(None, 1.0, model) for model in starts[: max(places // 3, 1)]]
+        self._add_moves(starts[0], np.zeros(starts[0].n_components))
+
+    @property
+    def candidates(self) -> list[Model]:
+        return [model for _, _, model in self._asked]
+
+    @property
+    def leader(self) -> NoisyTotals:
+        return self._lines[0].best
+
+    @property
+    def settled(self) -> bool:
+        return bool(self._is_settled(self._lines[0]))
+
+    def model(self) -> Model:
+        """The best so far. Once noise is all that moves it, a further step would only add some."""
+        line, smaller = self._lines[0], self._smaller()
+        if smaller and self.settled and self.leader.score < smaller.best.score + self._tolerance:
+            line = smaller  # The further components only repeat others.
+        if line.gains and line.gains[-1] <= 0 and self._viable(line.best):
+            return line.best.model
+        return line.best.step(min(line.length, _USUAL_LENGTH), self.least)
+
+    def rivals(self) -> list[Model]:
+        """Where other lines ended, if the records hardly tell them from the leader."""
+        least = self.leader.score - _WORTHWHILE * self._tolerance
+        return [each.model for each in self._ended if each.score > least]
+
+    def advance(self, answers: Sequence[NoisyTotals], afresh: bool = False) -> None:
+        """afresh: the answers are over other sites than before, so all lines begin again."""
+        former = self._lines[:1]
+        if afresh or self._outdated:
+            self._lines, self._ended, self._outdated = [], [], False
+        tried: dict[_Line, list[tuple[float, NoisyTotals]]] = {}
+        for (line, length, _), totals in zip(self._asked, answers, strict=True):
+            if line and not afresh:
+                tried.setdefault(line, []).append((length, totals))
+            else:
+                self._lines.append(_Line(totals))
+        for line, steps in tried.items():
+            self._take_best(line, steps)
+        leader = self._lines[0]
+        self._lines.sort(key=lambda line: self._rank(line.best), reverse=True)
+        size, score = self._rank(leader.best)
+        if former and self._rank(self.leader) > (size, score + _WORTHWHILE * self._tolerance):
+            self._moves = max(self._moves, self._allowed_moves // 3)  # It has new neighbours.
+        smaller = self._smaller()
+        ended = [x for x in self._lines[1:] if x is not smaller and not self._is_promising(x)]
+        self._lines = [line for line in self._lines if line not in ended]
+        self._ended += [line.best for line in ended if self._rank(line.best)[0] == self.k]
+        self._ended = sorted(self._ended, key=lambda each: -each.score)[:_RIVALS]
+        self._plan()
+        if afresh:
+            self._asked += [(None, 1.0, line.best.model) for line in former]
+
+    def prolong(self) -> None:
+        """Have a candidate for one more exchange, which is needed for something else."""
+        self._asked = self._asked or [(self._lines[0], 1.0, self.leader.step(1.0, self.least))]
+
+    def conform(self, schema: Schema) -> None:
+        """Go on with a schema that lists further levels."""
+        steps = (line.best.step(1.0, self.least) for line in self._lines[: self.places])
+        self._asked, self._outdated = [(None, 1.0, step.conform(schema)) for step in steps], True
+
+    def _take_best(self, line: _Line, steps: list[tuple[float, NoisyTotals]]) -> None:
+        length, totals = max(steps, key=lambda step: step[1].score)
+        gain = totals.score - line.best.score
+        if not self._viable(line.best):  # It has lost a component, so a lower score is no failure.
+            line.best, line.gains = totals, []
+        elif gain > 0:
+            line.best, line.length = totals, length
+            line.gains.append(gain)
+        else:
+            line.length = min(min(length for length, _ in steps) / 2, 1.0)
+            line.gains.append(0.0)
+
+    def _plan(self) -> None:
+        moving = [line for line in self._lines if not self._is_settled(line)][: self.places]
+        self._asked, spare = [], self.places - len(moving)
+        for place, line in enumerate(moving):
+            lengths = [min(line.length, 1.0)]
+            if line.best.model.family.closed_form:  # Else the expected statistics are too rough.
+                further = min(spare, 3 if place == 0 else 1 if place < 4 else 0)
+                lengths = self._lengths(line, 1 + further)
+                spare -= further
+            self._asked += [(line, x, line.best.step(x, self.least)) for x in lengths]
+        if self._viable(leader := self.leader):
+            self._add_moves(leader.model, leader.sizes - leader.totals.counts)
+
+    def _lengths(self, line: _Line, count: int) -> list[float]:
+        """A long step upsets what had settled, so a short one is always among several."""
+        shortest = min(line.length, 1.0)
+        if count == 1:
+            return [_USUAL_LENGTH if line.gains and line.length >= 1 else shortest]
+        return list(np.geomspace(shortest, shortest * max(2 ** (count - 1), 2.5), count))
+
+    def _add_moves(self, model: Model, far: np.ndarray) -> None:
+        n_moves = min(self._moves, self.places - len(self._asked), self.places // 3)
+        if model.n_components < self.k and self._growths and n_moves <= 0:
+            n_moves, self._growths = 1, self._growths - 1
+        elif model.n_components >= self.k and not self._lines:
+            n_moves //= 2  # Later ones will start from a better model.
+        self._moves = max(self._moves - max(n_moves, 0), 0)
+        moves = (moved(model, self.k, self._people, far, self._rng) for _ in range(n_moves))
+        self._asked += [(None, 1.0, move) for move in moves]
+
+    def _smaller(self) -> _Line | None:
+        """The best line with fewer components than the leader. Each must earn its place."""
+        size = self._rank(self.leader)[0]
+        fewer = [x for x in self._lines if len(x.best.sizes) < size and self._viable(x.best)]
+        return max(
+            fewer, key=lambda x: x.best.score - self._tolerance * len(x.best.sizes), default=None
+        )
+
+    def _viable(self, totals: NoisyTotals) -> bool:
+        return len(totals.sizes) in (1, self._rank(totals)[0])
+
+    def _rank(self, totals: NoisyTotals) -> tuple[int, float]:
+        """More components that are large enough come first, and then the likelihood."""
+        return max(int(totals.kept(self.least).sum()), 1), totals.score
+
+    @property
+    def _tolerance(self) -> float:
+        model = self.leader.model
+        least = model.family.tolerance(model.components, _TOLERANCE * (1 if self._roomy else 5))
+        # A gain of under a nat in all is no evidence, and is as large as the noise on it.
+        return max(least, bool(self.least) / max(self.leader.people, 1))
+
+    def _is_settled(self, line: _Line) -> bool:
+        return self._viable(line.best) and line.pace(2 if self._roomy else 1) < self._tolerance
+
+    def _is_promising(self, line: _Line) -> bool:
+        (ours, score), (theirs, top) = self._rank(line.best), self._rank(self.leader)
+        if ours < theirs or self._is_settled(line):
+            return False
+        sizes = [np.sort(each.sizes)[-ours:] for each in (line.best, self.leader)]
+        joined = line.gains and np.allclose(sizes[0], sizes[1], rtol=0.03)
+        return not joined and score + _FORESIGHT * line.pace(2) > top + self._tolerance

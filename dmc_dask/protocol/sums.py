@@ -1,0 +1,171 @@
+"""The parts of a secure sum's messages: who takes part, and what is summed.
+
+To sum something new, add a query to `Query`. Its summand turns a site's records into a vector and
+reads the total. The masks, the reduction, voided rounds and the quotas are then the same for all.
+"""
+
+from __future__ import annotations
+
+import base64
+from typing import Annotated, Any, Literal, Protocol, Self
+
+import numpy as np
+from pydantic import Field, PlainSerializer, model_validator
+
+from dmc_dask.errors import DmcError
+from dmc_dask.privacy import census
+from dmc_dask.privacy.counted import CountedRecords
+from dmc_dask.privacy.masks import WORD
+from dmc_dask.privacy.roster import Member, Roster, Share
+from dmc_dask.privacy.totals import Candidates
+from dmc_dask.protocol import files, validation
+from dmc_dask.protocol.parts import AnyModel, Part, carried
+from dmc_dask.protocol.validation import Name
+from dmc_dask.records.reading import ModelReading
+from dmc_dask.records.schema import Schema
+
+MAX_SITES = 1_000_000
+MAX_MODELS = 64  # in one request
+MAX_WORDS = 1 << 24  # in one answer, which is then 171 MiB of text
+
+Size = Annotated[int, Field(ge=0, le=10**15)]
+Key = Annotated[str, Field(pattern="^([0-9a-f]{64})?$")]
+
+
+class Summand(Protocol):
+    """A query, for one roster. Its numbers are in units of about one person's part in them."""
+
+    @property
+    def size(self) -> int: ...
+
+    def vector(self, records: CountedRecords, share: Share) -> np.ndarray:
+        """One site's part, clipped and with its share of the noise."""
+
+    def read(self, total: np.ndarray) -> Any: ...
+
+
+class _Roster(Part):
+    members: list[tuple[Name, Size, Size, Key, Annotated[float, Field(gt=1e-100, lt=1e100)]]] = (
+        Field(min_length=1, max_length=MAX_SITES, fail_fast=True)
+    )
+    min_records: Size
+
+
+def _as_roster(document: Any, _: Any) -> Roster:
+    given = validation.validated(_Roster, document)
+    members = tuple(Member(*member) for member in given.members)
+    names, keys = [member.name for member in members], {member.key for member in members}
+    if names != sorted(set(names)):
+        raise DmcError("the sites are not listed once each, in order of name")
+    if keys != {""} and ("" in keys or len(keys) < len(members)):
+        raise DmcError("each site needs a key of its own")
+    return Roster(members, given.min_records)
+
+
+def _as_words(text: Any, request: Any) -> np.ndarray:
+    if not isinstance(text, str):
+        raise DmcError("the sums are not text")
+    packed = base64.b64decode(text, validate=True)
+    if len(packed) != request.size * WORD.itemsize:
+        raise DmcError("the sums are not as many as were asked for")
+    return np.frombuffer(packed, WORD)
+
+
+AnyRoster = Annotated[
+    Roster,
+    carried(Roster, _as_roster),
+    PlainSerializer(lambda roster: {"members": roster.members, "min_records": roster.min_records}),
+]
+AnySchema = Annotated[
+    Schema,
+    carried(Schema, lambda document, _: validation.as_schema(document)),
+    PlainSerializer(files.schema_fields),
+]
+Words = Annotated[
+    np.ndarray,
+    carried(np.ndarray, _as_words),
+    PlainSerializer(lambda words: base64.b64encode(words.astype(WORD).tobytes()).decode()),
+]
+
+
+class Introduction(Part):
+    """What a site says of itself in order to join the sums. It names no level and holds no value.
+
+    edition: how many other sets of records of this size the site has had before.
+    key: its public key. min_records, max_rounds: its policy for this run.
+    columns, reading: only from a site that has no release to give them.
+    """
+
+    records: Size
+    people: Size
+    edition: Size
+    key: Key
+    min_records: Size
+    max_rounds: Size
+    columns: AnySchema | None = None
+    reading: ModelReading = ModelReading()
+
+
+class ModelsQuery(Part):
+    """The statistics and the log-likelihood under each of some models."""
+
+    query: Literal["models"] = "models"
+    models: Annotated[tuple[AnyModel, ...], Field(min_length=1, max_length=MAX_MODELS)]
+
+    @model_validator(mode="after")
+    def _share_columns(self) -> Self:
+        if any(model.schema != self.models[0].schema for model in self.models):
+            raise DmcError("the models differ in their columns or levels")
+        return self
+
+    def summand(self, roster: Roster) -> Candidates:
+        return Candidates(self.models, roster)
+
+
+class LevelsQuery(Part):
+    """How many people hold the levels that `columns` does not list, without their names."""
+
+    query: Literal["levels"] = "levels"
+    columns: AnySchema
+
+    @model_validator(mode="after")
+    def _has_categories(self) -> Self:
+        if not self.columns.levels:
+            raise DmcError("there is no categorical column")
+        return self
+
+    def summand(self, roster: Roster) -> census.UnlistedLevels:
+        return census.UnlistedLevels(self.columns, roster)
+
+
+class NamesQuery(Part):
+    """The names of those levels that enough people hold."""
+
+    query: Literal["names"] = "names"
+    columns: AnySchema
+    buckets: Annotated[tuple[Size, ...], Field(min_length=1, max_length=census.MAX_NAMED)]
+
+    def summand(self, roster: Roster) -> census.LevelNames:
+        return census.LevelNames(self.columns, self.buckets, roster)
+
+
+class ScalesQuery(Part):
+    """A histogram of each numeric column, about its centre."""
+
+    query: Literal["scales"] = "scales"
+    columns: AnySchema
+    centres: Annotated[tuple[float, ...], Field(max_length=validation.MAX_COLUMNS)]
+
+    @model_validator(mode="after")
+    def _one_centre_each(self) -> Self:
+        if len(self.centres) != len(self.columns.numeric):
+            raise DmcError("the centres and the numeric columns differ in number")
+        return self
+
+    def summand(self, roster: Roster) -> census.Scales:
+        return census.Scales(self.columns, np.array(self.centres), roster)
+
+
+Query = Annotated[
+    ModelsQuery | LevelsQuery | NamesQuery | ScalesQuery, Field(discriminator="query")
+]

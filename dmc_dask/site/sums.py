@@ -1,0 +1,110 @@
+"""A site's part in the secure sums."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from hashlib import sha256
+
+import numpy as np
+
+from dmc_dask.mixture.model import Model
+from dmc_dask.privacy import masks
+from dmc_dask.privacy.counted import CountedRecords
+from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.roster import Member
+from dmc_dask.protocol.messages import Joining, SumsAnswer, SumsRequest
+from dmc_dask.protocol.refusals import Code, Refused
+from dmc_dask.protocol.sums import Introduction, ModelsQuery
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.reading import ModelReading
+from dmc_dask.site.ledger import Ledger
+from dmc_dask.site.local import LocalSite
+
+
+def secret_key(site: LocalSite) -> bytes:
+    """For the masks. It lasts as long as the ledger, so the site may restart between requests."""
+    with (site.ledger or Ledger.of_data(site.data)).open() as book:
+        return book.secret()
+
+
+def introduce(
+    site: LocalSite, request: Joining, policy: Privacy, records: CountedRecords, released: bool
+) -> Introduction:
+    family, schema = request.family, records.schema
+    columns = None if released else replace(schema, levels=dict.fromkeys(schema.levels, ()))
+    if columns and schema.named and family.allows_sparse:
+        sample = records.raw.sample(1000, np.random.default_rng(0))[0]
+        if family.has_terms(family.survey(sample)):  # Its header may list the site's rare terms.
+            columns = None
+    masked = site.policy is not None or request.join == "masked"
+    return Introduction(
+        records=records.n_records,
+        people=records.n_people,
+        edition=edition(site, records),
+        key=masks.public_key(secret_key(site)).hex() if masked else "",
+        min_records=policy.min_records,
+        max_rounds=policy.max_rounds,
+        columns=columns,
+        reading=ModelReading.of(
+            site.reading, columns.columns if columns else (), family.sequential
+        ),
+    )
+
+
+def answer_sums(site: LocalSite, request: SumsRequest, records: CountedRecords) -> SumsAnswer:
+    roster = request.roster
+    member = _checked_member(site, request, records)
+    share = records.share(roster)
+    vector = np.empty(request.size)  # This refuses a request that is too large.
+    np.concatenate([summand.vector(records, share) for summand in request.summands], out=vector)
+    try:
+        words = masks.to_fixed(vector, len(roster.members))
+    except masks.Overflow as error:
+        raise Refused(Code.OVERFLOW, str(error)) from None
+    if roster.keys:
+        secret = secret_key(site)
+        if masks.public_key(secret).hex() != member.key:
+            raise Refused(Code.ROSTER, "The request lists another key than this site's own.")
+        words = masks.masked(words, secret, roster.places[site.name], roster.keys, request.context)
+    return SumsAnswer(words=words)
+
+
+def _checked_member(site: LocalSite, request: SumsRequest, records: CountedRecords) -> Member:
+    """The site as the roster lists it, if that is true and its records allow the request."""
+    roster, policy = request.roster, request.privacy.at_least(site.policy)
+    member = roster.ring[roster.places[site.name]]
+    if (member.people, member.edition) != (records.n_people, edition(site, records)):
+        raise Refused(Code.CHANGED)
+    if (records.n_people if roster.few else roster.people) < policy.min_records:
+        raise Refused(Code.TOO_FEW)
+    if policy.min_bits is not None:
+        asked = (
+            m for query in request.queries if isinstance(query, ModelsQuery) for m in query.models
+        )
+        if any(_log_privacy(model, records) < policy.min_bits for model in asked):
+            raise Refused(Code.ROUNDS, "A model has less log-privacy here than min_bits allows.")
+    return member
+
+
+def _log_privacy(model: Model, records: CountedRecords) -> float:
+    """The farthest hundredth of the records cannot buy bits for the rest."""
+
+    def bits(block: Block) -> np.ndarray:
+        block = model.prepare(block)
+        return np.asarray(-model.log_likelihood(block)[block.record_weights() > 0] / np.log(2))
+
+    found = np.concatenate(list(records.raw.map(bits)))
+    return float(np.minimum(found, np.quantile(found, 0.99, method="lower")).mean())
+
+
+def edition(site: LocalSite, records: CountedRecords) -> int:
+    """It changes if records are edited, as the number of people does if they come or go.
+
+    Either makes all sites draw their noise anew, which would else cancel between two runs. A hash
+    of the records would do the same, but would let the coordinator confirm a guess of them.
+    """
+    if site.policy is None:
+        return 0
+    shape = repr((records.n_people, records.schema.sorted().columns)).encode(errors="replace")
+    with (site.ledger or Ledger.of_data(site.data)).open() as book:
+        return book.edition(sha256(shape).hexdigest(), records.content)
