@@ -3,7 +3,7 @@ name: dmc
 
 x-service: &service
   image: dmc-dask
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never # It is built here, and a registry's image of that name would be a stranger's.
   user: ${DMC_USER:-1000:1000} # who must own the keys
   init: true
   read_only: true
@@ -20,6 +20,8 @@ x-read-only: &read-only {<<: *writable, read_only: true}
 services:
   scheduler:
     <<: *service
+    # Only here, since several builds of one tag would race.
+    build: {context: .., dockerfile: deploy/Dockerfile}
     command: >
       dask scheduler --protocol tls --host scheduler --port 8786
       --dashboard-address 127.0.0.1:8787

@@ -26,6 +26,7 @@ _HOMES = {
     "draft_study": "io.drafts",
     "load": "estimators.mixture",
     "make_key": "io.studies",
+    "serve": "site.hosting",
     "simulate": "simulation",
     "to_hmmlearn": "families.hmm",
 }

@@ -58,6 +58,12 @@ def write_study(folder, sizes, text=TEXT):
     return folder / "study.toml"
 
 
+def serving(site, mailbox="mail"):
+    """The arguments of `dmc`, in the folder of `write_study`."""
+    own = ("--site", site, "--data", f"{site}.csv", "--home", site)
+    return ("serve", "study.toml", *own, "--mailbox", mailbox)
+
+
 def mutations(original, count, seed, pieces=()):
     """Bytes with flips, cuts, repeats and insertions."""
     rng, pieces = np.random.default_rng(seed), [b"\0", b"\n", b"\xff", b'"', *pieces]

@@ -20,9 +20,12 @@ from typer.testing import CliRunner
 
 from dmc_dask import Mixture
 from dmc_dask.cli import app
+from tests.clusters import Processes
+from tests.studies import patients
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STUDIES = ROOT / "docs/studies.md"
 HEART = [
     "age",
     "sex",
@@ -114,7 +117,7 @@ def run_command(line):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [p for p in PAGES if p != STUDIES], ids=lambda page: page.stem)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
@@ -132,6 +135,40 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     finally:
         if "client" in names:
             names["client"].shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+def test_the_paths_through_a_study(tmp_path, monkeypatch):
+    """Each party runs its own lines of the page, and south does as north does."""
+    monkeypatch.chdir(tmp_path)
+    page, sites = STUDIES.read_text(), ("north", "south")
+    blocks = dict(re.findall(r"```(toml|python)\n(.*?)```", page, re.DOTALL))
+    draft, key, fit, own_key, serve, fit_once, serve_once = re.findall(r"^dmc .*", page, re.M)
+
+    def run(line, site="north"):
+        result = CliRunner().invoke(app, line.replace("north", site).split()[1:])
+        assert result.exit_code == 0, (result.output, result.exception)
+        return result.stdout.strip()
+
+    for name in "example", *sites:
+        patients(name, 200).to_csv(f"{name}.csv", index=False)
+    run(draft)
+    study = blocks["toml"]
+    for public in run(key), *(run(own_key, site) for site in sites):
+        study = study.replace("<public key>", public, 1)
+    Path("liver.toml").write_text(study)
+    with Processes(tmp_path) as host:
+        for site in sites:
+            host.start(*serve.replace("north", site).split()).wait_for("is ready")
+        assert "The run is in run" in run(fit)
+    for _ in range(8):
+        if "Waiting for" not in run(fit_once):
+            break
+        assert all("Next, the coordinator" in run(serve_once, site) for site in sites)
+    assert Path("by-hand/report.html").exists() and len([*Path("north/labels").iterdir()]) == 2
+    exec(blocks["python"], names := {})
+    assert names["joint"].summary_["records"] == 400
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

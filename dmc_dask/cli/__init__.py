@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask import __version__
-from dmc_dask.cli import audit, cluster, consensus, demo, fit, ledger, simulate, site, study
+from dmc_dask.cli import audit, cluster, consensus, demo, fit, ledger, serve, simulate, site, study
 from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
@@ -54,7 +54,8 @@ for command in (
     simulate.simulate,
     study.study,
     study.key,
-    site.worker,
+    serve.serve,
+    serve.worker,
     ledger.ledger,
     cluster.certs,
 ):

@@ -12,6 +12,7 @@ from dmc_dask.cli.cluster import MinSites, connected, with_cluster
 from dmc_dask.cli.display import announce_compilation, counted, progress_bars, say, show_table
 from dmc_dask.cli.fit import chosen_sites
 from dmc_dask.cli.reading import with_reading
+from dmc_dask.cli.study import with_mailbox, with_study
 from dmc_dask.consensus.settings import METHODS, Settings
 from dmc_dask.errors import DmcError
 
@@ -67,6 +68,8 @@ def consensus(
     _finish(outcome.summary, output, force)
 
 
+@with_study
+@with_mailbox
 @with_cluster
 @with_reading
 @opt.with_family
@@ -91,13 +94,16 @@ def ensemble(
     access: Any,
     family: Any,
     reading: Any,
+    study: Any,
+    post: Any,
 ) -> None:
     """Cluster each view of the same objects at its site, and combine the labelings."""
     from dmc_dask.coordinator.ensemble import make_recipes
+    from dmc_dask.coordinator.mail import resumed
     from dmc_dask.dataflow.runs import run_ensemble
 
-    views, old = chosen_sites(files, site, access.scheduler), segmentation or []
-    if files and not (reading.id or reading.sequence):
+    views, old = chosen_sites(files, site, access.scheduler or post, study), segmentation or []
+    if files and not (reading.id or reading.sequence or study):
         raise DmcError("Name the column that says which object a row is about, with --id.")
     settings = Settings(opt.count(k), method.lower(), refine, seed)
     _check_output(output, force, [*(files or ()), *old])
@@ -109,10 +115,14 @@ def ensemble(
             replace(each, clusterer=opt.clusterer_named(clusterer, each.k)) for each in recipes
         ]
     weights = _weights(weight)
-    with announce_compilation(), connected(access, views), progress_bars() as listener:
-        outcome = run_ensemble(
-            views, recipes, old, reading, settings, weights, output, force, listener, min_sites
-        )
+    given = (views, recipes, old, reading, settings, weights, output, force)
+    with (
+        resumed(post, "ensemble", views, recipes, settings) as mail,
+        announce_compilation(),
+        connected(access, () if post else views),
+        progress_bars() as listener,
+    ):
+        outcome = run_ensemble(*given, listener, min_sites, study, mail)
     _finish(outcome.summary, output, force)
 
 

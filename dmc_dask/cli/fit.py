@@ -15,6 +15,7 @@ from dmc_dask.cli.cluster import MinSites, connected, with_cluster
 from dmc_dask.cli.display import announce_compilation, counted, progress_bars, say, show_run
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
+from dmc_dask.cli.study import with_mailbox, with_study
 from dmc_dask.errors import DmcError
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from dmc_dask.io.runs import Run
 
 
+@with_study
+@with_mailbox
 @with_cluster
 @with_reading
 @with_privacy
@@ -46,6 +49,8 @@ def fit(
     family: Any,
     privacy: Any,
     reading: Any,
+    study: Any,
+    post: Any,
 ) -> None:
     """Fit one clustering to several sites' records, and label them in place.
 
@@ -53,18 +58,19 @@ def fit(
     """
     from dmc_dask.coordinator.settings import Settings
 
-    sites = chosen_sites(files, site, access.scheduler)
+    sites = chosen_sites(files, site, access.scheduler or post, study)
     opt.refuse_input_as_output(output, *(files or ()))
     weights = opt.site_weights(weight, [site.name for site in sites])
     sites = [replace(site, weight=weights.get(site.name)) for site in sites]
     settings = Settings(
         opt.count(k), family, family, opt.local_counts(local_k),
         rounds=opt.rounds(rounds), privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
+        study=study,
     )  # fmt: skip
-    fit_and_label(sites, settings, output, force, access)
+    fit_and_label(sites, settings, output, force, access, post)
     say(f"The run is in {output}; open its report.html")
     if files:
-        key = f" --id {shlex.quote(reading.id)}" if reading.id else ""
+        key = f" --id {shlex.quote(reading.id)}" if reading.id else " --study STUDY" * bool(study)
         say(f"It has the labels as zarr. For a table: dmc label {output} FILE{key} -o OUT.csv")
 
 
@@ -102,35 +108,48 @@ def merge(
 
 
 def chosen_sites(
-    files: list[str] | None, names: list[str] | None, scheduler: str | None
+    files: list[str] | None, names: list[str] | None, remote: Any, study: Any = None
 ) -> "list[Site]":
+    """remote: the scheduler or the mailbox, if there is one."""
     from dmc_dask.coordinator.sites import Site, as_sites
 
-    if names and not scheduler:
-        raise DmcError("--site names remote sites, so it needs --scheduler.")
+    if names and not remote:
+        raise DmcError("--site names remote sites, so it needs --scheduler or --mailbox.")
     if not files and not names:
-        raise DmcError("Name one file per site, or remote sites with --scheduler and --site.")
+        if study and remote:
+            return as_sites([*map(Site, study.sites)])
+        raise DmcError(
+            "Name one file per site, remote sites with --scheduler and --site, or a --study and "
+            "its --mailbox."
+        )
     return as_sites([*(files or ()), *map(Site, opt.split_names(names))])
 
 
 def fit_and_label(
-    sites: "list[Site]", settings: "Settings", output: str, force: bool, access: Any = None
+    sites: "list[Site]",
+    settings: "Settings",
+    output: str,
+    force: bool,
+    access: Any = None,
+    post: Any = None,
 ) -> "Run":
     from dmc_dask.coordinator.journal import journal_of
+    from dmc_dask.coordinator.mail import mail_route
     from dmc_dask.dataflow.runner import session
     from dmc_dask.dataflow.runs import flow_over
 
     _check_output(output, force)
     with journal_of(output) as journal, run_folder(output, force) as folder:
-        if journal.resumed:
+        if journal.resumed and not post:
             say("Resuming: each site repeats its answers if nothing has changed.", stderr=True)
         with (
-            connected(access, sites),
+            mail_route(post, journal) as mail,
+            connected(access, () if post else sites),
             progress_bars() as listener,
             session("Fit", listener) as (runner, progress),
         ):
             progress.board.show(name=Path(output).name)
-            flow = flow_over(runner, progress, sites, settings, folder / "labels", journal)
+            flow = flow_over(runner, progress, sites, settings, folder / "labels", journal, mail)
             try:
                 run = flow.fit(sites, labels=True)
             finally:

@@ -12,6 +12,7 @@ from dmc_dask.cli.display import progress_bars, say, show_table
 from dmc_dask.cli.fit import run_folder
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
+from dmc_dask.cli.study import with_study
 from dmc_dask.errors import DmcError
 
 _SWEPT = {"virtual": "n_virtual", "local_k": "local_components"}
@@ -42,6 +43,7 @@ def _with_swept_epsilon(command: opt.Command) -> opt.Command:
     return run
 
 
+@with_study
 @_with_swept_epsilon
 @with_cluster
 @with_reading
@@ -86,6 +88,7 @@ def simulate(
     family: Any,
     privacy: Any,
     reading: Any,
+    study: Any,
 ) -> None:
     """Deal one data set to sites, and compare each alone, a joint run, and pooling."""
     from dmc_dask import simulation
@@ -106,7 +109,7 @@ def simulate(
                 data, n_components, family, sites=sites, partition=partition, skew=skew,
                 n_records=records, trials=trials, held_out=held_out, rounds=opt.rounds(rounds),
                 privacy=privacy, reading=reading, random_state=seed, listener=listener,
-                **columns, **options,
+                study=study, **columns, **options,
             )  # fmt: skip
         write_simulation(found, folder)
     _show(found.summary)

@@ -1,20 +1,15 @@
 """The commands that a site's owner runs."""
 
-import gc
-from dataclasses import replace
-from glob import glob
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from dmc_dask.cli import options as opt
-from dmc_dask.cli.cluster import with_tls
 from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.cli.study import with_study
-from dmc_dask.errors import DmcError
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="The site's file or folder.")]
 
@@ -143,99 +138,3 @@ def _ask_own(request: Any, name: str, file: str, reading: Any, **settings: Any) 
         if isinstance(made := answer(site, request), Refusal):
             raise MEANINGS[made.code][0](made.private.cause)
     return made
-
-
-@with_tls
-@with_reading
-@with_privacy
-def worker(
-    address: Annotated[str, typer.Argument(metavar="ADDR", help="The Dask scheduler.")],
-    *,
-    site: Annotated[str, typer.Option(metavar="NAME", help="The site's name.")],
-    data: Annotated[str, typer.Option(metavar="FILE", help="The site's file or folder.")],
-    home: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Where the labels and the ledger stay; by default ./NAME.dmc."
-        ),
-    ] = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="By default, one per core.")
-    ] = None,
-    max_releases: Annotated[
-        int,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help="The most different releases, rounds and labelings while --home lasts.",
-            rich_help_panel="Privacy",
-        ),
-    ] = 100,
-    share_labels: Annotated[
-        bool,
-        typer.Option(
-            "--share-labels",
-            help="Let `dmc ensemble` have each record's --id and labels, from all the columns "
-            "that are not ignored here, in clusters of at least --min-records.",
-            rich_help_panel="Privacy",
-        ),
-    ] = False,
-    clusterer: opt.Clusterer = None,
-    listen_address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="By default any port of the interface that leads to the scheduler.",
-            rich_help_panel="Cluster",
-        ),
-    ] = None,
-    contact_address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="Where the cluster reaches this worker, if not where it listens.",
-            rich_help_panel="Cluster",
-        ),
-    ] = None,
-    access: Any,
-    privacy: Any,
-    reading: Any,
-) -> None:
-    """Start a site's Dask worker.
-
-    Its reading and privacy options are the owner's, and no coordinator can weaken them.
-    """
-    from dmc_dask.coordinator.sites import Site
-    from dmc_dask.dataflow.worker import serve
-    from dmc_dask.io.atomic import absolute, is_url
-    from dmc_dask.kernels.threads import allowed_threads
-    from dmc_dask.site.ledger import Ledger
-    from dmc_dask.site.local import LocalSite
-
-    gc.set_threshold(700)  # Python's own: a worker lives long, and must not keep records as garbage
-    name = Site(site).name
-    if not (is_url(data) or Path(data).exists() or glob(data)):
-        raise DmcError(f"{data} does not exist.")
-    if privacy.epsilon and not privacy.budget:
-        raise DmcError("--epsilon needs a --budget here, or a coordinator could ask without end.")
-    if share_labels and (privacy.epsilon or privacy.min_bits is not None):
-        raise DmcError("--epsilon and --min-bits do not cover labels, so leave out --share-labels.")
-    if share_labels and not (reading.id or reading.sequence):
-        raise DmcError("--share-labels needs the --id by which other sites know the same objects.")
-    home = (home or Path(f"{name}.dmc")).resolve()
-    with (ledger := Ledger.within(home)).open():
-        pass  # A damaged ledger, or a home that cannot be written, stops the worker now.
-    local = LocalSite(
-        name,
-        absolute(data),
-        reading,
-        policy=privacy,
-        ledger=ledger,
-        home=home,
-        threads=threads or allowed_threads(),
-        max_releases=max_releases,
-        share_labels=share_labels,
-        clusterer=opt.clusterer_named(clusterer, None) if clusterer else None,
-    )
-    say(f"The home of site {name} is {home}", stderr=True)
-    serve(replace(access, scheduler=address), local, listen_address, contact_address)

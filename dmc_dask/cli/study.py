@@ -1,7 +1,7 @@
 """`dmc study`, `dmc key`, and the --study option of other commands."""
 
 import inspect
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import typer
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.display import say
 from dmc_dask.cli.reading import with_reading
+from dmc_dask.errors import Waiting
 
 _with_path = opt.option_group(
     "study",
@@ -17,6 +18,35 @@ _with_path = opt.option_group(
     {"study": (str, "STUDY.toml", "Take the columns and the privacy policy from this study.")},
     lambda study=None: study,
 )
+
+
+_with_mailbox = opt.option_group(
+    "post",
+    "Study",
+    {
+        "mailbox": (str, "URL", "Ask the study's sites through this folder or URL."),
+        "home": (str, "DIR", "Where `dmc key` made the coordinator's key."),
+        "once": (bool, "", "Go as far as the answers allow, and exit. Run it again to go on."),
+    },
+    dict,
+)
+
+
+def with_mailbox(command: opt.Command) -> opt.Command:
+    """Give a command its `post`, or None. It goes between `with_study` and `with_cluster`."""
+
+    @wraps(command)
+    def run(post: Any, **given: Any) -> None:
+        from dmc_dask.coordinator.mail import open_post
+
+        where = (post.get("home"), post.get("mailbox"), post.get("once", False))
+        tell = partial(say, stderr=True)
+        try:
+            command(post=open_post(given["study"], *where, given["access__timeout"], tell), **given)
+        except Waiting as waiting:
+            say(str(waiting))
+
+    return _with_mailbox(run)
 
 
 def with_study(command: opt.Command) -> opt.Command:

@@ -19,7 +19,7 @@ from dmc_dask.coordinator.sites import Site
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.labelings import Labelings, join_labelings, read_labelings
-from dmc_dask.protocol.messages import LabelingsAnswer, LabelingsRequest, new_run
+from dmc_dask.protocol.messages import LabelingsAnswer, LabelingsRequest
 from dmc_dask.records.reading import Reading
 
 
@@ -60,6 +60,7 @@ def ensemble(
     weights: Mapping[str, float] | None,
     output: Location | None,
     replace: bool,
+    run: str,
 ) -> Outcome:
     """Combine the views' labelings with the old segmentations.
 
@@ -71,7 +72,7 @@ def ensemble(
     own = {view.name: view.weight for view in views if view.weight is not None}
     shares = as_weights(own | dict(weights or {}), voices)
     common: dict[str, Any] = {
-        "run": new_run(),
+        "run": run,
         "columns": named_columns(reading, views),
         "seed": settings.seed,
     }

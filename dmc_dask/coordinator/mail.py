@@ -6,21 +6,26 @@ that is run again passes through them, and goes on from the first request that h
 
 from __future__ import annotations
 
+import hashlib
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
+from typing import NamedTuple
 
-from dmc_dask.coordinator.journal import Journal
+from dmc_dask.coordinator.journal import Journal, journal_of
 from dmc_dask.coordinator.quorum import Route
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.errors import DmcError, SiteError, StorageError, Waiting
-from dmc_dask.io.atomic import Location, writing
+from dmc_dask.io.atomic import Location, absolute, writing
 from dmc_dask.io.mailbox import Mailbox, replace_file
 from dmc_dask.io.studies import key_in_study
 from dmc_dask.protocol.envelopes import Address, Box, Rejected, envelope_name, seal, unseal
+from dmc_dask.protocol.keys import Key
 from dmc_dask.protocol.messages import Answer, Refusal, Request, read_answer
 from dmc_dask.protocol.refusals import Code
 from dmc_dask.protocol.study import Study
@@ -30,30 +35,39 @@ _FIRST_REMINDER = 10  # seconds; each later one comes after twice the wait
 _NAMED = 10  # sites in one message
 
 
-class Post:
+class Post(NamedTuple):
     """The coordinator's end of a study's mailbox.
 
-    once: raise `Waiting` instead of waiting. timeout: the seconds from a request's first posting
-    until its site counts as lost; by default an hour, or with `once` no limit.
-    tell: is given what the user should hear at once.
+    once: raise `Waiting` instead of waiting. tell: is given what the user should hear at once.
+    timeout: the seconds from a request's first posting until its site counts as lost.
     """
 
-    def __init__(
-        self,
-        study: Study | None,
-        home: Location | None,
-        mailbox: Location,
-        once: bool = False,
-        timeout: float | None = None,
-        tell: Callable[[str], None] = lambda _: None,
-    ) -> None:
-        if study is None or home is None:
-            raise DmcError(
-                "--mailbox needs the --study, and the --home with the coordinator's key."
-            )
-        self.study, self.home, self.key = study, home, key_in_study(study, home)
-        self.mailbox, self.once, self.tell = Mailbox(mailbox), once, tell
-        self.timeout = timeout or (float("inf") if once else ANSWER_SECONDS)
+    study: Study
+    home: Path
+    key: Key
+    mailbox: Mailbox
+    once: bool
+    timeout: float
+    tell: Callable[[str], None]
+
+
+def open_post(
+    study: Study | None,
+    home: Location | None,
+    mailbox: Location | None,
+    once: bool,
+    timeout: float | None,
+    tell: Callable[[str], None],
+) -> Post | None:
+    """None if no mailbox is wanted."""
+    if mailbox is None:
+        if once:
+            raise DmcError("--once needs a --mailbox.")
+        return None
+    if study is None or home is None:
+        raise DmcError("--mailbox needs the --study, and the --home with the coordinator's key.")
+    key, timeout = key_in_study(study, home), timeout or (math.inf if once else ANSWER_SECONDS)
+    return Post(study, Path(absolute(home)), key, Mailbox(mailbox), once, timeout, tell)
 
 
 @dataclass
@@ -99,7 +113,25 @@ class _Letter:
 
 
 @contextmanager
-def mail_route(post: Post, journal: Journal) -> Iterator[MailRoute]:
+def resumed(post: Post | None, *call: object, seed: object = 0) -> Iterator[MailRoute | None]:
+    """`mail_route` for a call that makes no run folder. Its journal is in the home, by `call`."""
+    if post is None:
+        yield None
+        return
+    if post.once and not isinstance(seed, Integral):
+        raise DmcError(
+            "once needs a whole number as random_state, so that each call asks the same."
+        )
+    name = hashlib.sha256(repr((post.mailbox.place, call)).encode()).hexdigest()[:16]
+    with journal_of(str(post.home / name)) as journal, mail_route(post, journal) as route:
+        yield route
+
+
+@contextmanager
+def mail_route(post: Post | None, journal: Journal) -> Iterator[MailRoute | None]:
+    if post is None:
+        yield None
+        return
     route = MailRoute(post, journal)
     journal.worth_keeping = True
     try:
@@ -116,12 +148,16 @@ def mail_route(post: Post, journal: Journal) -> Iterator[MailRoute]:
 class MailRoute(Route):
     def __init__(self, post: Post, journal: Journal) -> None:
         self.post, self.mailbox, self.study = post, post.mailbox, post.study
-        self._run, self._folder = journal.run, journal.folder / "mail" / post.study.fingerprint
+        self.run, self._folder = journal.run, journal.folder / "mail" / post.study.fingerprint
         self._awaited: dict[str, _Letter] = {}
         self._failed: list[Path] = []  # the slips that the latest exchange left without an answer
         self._told: set[str] = set()
 
     def faults(self, sites: Sequence[Site]) -> dict[str, str]:
+        if not all(site.remote for site in sites):
+            raise DmcError(
+                "With --mailbox, name no file: each site serves its own, by `dmc serve`."
+            )
         return {
             s.name: "The study has no such site." for s in sites if s.name not in self.study.sites
         }
@@ -170,7 +206,7 @@ class MailRoute(Route):
             wanted = letter and self._address("requests", letter).name
             with suppress(StorageError):  # The credentials need not allow it.
                 for name in self.mailbox.names("requests", site):
-                    if name.startswith(f"{self._run}.") and name != wanted:
+                    if name.startswith(f"{self.run}.") and name != wanted:
                         self.mailbox.remove(Address(self.study.fingerprint, "requests", site, name))
 
         self.mailbox.each(clear, self.study.sites)

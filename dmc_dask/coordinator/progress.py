@@ -13,6 +13,7 @@ from typing import Any
 
 from dmc_dask.coordinator.runner import Future, Runner
 from dmc_dask.coordinator.sites import Site
+from dmc_dask.errors import Waiting
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.protocol.files import release_json
 from dmc_dask.protocol.messages import Answer, Refusal, ReleaseAnswer, Request, RoundAnswer
@@ -92,6 +93,8 @@ class Board:
         try:
             yield
             state = "finished"
+        except Waiting:
+            raise
         except Exception:
             state = "failed"
             raise

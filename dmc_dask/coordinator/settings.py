@@ -13,6 +13,7 @@ from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.files import family_fields
 from dmc_dask.protocol.messages import MAX_CLUSTERS
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 
 
@@ -32,6 +33,7 @@ class Settings:
     init: str = "merge"
     reading: Reading = field(default_factory=Reading)
     min_sites: int | None = None
+    study: Study | None = None
 
     def __post_init__(self) -> None:
         check_count("n_components (-k)", self.n_components, 1, MAX_CLUSTERS, auto=True)
@@ -48,6 +50,12 @@ class Settings:
             raise DmcError("privacy must be a Privacy, such as Privacy() or Privacy.off().")
         if not isinstance(self.reading, Reading):
             raise DmcError('reading must be a Reading, such as Reading(ignore=["label"]).')
+        if study := self.study:
+            for name in "family", "local_family":
+                typed = study.family(getattr(self, name), self.reading.ignore)
+                object.__setattr__(self, name, typed)
+            object.__setattr__(self, "privacy", study.policy(self.privacy))
+            object.__setattr__(self, "reading", study.expected(self.reading))
         if self.init not in ("merge", "sample"):
             raise DmcError('init is "merge" or "sample".')
         if self.n_virtual == 0 and not self.local_family.closed_form:
@@ -77,6 +85,8 @@ class Settings:
         def plain(value: Any) -> Any:
             if isinstance(value, Family):
                 return family_fields(value)
+            if isinstance(value, Study):
+                return {"name": value.name, "fingerprint": value.fingerprint}
             if is_dataclass(value):
                 shown = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}
                 return {name: v for name, v in shown.items() if v not in (None, ())}

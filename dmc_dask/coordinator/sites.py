@@ -13,6 +13,7 @@ from dmc_dask.io.atomic import without_password
 from dmc_dask.io.files import site_name
 from dmc_dask.io.stamps import is_path
 from dmc_dask.privacy.release import check_site_name
+from dmc_dask.protocol.study import Study
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Site:
     def remote(self) -> bool:
         """Whether someone else holds its records, so that it can only be sent requests."""
         return self.data is None
+
+
+def study_sites(sites: Any, study: Study | None) -> list[Site]:
+    """As `as_sites`, and by default those of the study, as remote sites."""
+    return as_sites([*map(Site, study.sites)] if study and sites is None else sites)
 
 
 def as_sites(sites: Any) -> list[Site]:

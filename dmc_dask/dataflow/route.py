@@ -20,6 +20,7 @@ from dmc_dask.errors import DmcError, SiteError
 from dmc_dask.io.atomic import Location, absolute, refuse_credentials
 from dmc_dask.io.stamps import is_path
 from dmc_dask.protocol.messages import Answer, Request, SumsRequest, read_answer
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 from dmc_dask.site.answer import answer, answer_text
 from dmc_dask.site.ledger import Ledger
@@ -40,6 +41,7 @@ _Pending = dict[Future, tuple[list[Site], Request]]
 def own_sites(
     sites: Sequence[Site],
     reading: Reading,
+    study: Study | None = None,
     *,
     labels: Location | None = None,
     replace: bool = False,
@@ -67,7 +69,7 @@ def own_sites(
             replace=replace,
             fitted=site.model,
             shelf=shelf,
-        )
+        ).under(study)
         for site in sites
         if not site.remote
     }

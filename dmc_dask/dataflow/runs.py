@@ -13,6 +13,7 @@ from dmc_dask.coordinator.consensus import Outcome, combine
 from dmc_dask.coordinator.ensemble import ensemble
 from dmc_dask.coordinator.flow import Flow, label
 from dmc_dask.coordinator.journal import Journal
+from dmc_dask.coordinator.mail import MailRoute
 from dmc_dask.coordinator.progress import Listener, Progress
 from dmc_dask.coordinator.quorum import Quorum, named_columns
 from dmc_dask.coordinator.runner import Runner
@@ -25,6 +26,7 @@ from dmc_dask.io.atomic import Location
 from dmc_dask.io.labels import check_labels_target
 from dmc_dask.mixture.model import Model
 from dmc_dask.protocol.messages import LabelAnswer, new_run
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 
 
@@ -35,18 +37,20 @@ def flow_over(
     settings: Settings,
     labels: Path | None = None,
     journal: Journal | None = None,
+    mail: MailRoute | None = None,
 ) -> Flow:
     """labels: a new folder, in which the caller's own sites keep their labels."""
     own = own_sites(
         sites,
         settings.reading,
+        settings.study,
         labels=labels,
         journal=journal.folder if journal else None,
         spends_budget=bool(settings.privacy.epsilon),
     )
     progress.board.show(k=str(settings.n_components))
-    quorum = Quorum(TaskRoute(runner, own), progress, settings.min_sites)
-    return Flow(runner, quorum, settings, journal.run if journal else None)
+    quorum = Quorum(mail or TaskRoute(runner, own), progress, settings.min_sites)
+    return Flow(runner, quorum, settings, journal.run if journal else _run(mail))
 
 
 def run_labels(
@@ -57,14 +61,21 @@ def run_labels(
     replace: bool,
     min_sites: int | None = None,
     timeout: float | None = None,
+    study: Study | None = None,
+    mail: MailRoute | None = None,
 ) -> tuple[dict[str, LabelAnswer], dict[str, str]]:
     """The sites' answers, and why any other site has none."""
-    own = own_sites(sites, reading, labels=folder, replace=replace)
+    reading = study.expected(reading) if study else reading
+    own = own_sites(sites, reading, study, labels=folder, replace=replace)
     for site in own.values():
         check_labels_target(str(site.labels), replace)
     with session("Labels", timeout=timeout) as (runner, progress):
-        quorum = Quorum(TaskRoute(runner, own), progress, min_sites and min(min_sites, len(sites)))
-        return label(quorum, model, sites, named_columns(reading, sites), new_run()), quorum.missing
+        quorum = Quorum(
+            mail or TaskRoute(runner, own), progress, min_sites and min(min_sites, len(sites))
+        )
+        return label(
+            quorum, model, sites, named_columns(reading, sites), _run(mail)
+        ), quorum.missing
 
 
 def run_consensus(
@@ -93,10 +104,15 @@ def run_ensemble(
     replace: bool = False,
     listener: Listener | None = None,
     min_sites: int | None = None,
+    study: Study | None = None,
+    mail: MailRoute | None = None,
 ) -> Outcome:
     if output is not None:
         check_labels_target(output, replace)
-    own = own_sites(views, reading)
+    if study:
+        reading = dataclasses.replace(study.expected(reading), id=reading.id or study.id)
+        recipes = [_typed(*pair, study) for pair in zip(views, recipes, strict=True)]
+    own = own_sites(views, reading, study)
     for view, recipe in zip(views, recipes, strict=True):
         if not view.remote:
             own[view.name] = dataclasses.replace(own[view.name], clusterer=recipe.clusterer)
@@ -106,6 +122,19 @@ def run_ensemble(
                 "--clusterer of `dmc worker`."
             )
     with session("Ensemble", listener) as (runner, progress):
-        quorum = Quorum(TaskRoute(runner, own), progress, min_sites)
+        quorum = Quorum(mail or TaskRoute(runner, own), progress, min_sites)
         given = (segmentations, reading, settings, weights, output, replace)
-        return ensemble(quorum, views, recipes, *given)
+        return ensemble(quorum, views, recipes, *given, _run(mail))
+
+
+def _typed(view: Site, recipe: Recipe, study: Study) -> Recipe:
+    """A view of numbers alone keeps the default of ensembles, which is no family."""
+    if recipe.family is None and not any(c.levels for c in study.offered(view.name)):
+        return recipe
+    return dataclasses.replace(
+        recipe, family=study.applied(recipe.family, None, None, view.name)[0]
+    )
+
+
+def _run(mail: MailRoute | None) -> str:
+    return mail.run if mail else new_run()

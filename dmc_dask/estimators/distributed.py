@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
+from dmc_dask.coordinator.mail import Post, open_post, resumed
 from dmc_dask.coordinator.settings import Settings
-from dmc_dask.coordinator.sites import as_sites
+from dmc_dask.coordinator.sites import study_sites
 from dmc_dask.dataflow.runner import session
 from dmc_dask.dataflow.runs import flow_over, run_labels
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
 from dmc_dask.io.atomic import Location, absolute, write_text
 from dmc_dask.io.runs import Run
+from dmc_dask.io.studies import read_study
 from dmc_dask.kernels.seeds import as_seed
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.files import model_json
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 
 
@@ -46,6 +50,11 @@ class DistributedMixture(BaseMixture):
         Go on without sites that are absent or fail, as long as this many remain.
     timeout : float, optional
         Seconds to wait for a remote site. By default 3,600 for an answer and 30 for a heartbeat.
+    study : path, optional
+        A study's file, whose columns and policy apply. `privacy` can only be stricter.
+    home, mailbox, once : optional
+        To ask the study's sites through its mailbox: the folder with the coordinator's key, and a
+        folder or URL. With `once`, a call raises `Waiting` where it would wait. Call it again.
     random_state : int, Generator, RandomState or None
 
     Attributes
@@ -71,6 +80,10 @@ class DistributedMixture(BaseMixture):
         reading: Reading | None = None,
         min_sites: int | None = None,
         timeout: float | None = None,
+        study: Study | Location | None = None,
+        home: Location | None = None,
+        mailbox: Location | None = None,
+        once: bool = False,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
@@ -85,10 +98,15 @@ class DistributedMixture(BaseMixture):
         self.reading = reading
         self.min_sites = min_sites
         self.timeout = timeout
+        self.study, self.home, self.mailbox, self.once = study, home, mailbox, once
         self.random_state = random_state
 
-    def fit(self, sites: Any, y: Any = None) -> Self:
-        """sites: a list of Site, paths, arrays, frames or sequence lists; or a Dask collection."""
+    def fit(self, sites: Any = None, y: Any = None) -> Self:
+        """sites: a list of Site, paths, arrays, frames or sequence lists; or a Dask collection.
+
+        With a study, by default its own sites.
+        """
+        study, post = self._study_and_post()
         settings = Settings(
             n_components=self.n_components,
             family=self._family(),
@@ -96,16 +114,20 @@ class DistributedMixture(BaseMixture):
             local_components=self.local_components,
             n_virtual=self.n_virtual,
             rounds=self.rounds,
-            privacy=self.privacy or Privacy(),
+            privacy=self.privacy or (study.privacy if study else Privacy()),
             seed=as_seed(self.random_state),
             n_init=self.n_init,
             init=self.init,
             reading=self._reading(),
             min_sites=self.min_sites,
+            study=study,
         )
-        sites = as_sites(sites)
-        with session("Fit", timeout=self.timeout) as (runner, progress):
-            run = flow_over(runner, progress, sites, settings).fit(sites)
+        sites = study_sites(sites, study)
+        with (
+            resumed(post, "fit", sites, settings.to_json(), seed=self.random_state) as mail,
+            session("Fit", timeout=self.timeout) as (runner, progress),
+        ):
+            run = flow_over(runner, progress, sites, settings, mail=mail).fit(sites)
         self._adopt(run.model, settings.seed)
         self.mean_model_, self.summary_ = run.mean_model, run.summary
         self.releases_, self.round_releases_ = run.releases, run.round_releases
@@ -123,6 +145,10 @@ class DistributedMixture(BaseMixture):
         )
         write_text(path, run_report(run), replace=replace)
 
+    def _study_and_post(self) -> tuple[Study | None, Post | None]:
+        study = None if self.study is None else read_study(self.study)
+        return study, open_post(study, self.home, self.mailbox, self.once, self.timeout, warn)
+
     def _reading(self) -> Reading:
         return self.reading or Reading()
 
@@ -131,13 +157,18 @@ class DistributedMixture(BaseMixture):
 
         return show_run(self.summary_, type(self).__name__) if hasattr(self, "summary_") else None
 
-    def label(self, sites: Any, folder: Location, replace: bool = False) -> dict[str, str]:
+    def label(
+        self, sites: Any = None, folder: Location = "labels", replace: bool = False
+    ) -> dict[str, str]:
         """Have each site write <folder>/<site>.zarr, and return the stores by site.
 
-        A remote site writes under its own `dmc worker --home` instead.
+        A remote site writes under its own `--home` instead.
         """
-        given = (self._fitted(), as_sites(sites), self._reading(), absolute(folder), replace)
-        answers, missing = run_labels(*given, self.min_sites, self.timeout)
+        model, (study, post) = self._fitted(), self._study_and_post()
+        sites = study_sites(sites, study)
+        given = (model, sites, self._reading(), absolute(folder), replace)
+        with resumed(post, "label", sites, post and model_json(model)) as mail:
+            answers, missing = run_labels(*given, self.min_sites, self.timeout, study, mail)
         for name, cause in missing.items():
             warn(f"Site {name!r} has no labels. {cause}")
         return {name: answer.store for name, answer in answers.items()}

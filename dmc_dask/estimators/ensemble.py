@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from dmc_dask.coordinator.ensemble import make_recipes
-from dmc_dask.coordinator.sites import as_sites
+from dmc_dask.coordinator.mail import open_post, resumed
+from dmc_dask.coordinator.sites import study_sites
 from dmc_dask.dataflow.runs import run_ensemble
+from dmc_dask.estimators.base import warn
 from dmc_dask.estimators.consensus import BaseConsensus
 from dmc_dask.io.atomic import Location
+from dmc_dask.io.studies import read_study
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 
 
@@ -24,6 +28,7 @@ class Ensemble(BaseConsensus):
     local_clusters: components per mixture. "auto" is n_clusters, or else chosen by BIC.
     reading: how to read the views. Reading(id="...") joins them on that column; without it,
         their rows are matched by position, unless a view is at a remote site.
+    study, home, mailbox, once: as for `DistributedMixture`.
     """
 
     def __init__(
@@ -36,6 +41,10 @@ class Ensemble(BaseConsensus):
         method: str = "auto",
         refine: bool = False,
         reading: Reading | None = None,
+        study: Study | Location | None = None,
+        home: Location | None = None,
+        mailbox: Location | None = None,
+        once: bool = False,
         random_state: Any = 0,
     ) -> None:
         super().__init__(n_clusters, method=method, refine=refine, random_state=random_state)
@@ -43,29 +52,32 @@ class Ensemble(BaseConsensus):
         self.clusterer = clusterer
         self.local_clusters = local_clusters
         self.reading = reading
+        self.study, self.home, self.mailbox, self.once = study, home, mailbox, once
 
     def fit(
         self,
-        views: Sequence[Any],
+        views: Sequence[Any] | None = None,
         y: None = None,
         *,
         segmentations: Sequence[Any] = (),
         weights: Mapping[str, float] | None = None,
         output: Location | None = None,
     ) -> Self:
-        """views: a list of Site, paths, frames or arrays.
+        """views: a list of Site, paths, frames or arrays. With a study, by default its sites.
 
         segmentations: a list of paths, frames or arrays of further labelings.
         weights: by the name of a view, or of a column of segmentations.
         output: a new .zarr, .csv or .parquet path.
         """
-        sites, settings = as_sites(views), self._settings()
+        study = None if self.study is None else read_study(self.study)
+        post = open_post(study, self.home, self.mailbox, self.once, None, warn)
+        sites, settings = study_sites(views, study), self._settings()
         if not isinstance(segmentations, list | tuple):
             segmentations = [segmentations]
         recipes = make_recipes(
             len(sites), settings, self.local_clusters, self.family, self.clusterer
         )
         reading = self.reading or Reading()
-        return self._keep(
-            run_ensemble(sites, recipes, segmentations, reading, settings, weights, output)
-        )
+        given = (sites, recipes, segmentations, reading, settings, weights, output)
+        with resumed(post, "ensemble", sites, recipes, settings, seed=self.random_state) as mail:
+            return self._keep(run_ensemble(*given, study=study, mail=mail))

@@ -84,7 +84,7 @@ def draft_study(
         missing = sorted(columns.missing.get(column, ()))
         holders = _holders(cells[column], cells[person] if person else None, decimal, missing)
         is_key = column not in columns.kept and _is_key(column, cells[column], decimal)
-        lines[column] = _line(column, holders, missing, is_key or column in grid.unnamed)
+        lines[column] = _line(column, holders, missing, is_key or column in grid.unnamed, decimal)
     listed = [line for column, line in lines.items() if column not in described]
     listed += ['"*" = { type = "number" }  # every column that is not named'] * wide
     if all(line.startswith("#") for line in listed):
@@ -111,7 +111,9 @@ def _cells(grid: Any, columns: Columns, names: list[str]) -> tuple[dict[str, Any
         raise DataError("The file has column names but no records.")
     parts = zip(names, zip(*(batch.columns for batch in batches), strict=True), strict=True)
     cells = {name: np.concatenate([*map(np.asarray, part)]) for name, part in parts}
-    return cells, batches[0].decimal if batches else None
+    # The reader judges the decimal mark only from columns that it is to read as numbers.
+    as_numbers = grid.read({columns.position[name]: True for name in names}) if names else ()
+    return cells, next((batch.decimal for batch in as_numbers), None)
 
 
 def _holders(cells: Any, people: Any, decimal: str | None, missing: list[str]) -> Counter[str]:
@@ -138,14 +140,22 @@ def _is_key(name: str, cells: Any, decimal: str | None) -> bool:
     return False
 
 
-def _line(name: str, holders: Counter[str], missing: list[str], is_key: bool) -> str:
+def _line(
+    name: str, holders: Counter[str], missing: list[str], is_key: bool, decimal: str | None
+) -> str:
     key = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
     if is_key or not (name.isprintable() and len(name) <= MAX_NAME):
         return f"# {key} is left out: {'it looks like a key' if is_key else 'rename it'}"
     common = sorted_levels(
         v for v, n in holders.items() if n >= _LEAST and v.isprintable() and len(v) <= MAX_NAME
     )
-    given = {v: to_number(v) for v in holders if v not in MISSING_NUMBER}
+    given = {v: _number(v, decimal) for v in holders if v not in MISSING_NUMBER}
+    marked = [v for v in given if given[v] is None and any(to_number(v, m) for m in ".,")]
+    if marked and all(given[v] is not None for v in set(given).difference(marked)):
+        raise DataError(
+            f"Column {name!r} has a comma, point or space that may group digits or mark decimals. "
+            "Give the decimal mark: --decimal , or --decimal ."
+        )
     values = np.array([v for v in given.values() if v is not None and abs(v) < 1e99])
     covered, remark = sum(holders[level] for level in common), ""
     if given and set(given) <= {"0", "1", "True", "False"}:
@@ -168,6 +178,12 @@ def _line(name: str, holders: Counter[str], missing: list[str], is_key: bool) ->
         return f"# {key} is left out: too few people share its values"
     entry += f", missing = [{', '.join(map(_quoted, missing))}]" * bool(missing)
     return f"{key} = {{ {entry} }}" + f"  # {remark}" * bool(remark)
+
+
+def _number(level: str, decimal: str | None) -> float | None:
+    """A level's name has a decimal point already, unless its digits are grouped."""
+    plain = to_number(level)
+    return to_number(level, decimal) if plain is None else plain
 
 
 def _outward(values: np.ndarray) -> tuple[float, float]:

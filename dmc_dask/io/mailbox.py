@@ -22,7 +22,7 @@ from dmc_dask.protocol.envelopes import MAX_BYTES, Address, Box, Rejected
 T = TypeVar("T")
 U = TypeVar("U")
 # The least and the most seconds between two looks. A look at a store costs a request.
-_PAUSES = {False: (0.01, 0.2), True: (0.1, 3.0)}
+_PAUSES = {False: (0.01, 0.1), True: (0.1, 3.0)}
 _CONNECTIONS = 8
 
 

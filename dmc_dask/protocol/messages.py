@@ -169,6 +169,7 @@ class Columns(Part):
     sequence: Name | None = None
     step: Name | None = None
     missing: Names = ()
+    study: Name | None = None
 
 
 class Request(Message):

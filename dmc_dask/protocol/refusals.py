@@ -12,6 +12,8 @@ class Code(StrEnum):
     READING = "reading"
     EPSILON = "epsilon"
     LABELINGS = "labelings"
+    STUDY = "study"
+    DECLINED = "declined"
     QUOTA = "quota"
     ROUNDS = "rounds"
     ROSTER = "roster"
@@ -44,9 +46,15 @@ MEANINGS: dict[Code, tuple[type[DmcError], str]] = {
     ),
     Code.LABELINGS: (
         SiteError,
-        "Labels leave it only if its owner gives --share-labels and --id to `dmc worker`, and "
-        "then only for all the columns that the owner offers, without --ignore.",
+        "Labels leave it only if its owner gives --share-labels and --id to `dmc worker`, or "
+        "approves a study with share_labels, and then only for all the columns that the owner "
+        "offers, without --ignore.",
     ),
+    Code.STUDY: (
+        SiteError,
+        f"It has not been given this --study, or its study does not allow the request. {_DETAILS}",
+    ),
+    Code.DECLINED: (SiteError, "Its owner has reviewed the answer, and declined to send it."),
     Code.QUOTA: (
         SiteError,
         "It has given as many different answers as its owner allows, since many would average "

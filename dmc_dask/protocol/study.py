@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.mixed import Mixed
+from dmc_dask.families.tabular import Tabular
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.keys import PublicKey
 from dmc_dask.records.declared import ANY, Column
@@ -91,6 +93,10 @@ class Study:
         """The columns that may be clustered on at a site, or at any."""
         return tuple(c for c in self.columns.values() if not (site and c.sites) or site in c.sites)
 
+    def expected(self, reading: Reading) -> Reading:
+        """A coordinator's reading, with which any site that is not under this study refuses."""
+        return replace(reading, study=self.fingerprint)
+
     def reading(self, own: Reading | None = None, site: str | None = None) -> Reading:
         """The owner's reading, held to the study.
 
@@ -105,6 +111,7 @@ class Study:
         codes = [v if c.name == ANY else f"{c.name}={v}" for c in offered for v in c.missing]
         changes: dict[str, Any] = {r: getattr(own, r) or getattr(self, r) for r in ROLES}
         changes |= {"missing": (*own.missing, *codes), "declared": (*offered, *outcomes)}
+        changes["study"] = self.fingerprint
         if ANY in names:
             others = [name for name in (*self.columns, *self.outcomes) if name not in names]
             return replace(own, ignore=(*own.ignore, *others), **changes)
@@ -117,8 +124,33 @@ class Study:
         family, left_out = named or Gaussian(), {ANY, *map(column_key, ignore)}
         columns = [c for c in self.columns.values() if column_key(c.name) not in left_out]
         listed = [c.name for c in columns if c.type in ("category", "ordinal")]
+        if isinstance(family, Tabular):
+            return _typed(family, columns)
         if isinstance(family, Mixed):
             return replace(family, categorical=(*family.categorical, *listed))
         return (
             Mixed(listed, family.covariance) if isinstance(family, Gaussian) and listed else family
         )
+
+
+def _typed(family: Tabular, columns: list[Column]) -> Tabular:
+    types: dict[str, str] = {}
+    ranges: dict[str, tuple[float, float]] = {}
+    for column in columns:
+        key, steps = column_key(column.name), column.level_numbers()
+        types[key] = column.type
+        if column.type == "count" and column.range:
+            ranges[key] = (math.floor(column.range[0]), math.ceil(column.range[1]))
+        if column.type == "ordinal":
+            whole = [str(round(step)) for step in sorted(steps) if abs(step) < 1e9]
+            if len(whole) > 1 and list(column.levels) in (whole, whole[::-1]):
+                ranges[key] = (min(steps), max(steps))
+            else:  # The family's ordinals are whole numbers.
+                types[key] = "category"
+    transforms = {column_key(c.name): c.transform for c in columns if c.transform}
+    return replace(
+        family,
+        types={**family.types, **types},
+        transforms={**family.transforms, **transforms},
+        ranges={**family.ranges, **ranges},
+    )

@@ -25,6 +25,7 @@ class Reading:
     missing: further spellings of a missing cell: "-999" in any column, or "chol=0" in one.
     columns: if any, the only ones to cluster on, as a study lists them. A file may lack some.
     declared: the columns' types, ranges and levels from a study, to which records are held.
+    study: that study's fingerprint.
     layer: the layer or embedding of AnnData to read instead of X.
     table, query: the table or the SELECT statement that gives a database's records.
     terms: a text file that names the columns of a matrix, one to a line.
@@ -55,6 +56,7 @@ class Reading:
     split: str | None = None
     columns: tuple[str, ...] = ()
     declared: tuple[Column, ...] = ()
+    study: str | None = None
     layer: str | None = None
     # These are the owner's secrets or paths, which nothing shows or stores.
     table: str | None = field(default=None, repr=False)

@@ -77,6 +77,8 @@ def answer(site: LocalSite, request: Request) -> Answer:
             made = compute(site, request, policy, fitted_here=bool(opening))
             if data_stamp(site.data, site.reading) != entry.stamp:
                 raise Refused(Code.CHANGED)
+            if site.review and not site.review(request, made):
+                raise Refused(Code.DECLINED)
 
             with affording(policy, ledger, site.data) as balance, ledger.open() as book:
                 check_quotas(site, book, entry, new=True)
@@ -97,13 +99,23 @@ def answer(site: LocalSite, request: Request) -> Answer:
 
 def answer_text(site: LocalSite, text: str) -> str:
     """`answer` for a request from another process."""
+    return answer_message(site, text).text
+
+
+def answer_message(site: LocalSite, text: str) -> Answer:
+    """The same, with the answer's private part for the owner."""
     try:
         request = read_request(text)
     except Exception as error:
-        invalid = Refused(Code.INVALID, f"The request cannot be used: {error}.")
-        entry = _entry("invalid", str(text)[:10_000].encode(errors="replace").decode(), None)
-        return _refuse(site, site.ledger or Ledger.of_data(site.data), entry, invalid).text
-    return answer(site, request).text
+        return refuse_unread(site, f"The request cannot be used: {error}.", str(text))
+    return answer(site, request)
+
+
+def refuse_unread(site: LocalSite, cause: str, text: str = "") -> Refusal:
+    """Record something that came as a request, and is none."""
+    entry = _entry("invalid", text[:10_000].encode(errors="replace").decode(), None)
+    invalid = Refused(Code.INVALID, cause.encode(errors="replace").decode())
+    return _refuse(site, site.ledger or Ledger.of_data(site.data), entry, invalid)
 
 
 def _entry(kind: str, request: str | None, run: str | None) -> Entry:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.protocol.keys import Key
+from dmc_dask.protocol.messages import Answer, Request
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 from dmc_dask.site.ledger import Ledger
 from dmc_dask.site.shelf import Shelf
@@ -26,6 +30,8 @@ class LocalSite:
     share_labels: whether an ensemble may have each record's id and labels.
     fitted: another library's model, to use as the local model.
     clusterer: a scikit-learn clusterer, to make an ensemble's labelings.
+    study, key: the study that it is `under`, and its own key if the study lists that.
+    review: is shown each new answer before it leaves, and says whether it may.
     shelf: where it keeps its records between rounds.
     """
 
@@ -44,4 +50,14 @@ class LocalSite:
     share_labels: bool = False
     fitted: Any = field(default=None, repr=False)
     clusterer: Any = field(default=None, repr=False)
+    study: Study | None = field(default=None, repr=False)
+    key: Key | None = field(default=None, repr=False)
+    review: Callable[[Request, Answer], bool] | None = field(default=None, repr=False)
     shelf: Shelf = field(default_factory=Shelf, repr=False, compare=False)
+
+    def under(self, study: Study | None) -> LocalSite:
+        """With the study's columns alone, and a policy at least as strict as the study's."""
+        if study is None:
+            return self
+        reading, policy = study.reading(self.reading, self.name), self.policy
+        return replace(self, study=study, reading=reading, policy=policy and study.policy(policy))

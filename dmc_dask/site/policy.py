@@ -5,6 +5,7 @@ from __future__ import annotations
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.messages import Columns, JoinRequest, LabelingsRequest, Request, SumsRequest
 from dmc_dask.protocol.refusals import Code, Refused
+from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
 from dmc_dask.site.ledger import Book, Entry
@@ -17,10 +18,14 @@ MAX_ROSTERS = 6
 def permitted(site: LocalSite, request: Request) -> Privacy | None:
     """The policy under which the request is answered; None for one that no policy shapes."""
     asked: Privacy | None = getattr(request, "privacy", None)
+    if request.columns.study not in (None, site.reading.study):
+        raise Refused(Code.STUDY, f"The request is for the study {request.columns.study!r}.")
+    if site.study:
+        _check_study(site, site.study, request)
     if isinstance(request, SumsRequest | JoinRequest):
         _check_sums(site, request)
     if site.policy is None:
-        return asked
+        return site.study.policy(asked) if site.study and asked else asked
     if not _reads_as_expected(site.reading, request.columns):
         raise Refused(Code.READING)
     if isinstance(request, LabelingsRequest):
@@ -58,6 +63,22 @@ def check_quotas(site: LocalSite, book: Book, entry: Entry, new: bool) -> None:
         raise Refused(Code.ROUNDS)
     if new and site.policy.gated and book.disclosures() >= site.max_releases:
         raise Refused(Code.QUOTA)
+
+
+def _check_study(site: LocalSite, study: Study, request: Request) -> None:
+    """The study's columns and policy are the site's own already. This is what else it forbids."""
+    if isinstance(request, LabelingsRequest) and not study.share_labels:
+        raise Refused(Code.LABELINGS, "Labels leave only if the study has share_labels = true.")
+    family = getattr(getattr(request, "model", request), "family", None)
+    for column in study.offered(site.name) if family else ():
+        if not column.levels and family and family.is_categorical(column.name):
+            raise Refused(Code.STUDY, f"The study lists no levels for {column.name!r}.")
+    if site.key and isinstance(request, SumsRequest):
+        # Masks that were agreed with a key of the coordinator's making would hide nothing.
+        for member in request.roster.members:
+            if not (key := study.sites.get(member.name)) or key.agreement.hex() != member.key:
+                cause = f"The request lists a site {member.name[:100]!r} without the study's key."
+                raise Refused(Code.STUDY, cause)
 
 
 def _check_sums(site: LocalSite, request: SumsRequest | JoinRequest) -> None:

@@ -23,6 +23,8 @@ from dmc_dask.site.local import LocalSite
 
 def secret_key(site: LocalSite) -> bytes:
     """For the masks. It lasts as long as the ledger, so the site may restart between requests."""
+    if site.key:
+        return site.key.agreement.private_bytes_raw()
     with (site.ledger or Ledger.of_data(site.data)).open() as book:
         return book.secret()
 
@@ -31,7 +33,8 @@ def introduce(
     site: LocalSite, request: Joining, policy: Privacy, records: CountedRecords, released: bool
 ) -> Introduction:
     family, schema = request.family, records.schema
-    columns = None if released else replace(schema, levels=dict.fromkeys(schema.levels, ()))
+    public = schema.levels if site.reading.declared else dict.fromkeys(schema.levels, ())
+    columns = None if released else replace(schema, levels=public)
     if columns and schema.named and family.allows_sparse:
         sample = records.raw.sample(1000, np.random.default_rng(0))[0]
         if family.has_terms(family.survey(sample)):  # Its header may list the site's rare terms.

@@ -135,6 +135,8 @@ def _round(site: LocalSite, request: RoundRequest, policy: Privacy) -> RoundAnsw
 def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAnswer:
     """The counts of the labels have not passed the gate, so only the owner sees them."""
     model, outlines, notes = request.model, list[Outline](), []
+    # Labels stay here, so they come from the values as they are, like those of `dmc label`.
+    site = replace(site, reading=replace(site.reading, declared=()))
     # An owner who labels other data gets the fit's reading, and a check that the data suits it.
     stranger = site.policy is None and not fitted_here
     if stranger and (options := model_options(model, site.data, site.reading, site.name)):
@@ -180,8 +182,8 @@ def _labelings(site: LocalSite, request: LabelingsRequest) -> LabelingsAnswer:
     labels = cluster_view(source, recipe, generator(request.seed, "view", site.name))
     ids = np.concatenate(parts) if parts else None
     Labelings(site.name, [], labels, ids)  # An empty or repeated id is named here, at the site.
-    if site.policy and site.policy.gated:
-        labels = np.column_stack([_without_small(column, site.policy) for column in labels.T])
+    if (policy := site.policy or (site.study and site.study.privacy)) and policy.gated:
+        labels = np.column_stack([_without_small(column, policy) for column in labels.T])
     return LabelingsAnswer(
         labels=labels,
         ids=None if ids is None else ids.tolist(),

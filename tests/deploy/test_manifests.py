@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from tests.clusters import BIN, SITES, Processes, free_port, is_alive, until, write_sites
+from tests.studies import write_study
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -111,6 +112,7 @@ def test_compose(tmp_path, program):
         bound = {Path(v["source"]) for v in service["volumes"] if v.get("read_only")}
         own = {tmp_path / "certs" / name, *[tmp_path / f"data/{name}.csv"] * (name in SITES)}
         assert bound == own
+    assert [name for name, service in services.items() if "build" in service] == ["scheduler"]
 
     with Host(tmp_path) as host:
 
@@ -127,6 +129,38 @@ def test_compose(tmp_path, program):
             wait_until_joined(worker)
         play("coordinator").succeeds()
         host.check_run(tmp_path / "runs/first", {name: tmp_path / name / name for name in SITES})
+
+
+def test_a_studys_sites_as_a_container_and_as_a_unit(tmp_path, program):
+    file = Path(shutil.copy(DEPLOY / "serve/compose.yaml", tmp_path))
+    shutil.copy(DEPLOY / "serve/store.env.example", tmp_path / "store.env")
+    given = {"SITE": "north", "DATA": "./north.csv", "MAILBOX": "mail"}
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
+    command = [program("docker-compose"), "-f", file, "config", "--format=json"]
+    (service,) = json.loads(check_strictly(command, file, "cap_drop", "cap_dorp"))[
+        "services"
+    ].values()
+    assert service["user"] == "1000:1000" and "ports" not in service
+    assert [v["target"] for v in service["volumes"] if not v.get("read_only")] == ["/work"]
+
+    write_study(tmp_path, {"north": 100, "south": 100})
+    (tmp_path / "home").mkdir()
+    (tmp_path / "north").rename(tmp_path / "home/site")
+    mounts = {v["target"]: v["source"] for v in service["volumes"]} | {"/work/site": "home/site"}
+    unit = (DEPLOY / "systemd/dmc-serve@.service").read_text().replace("\\\n", "")
+    text = unit + (DEPLOY / "systemd/north.serve.env").read_text().replace("north", "south")
+    settings = dict(re.findall(r"^(\w+)=(.*)", text, re.MULTILINE)) | {"MAILBOX": "mail"}
+    assert settings["User"] == "dmc" and settings["SystemCallFilter"] == "~listen accept accept4"
+    line = re.sub(r"\$\{?(\w+)\}?", lambda m: settings[m[1]], settings["ExecStart"])
+    line = re.sub("/opt/dmc/bin/|/srv/dmc/|/etc/dmc/|%S/dmc/", "", line.replace("%i", "south"))
+    with Processes(tmp_path) as host:
+        host.start(*(mounts.get(word, word) for word in service["command"]))
+        host.start(*line.split())
+        where = ("--study", "study.toml", "--home", "hub", "--mailbox", "mail", "--timeout", 200)
+        host.dmc("fit", *where, "-k", 2, "-o", "run").succeeds()
+    release = json.loads((tmp_path / "run/releases/south.json").read_text())
+    assert release["privacy"]["min_records"] == 20
+    assert len([*tmp_path.glob("home/site/labels/*/*"), *tmp_path.glob("south/labels/*/*")]) == 2
 
 
 def manifests(name, site="north"):
@@ -196,20 +230,22 @@ def test_kubernetes_commands(tmp_path):
         host.check_run(tmp_path / "dmc-runs/first", homes)
 
 
-def test_the_systemd_unit_is_valid(tmp_path, program):
-    file = tmp_path / "dmc-site@north.service"
-    file.write_text(UNIT.read_text().replace("/opt/dmc/bin", str(BIN)))
+@pytest.mark.parametrize("name", ["dmc-site", "dmc-serve"])
+def test_a_systemd_unit_is_valid(tmp_path, program, name):
+    file, text = tmp_path / f"{name}@north.service", UNIT.with_stem(f"{name}@").read_text()
+    assert set(re.findall("%.", text)) <= {"%i", "%S", "%C"}  # %d, for one, needs systemd 251.
+    file.write_text(text.replace("/opt/dmc/bin", str(BIN)))
     command = [program("systemd-analyze"), "verify", "--recursive-errors=no", file]
     check_strictly(command, file, "ProtectHome", "ProtectHoem")
 
 
 def play_unit(host, site):
     """Expand specifiers and variables as systemd would."""
-    text = UNIT.read_text().replace("\\\n", "").replace("%i", site).replace("%d", "/credentials")
+    text = UNIT.read_text().replace("\\\n", "").replace("%i", site)
     text = text.replace("%S", "/state").replace("%C", "/state")
     lines = [*text.splitlines(), *(DEPLOY / f"systemd/{site}.env").read_text().splitlines()]
     pairs = [line.split("=", 1) for line in lines if re.match(r"\w+=", line)]
-    settings = dict(pairs)
+    settings = dict(pairs) | {"CREDENTIALS_DIRECTORY": "/credentials"}
     assert settings["User"] == "dmc"
     env = dict(value.split("=") for key, value in pairs if key == "Environment")
     del env["NUMBA_CACHE_DIR"]  # spares compiling again

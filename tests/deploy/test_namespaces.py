@@ -42,13 +42,15 @@ class Network(Processes):
     def ip(self, host, command):
         subprocess.run([self.program("ip"), "-n", self.prefix + host, *command.split()], check=True)
 
+    def add(self, host):
+        if subprocess.run([self.program("ip"), "netns", "add", self.prefix + host]).returncode:
+            pytest.skip("network namespaces are not allowed here")
+        self.made.append(self.prefix + host)
+        self.ip(host, "link set lo up")
+
     def build(self, delay):
         for host in ("switch", *HOSTS):
-            name = self.prefix + host
-            if subprocess.run([self.program("ip"), "netns", "add", name]).returncode:
-                pytest.skip("network namespaces are not allowed here")
-            self.made.append(name)
-            self.ip(host, "link set lo up")
+            self.add(host)
             (self.folder / "sites" / host).mkdir(parents=True)
         (self.folder / "own").mkdir()
         for bridge in ("core", "edge"):

@@ -1,6 +1,5 @@
 """Model and label stores on a real S3 server, SeaweedFS, on loopback."""
 
-import json
 import pickle
 
 import numpy as np
@@ -14,46 +13,23 @@ from dmc_dask import Consensus, DistributedMixture, load
 from dmc_dask.errors import DmcError
 from dmc_dask.io.labels import read_labels
 from tests.clusters import SITES, Cluster, Processes, free_port, leftovers, until, write_sites
+from tests.deploy.stores import SECRET, credentials, identity, weed_options
 
 pytestmark = pytest.mark.slow
-KEY, SECRET = "dummy-key", "dummy-secret-5f3a"
+KEY = "dummy-key"
 
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory, program):
     """A file system with the bucket `results`; the environment holds the credentials."""
     folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    credentials = [{"accessKey": KEY, "secretKey": SECRET}]
-    identity = {"name": "tester", "credentials": credentials, "actions": ["Admin"]}
-    guest = {
-        "name": "guest",
-        "credentials": [{"accessKey": "guest-key", "secretKey": SECRET}],
-        "actions": [f"{action}:results/guest/*" for action in ("Read", "Write", "List")],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity, guest]}))
-    ports = {
-        f"{part}.port{kind}": free_port()
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    }
-    ports |= {"s3.port": port, "s3.port.iceberg": 0}
+    guest = [f"{action}:results/guest/*" for action in ("Read", "Write", "List")]
+    identities = [identity("dummy", ["Admin"]), identity("guest", guest)]
     with Processes(folder) as processes, pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "XDG_CACHE_HOME": str(folder / "cache"),
-        }.items():
+        for name, value in credentials("dummy", f"http://127.0.0.1:{port}").items():
             patch.setenv(name, value)
-        server = processes.start(
-            program("weed"), f"-logdir={folder}", "server", "-dir=.", "-ip=127.0.0.1",
-            "-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=32",
-            "-volume.minFreeSpace=0", "-s3", "-s3.config=s3.json",
-            *(f"-{name}={number}" for name, number in ports.items()),
-            env={"GLOG_logtostderr": "true"},
-        )  # fmt: skip
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        server = processes.start(program("weed"), *weed_options(folder, port, identities))
         until(lambda: server.popen.poll() or port in [each.port for each in server.listeners()])
         fs = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
         fs.mkdir("results")

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from dmc_dask import Mixed, Reading, draft_study
+from dmc_dask import DmcError, Mixed, Reading, draft_study
 from dmc_dask.cli import app
 from dmc_dask.io.records import read_records
 from dmc_dask.io.studies import read_study
@@ -39,6 +39,17 @@ def test_a_draft_is_a_study_that_quotes_no_record(tmp_path):
         assert low < table[name].min() and table[name].max() < high
         assert high - low < 4 * np.ptp(table[name]) and float(f"{high:.2g}") == high
     assert draft_study(table, "liver", outcomes=["died"]) == study.text
+
+
+def test_decimal_commas_and_grouped_digits(tmp_path):
+    table, file = patients("north", 60).round(2), tmp_path / "north.csv"
+    table.to_csv(file, sep=";", decimal=",", index=False)
+    assert draft_study(file) == draft_study(table)
+    large = table.assign(bili=(1000 * table["bili"]).round() + 0.25)
+    large.assign(bili=large["bili"].map("{:,.2f}".format)).to_csv(file, index=False)
+    with pytest.raises(DmcError, match="--decimal"):
+        draft_study(file)
+    assert draft_study(file, reading=Reading(decimal=".")) == draft_study(large)
 
 
 def test_levels_are_counted_by_person():
