@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from dmc_dask.coordinator.census import Census, lacks_scale
 from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, room
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sums import Exhausted, Sums
@@ -20,16 +21,13 @@ from dmc_dask.mixture.noisy import NoisyTotals
 from dmc_dask.mixture.selection import bic, stability
 from dmc_dask.mixture.starts import start, survey
 from dmc_dask.mixture.virtual import VirtualSample
-from dmc_dask.privacy.census import Marginals, with_levels
+from dmc_dask.privacy.roster import Roster
 from dmc_dask.privacy.totals import Candidates
 from dmc_dask.protocol.sums import (
     MAX_WORDS,
     Introduction,
-    LevelsQuery,
     ModelsQuery,
-    NamesQuery,
     Query,
-    ScalesQuery,
 )
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.schema import Schema
@@ -93,49 +91,52 @@ class Rounds:
 
     def finish(self, starts: Sequence[Model]) -> Model:
         """starts: the refit's models, the best first."""
-        schema = starts[0].schema
-        k = or_none(self.settings.n_components) or starts[0].n_components
-        if Candidates(starts[:1], self.sums.roster).size > MAX_WORDS:
-            self.stopped = (
-                f"The model's statistics are more than the {MAX_WORDS:,} that a sum holds."
-            )
-            return starts[0]
-        roster = self.sums.roster
-        weighted = any(member.weight != roster.heaviest for member in roster.members)
-        if weighted and starts[0].weights.min() * roster.people < 2 * roster.min_records:
-            self.stopped = (
-                "The noise that hides the people of the most heavily weighted site would drown a "
-                "cluster of the others."
-            )
-            return starts[0]
-        if set(starts[0].absent_columns()) & set(schema.numeric) and self._left >= 3:
-            with suppress(Exhausted):  # Every site held too few of a column's values to release it.
-                base = self._base(self._sketch(schema, levels=False))[0].components
-                starts = [replace(m, components=m.components.sharing(base)) for m in starts]
-        return (
-            self._search([self._search_from(starts, k, MAX_CANDIDATES)], levels=True) or starts[0]
-        )
+        first, census = starts[0], Census(starts[0].schema, self.settings.seed)
+        if reason := _obstacle(first, self.sums.roster):
+            self.stopped = reason
+            return first
+        k = or_none(self.settings.n_components) or first.n_components
+        searches = [self._search_from(starts, k, MAX_CANDIDATES)]
+        # The census rides on the first two exchanges, and a third is needed to make use of it.
+        counting = bool(self.sums.roster.min_records) and self._left > 2
+        with self._until_exhausted():
+            if counting:
+                census.ask_levels()
+            self._advance(searches, census)
+            if counting and lacks_scale(searches[0].leader, self.sums.roster.min_records):
+                census.ask_scales()
+            if census.queries:
+                searches[0].prolong()
+                self._advance(searches, census)
+                if amended := census.amendment(searches[0].leader.model, self.sums.roster.people):
+                    searches[0].amend(amended)
+            self._settle(searches)
+        return self._result(searches) if self.history else first
 
     def grow(self, schema: Schema) -> Model:
         """Where no site can release: one component from the totals, and then splits of it."""
+        seed, roster = self.settings.seed, self.sums.roster
         try:
-            base, sketch = self._base(self._sketch(schema, levels=True))
-            whole = self._ask([ModelsQuery(models=(base,))])[0][0].step()
+            base, sketch = survey(self.settings.family, self._sketch(schema))
+            whole = start(base, sketch, 1, generator(seed, "whole"))
+            whole = self._ask([ModelsQuery(models=(whole,))])[0][0].step()
         except Exhausted as error:
             raise TooFewRecords(
-                f"No site has anything to release, and there are too few rounds to start from the "
-                f"totals instead. {error}"
+                "No site has anything to release, and there are too few rounds to start from the "
+                f"totals instead. {str(error) or 'Allow more with --rounds.'}"
             ) from None
-        most = max(int(self.sums.roster.people // max(self.sums.roster.min_records, 1)), 1)
+        most = max(int(roster.people // max(roster.min_records, 1)), 1)
         asked = or_none(self.settings.n_components)
         counts = [min(asked, most)] if asked else range(1, min(most // 3 + 1, _MOST_GROWN) + 1)
         searches = []
         for k in counts:
             # The sketch knows each column's own clusters, and `whole` how the columns go together.
-            rngs = generator(self.settings.seed, "grow", k).spawn(4 // len(counts) + 1)
+            rngs = generator(seed, "grow", k).spawn(4 // len(counts) + 1)
             starts = [whole, *(start(base, sketch, k, rng) for rng in rngs if k > 1)]
             searches.append(self._search_from(starts, k, max(MAX_CANDIDATES // len(counts), 5)))
-        return self._search(searches, levels=False) or whole
+        with self._until_exhausted():
+            self._settle(searches)
+        return self._result(searches) if self.history else whole
 
     def _search_from(self, starts: Sequence[Model], k: int, most: int) -> Search:
         roster, model = self.sums.roster, starts[0]
@@ -143,69 +144,50 @@ class Rounds:
         places = min(room(grown, roster.people, len(roster.members)), most)
         return Search(starts, k, roster.min_records, roster.people, places, self.settings.seed)
 
-    def _search(self, searches: list[Search], levels: bool) -> Model | None:
-        """The searches share their exchanges. The first two also ask for the missing levels."""
-        schema, roster = searches[0].candidates[0].schema, self.sums.roster
-        census: Query | None = None
-        if levels and schema.levels and roster.min_records and self._left > 2:
-            census = LevelsQuery(columns=schema)
-        try:
-            while models := [model for search in searches for model in search.candidates]:
-                answers, *found = self._ask(
-                    [ModelsQuery(models=tuple(models)), *filter(None, [census])]
-                )
-                each = iter(answers)
-                for search in searches:
-                    own = list(islice(each, len(search.candidates)))
-                    if own:
-                        search.advance(own, afresh=self.sums.roster is not roster)
-                roster = self.sums.roster
-                self.fits = {search.k: search.leader for search in searches}
-                leader = _chosen(searches).leader
-                self.history.append(leader.score)
-                self.sums.quorum.progress.board.rounds(self.history, leader.model.weights)
-                if isinstance(census, LevelsQuery) and found[0]:
-                    census = NamesQuery(columns=schema, buckets=tuple(found[0]))
-                    for search in searches:
-                        search.prolong()
-                    continue
-                if isinstance(census, NamesQuery) and found[0]:
-                    for search in searches:
-                        search.conform(with_levels(schema, found[0]))
-                census = None
-        except Exhausted as error:
-            self.stopped = str(error)
-        if not self.history:
-            return None
+    def _settle(self, searches: list[Search]) -> None:
+        while any(search.candidates for search in searches):
+            self._advance(searches)
+
+    def _advance(self, searches: list[Search], census: Census | None = None) -> None:
+        """One exchange, which the searches and the census share."""
+        roster, models = self.sums.roster, [m for search in searches for m in search.candidates]
+        queries = [ModelsQuery(models=tuple(models)), *(census.queries if census else ())]
+        answers, *counted = self._ask(queries)
+        if census:
+            census.take(counted)
+        each = iter(answers)
+        for search in searches:
+            if self.sums.roster is not roster:
+                search.outdate()
+            search.advance(list(islice(each, len(search.candidates))))
+        self.fits = {search.k: search.leader for search in searches}
+        leader = _chosen(searches).leader
+        self.history.append(leader.score)
+        self.sums.quorum.progress.board.rounds(self.history, leader.model.weights)
+
+    def _result(self, searches: list[Search]) -> Model:
         chosen = _chosen(searches)
-        self.rivals = chosen.rivals()
-        self.settled = chosen.settled
+        self.rivals, self.settled = chosen.rivals(), chosen.settled
         return chosen.model()
 
-    def _sketch(self, schema: Schema, levels: bool) -> Block:
-        """Virtual records with each column's distribution, and with any levels that were found."""
-        scales = ScalesQuery(columns=schema, centres=(0.0,) * len(schema.numeric))
-        counting = [LevelsQuery(columns=schema)] if levels and schema.levels else []
-        marginals: Marginals
-        marginals, *counted = self._ask([scales, *counting])
-        buckets, named = counted[0] if counted else {}, dict[Any, int]()
-        naming = [NamesQuery(columns=schema, buckets=tuple(buckets))] if buckets else []
-        for _ in range(_CLOSER_LOOKS):
-            centres = marginals.closer_centres() if self._left > 3 else None
-            if centres is None and not naming:
-                break
-            if centres is not None:
-                scales = ScalesQuery(columns=schema, centres=tuple(centres))
-            marginals, *found = self._ask([scales, *naming])
-            named, naming = found[0] if found else named, []
-        schema = with_levels(schema, named)
-        holders = np.array([buckets.get(named.get(slot, -1), 0.0) for slot in schema.slots])
-        rng = generator(self.settings.seed, "sketch")
-        return marginals.sketch(schema, holders, self.settings.family.sequential, rng)
+    @contextmanager
+    def _until_exhausted(self) -> Iterator[None]:
+        try:
+            yield
+        except Exhausted as error:
+            self.stopped = str(error)
 
-    def _base(self, sketch: Block) -> tuple[Model, Block]:
-        base, sketch = survey(self.settings.family, sketch)
-        return start(base, sketch, 1, generator(self.settings.seed, "base")), sketch
+    def _sketch(self, schema: Schema) -> Block:
+        census = Census(schema, self.settings.seed)
+        census.ask_levels()
+        census.ask_scales()
+        for look in range(_CLOSER_LOOKS + 1):
+            if census.queries:
+                census.take(self._ask(census.queries))
+            centres = census.marginals.closer_centres() if census.marginals else None
+            if centres is not None and look < _CLOSER_LOOKS and self._left > 3:
+                census.ask_scales(centres)
+        return census.sketch(self.settings.family.sequential)
 
     @property
     def _left(self) -> int:
@@ -219,6 +201,19 @@ class Rounds:
             by_owners = self.sums.exchanges != self.settings.rounds
             raise Exhausted("The owners' --max-rounds allows no more." if by_owners else "")
         return self.sums.ask(f"Round {self.sums.exchanges + 1}", queries)
+
+
+def _obstacle(first: Model, roster: Roster) -> str:
+    """Why rounds from this start would fail or do harm, if they would."""
+    if Candidates([first], roster).size > MAX_WORDS:
+        return f"Its statistics are more than the {MAX_WORDS:,} numbers that a sum may hold."
+    weighted = any(member.weight != roster.heaviest for member in roster.members)
+    if weighted and first.weights.min() * roster.people < 2 * roster.min_records:
+        return (
+            "In a sum, the noise that hides the people of the most heavily weighted site would "
+            "drown a cluster of the others."
+        )
+    return ""
 
 
 def _chosen(searches: list[Search]) -> Search:

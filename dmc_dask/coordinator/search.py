@@ -7,7 +7,7 @@ places that they leave go to splits and merges of the leader.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,14 +16,13 @@ from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.moves import moved
 from dmc_dask.mixture.noisy import NoisyTotals
-from dmc_dask.records.schema import Schema
 
 MAX_CANDIDATES = 24
 # Records times parameters for one exchange: about a fifth of a second's work for one core.
 _WORK = 1e9
 _NUMBERS = 1 << 19  # parameters in one request, beyond which it holds a single model
-_TOLERANCE = 2e-4  # nats per record
-_FORESIGHT = 12  # A line is ended if so many of its latest gains would not bring it level.
+_TOLERANCE = 4e-4  # nats per record
+_FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring it level.
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
 _USUAL_LENGTH = 1.7  # of a lone step; near an optimum, any length below 2 is a gain
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
@@ -72,6 +71,7 @@ class Search:
         self.k, self.least, self.places = k, least, places
         self._rng, self._people = generator(seed, "moves", k), people
         self._lines: list[_Line] = []
+        self._waiting: list[Model] = []
         self._ended: list[NoisyTotals] = []
         self._outdated = False  # The lines' scores cannot be compared with the next answers.
         # Where there is little room, an exchange is dear: it gets less patience, and moves only
@@ -109,14 +109,15 @@ class Search:
         least = self.leader.score - _WORTHWHILE * self._tolerance
         return [each.model for each in self._ended if each.score > least]
 
-    def advance(self, answers: Sequence[NoisyTotals], afresh: bool = False) -> None:
-        """afresh: the answers are over other sites than before, so all lines begin again."""
-        former = self._lines[:1]
-        if afresh or self._outdated:
+    def advance(self, answers: Sequence[NoisyTotals]) -> None:
+        former, outdated = self._lines[:1], self._outdated
+        if not answers:
+            return
+        if outdated:
             self._lines, self._ended, self._outdated = [], [], False
         tried: dict[_Line, list[tuple[float, NoisyTotals]]] = {}
         for (line, length, _), totals in zip(self._asked, answers, strict=True):
-            if line and not afresh:
+            if line and not outdated:
                 tried.setdefault(line, []).append((length, totals))
             else:
                 self._lines.append(_Line(totals))
@@ -133,17 +134,22 @@ class Search:
         self._ended += [line.best for line in ended if self._rank(line.best)[0] == self.k]
         self._ended = sorted(self._ended, key=lambda each: -each.score)[:_RIVALS]
         self._plan()
-        if afresh:
-            self._asked += [(None, 1.0, line.best.model) for line in former]
+        self._asked += [(None, 1.0, model) for model in self._waiting]
+        self._waiting = []
+
+    def outdate(self) -> None:
+        """The next answers are over other sites, so no earlier score can be compared with them."""
+        if self._asked and self._lines:
+            self._outdated, self._waiting = True, [self.leader.model]
 
     def prolong(self) -> None:
         """Have a candidate for one more exchange, which is needed for something else."""
         self._asked = self._asked or [(self._lines[0], 1.0, self.leader.step(1.0, self.least))]
 
-    def conform(self, schema: Schema) -> None:
-        """Go on with a schema that lists further levels."""
+    def amend(self, change: Callable[[Model], Model]) -> None:
+        """Begin again from the next candidate of each line, changed."""
         steps = (line.best.step(1.0, self.least) for line in self._lines[: self.places])
-        self._asked, self._outdated = [(None, 1.0, step.conform(schema)) for step in steps], True
+        self._asked, self._outdated = [(None, 1.0, change(step)) for step in steps], True
 
     def _take_best(self, line: _Line, steps: list[tuple[float, NoisyTotals]]) -> None:
         length, totals = max(steps, key=lambda step: step[1].score)
@@ -205,7 +211,7 @@ class Search:
     @property
     def _tolerance(self) -> float:
         model = self.leader.model
-        least = model.family.tolerance(model.components, _TOLERANCE * (1 if self._roomy else 5))
+        least = model.family.tolerance(model.components, _TOLERANCE * (1 if self._roomy else 2.5))
         # A gain of under a nat in all is no evidence, and is as large as the noise on it.
         return max(least, bool(self.least) / max(self.leader.people, 1))
 

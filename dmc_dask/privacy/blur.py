@@ -17,12 +17,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmc_dask.families.arrays import Statistics
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.kernels.hashing import scramble
 from dmc_dask.mixture.em import Totals, tally
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.noisy import parameters_per_column, tally_units
+from dmc_dask.mixture.noisy import parameters_per_column
+from dmc_dask.records.blocks import Block
 
 _LEAST_DRAWS = 32
 
@@ -46,34 +46,26 @@ def lasting_weights(people: np.ndarray, variance: float, secrets: list[bytes]) -
     return weights
 
 
-def virtual_noise(model: Model, variances: np.ndarray, secret: bytes, parts: int = 1) -> Totals:
-    """What variances[j] records would add to the error of component j's count and statistics.
+def virtual_records(model: Model, variance: float, secret: bytes, parts: int) -> Block:
+    """An equal number from each component in turn, whose signed weights have this variance in all.
 
     The same secret gives the same standard draws under another model.
     parts: among how many sites the drawing is shared.
     """
-    k = model.n_components
     if model.family.has_terms(model.components):
         m = 1  # A virtual document holds a trace of every term, far less than their own noise.
     else:  # With fewer, the noise on a covariance would not have full rank.
         m = int(np.ceil(max(_LEAST_DRAWS, 8 * parameters_per_column(model)) / parts))
-    labels = np.arange(k).repeat(m)
+    labels = np.arange(model.n_components).repeat(m)
     drawn = model.family.sample(model.components, model.schema, labels, seeded(secret, "records"))
-    weights = seeded(secret, "weights").normal(size=k * m) * np.sqrt(variances / m).repeat(m)
-    # Families may skip responsibilities that are not positive, so the two signs go apart.
-    responsibilities = one_hot(labels, k)
-    added, taken = (
-        tally(model, drawn, responsibilities * np.fmax(w, 0)) for w in (weights, -weights)
-    )
+    return drawn.reweighted(seeded(secret, "weights").normal(0, np.sqrt(variance / m), len(labels)))
+
+
+def virtual_noise(model: Model, drawn: Block) -> Totals:
+    """The totals of `virtual_records`, each under its own component."""
+    k = model.n_components
+    own, weights = one_hot(np.arange(k).repeat(len(drawn) // k), k), drawn.record_weights()
+    # Families may skip weights that are not positive, so the two signs go apart.
+    halves = (replace(drawn, weights=np.fmax(sign * weights, 0)) for sign in (1, -1))
+    added, taken = (tally(model, half, own) for half in halves)
     return added + taken.scaled(-1.0)
-
-
-def with_tally_noise(
-    model: Model, statistics: Statistics, variance: float, secret: bytes
-) -> Statistics:
-    """With noise of `variance` holders on every entry of every tally."""
-    noisy = {}
-    for name, unit in tally_units(model, statistics).items():
-        array = getattr(statistics, name)
-        noisy[name] = array + seeded(secret, name).normal(0, unit * np.sqrt(variance), array.shape)
-    return replace(statistics, **noisy)

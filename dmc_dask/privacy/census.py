@@ -26,6 +26,7 @@ _CLEAR = 5.5  # deviations of the noise, which one empty bin in fifty million ex
 _OCTAVES = 50  # Sizes from 2^-50 to 2^50 get bins of their own.
 _DECIMALS = 7
 _ENTRIES = 1 << 21  # in the histograms of a wide table
+_ENOUGH = 50_000  # people, of whom a histogram needs no more
 _SKETCHED_CELLS = 1 << 21
 
 
@@ -172,7 +173,8 @@ class Scales:
         return self._n_histograms * self._width
 
     def vector(self, records: CountedRecords, share: Share) -> np.ndarray:
-        tallies = records.raw.map(lambda block: self._tally(block.conform(self.schema)))
+        every = int(self.roster.people // _ENOUGH) + 1
+        tallies = records.raw.map(lambda block: self._tally(block[::every].conform(self.schema)))
         vector = reduce(np.add, tallies) * share.weight
         purpose = hashlib.sha256(self.centres.tobytes()).digest()
         return np.asarray(vector + share.noise(_variance(self.roster), self.size, "scale", purpose))

@@ -13,7 +13,7 @@ from dmc_dask.privacy.blur import seeded
 
 FEWEST_SITES = 3  # A total over fewer hides little of each.
 # With more sites than this, so many are drawn to add the noise that costs time.
-_NOISE_MAKERS = 16
+_NOISE_MAKERS = 12
 
 
 class Member(NamedTuple):

@@ -15,12 +15,12 @@ from dmc_dask.kernels.jit import plain
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, tally
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.noisy import NoisyTotals
-from dmc_dask.privacy.blur import virtual_noise, with_tally_noise
+from dmc_dask.mixture.noisy import NoisyTotals, tally_units
+from dmc_dask.privacy.blur import virtual_noise, virtual_records
 from dmc_dask.privacy.clipping import Radii, clip_responsibilities
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.roster import Roster, Share
-from dmc_dask.records.blocks import Block
+from dmc_dask.records.blocks import Block, concatenate
 
 # Virtual and tally noise each come twice. The lasting half stands against averaging. The half that
 # is new for each model hides the few records that change component from one model to the next.
@@ -110,8 +110,15 @@ class _Stack:
         return np.concatenate([[1.0], np.repeat([1.0, 1.0, _NATS], k), *(a.ravel() for a in each)])
 
     @cached_property
-    def digests(self) -> list[bytes]:
-        return [_digest(model) for model in self.models]
+    def places(self) -> np.ndarray:
+        return np.concatenate([np.arange(model.n_components) for model in self.models])
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Without the last bits, which may depend on the number of threads."""
+        arrays = (array for _, array in self.joint.components.items())
+        values = np.concatenate([self.joint.weights, *arrays], axis=None)
+        return hashlib.sha256((values.view(np.uint64) >> np.uint64(36)).tobytes()).digest()
 
     def clipped(self, block: Block) -> np.ndarray:
         model = self.joint
@@ -126,30 +133,32 @@ class _Stack:
             plain(block.record_weights()),
         )
         statistics = model.family.statistics(model.components, block, scores)
-        return self._flat(block.record_weights().sum(), sums, [statistics])
+        return self._flat(block.record_weights().sum(), sums, statistics)
 
     def noise(self, share: Share) -> np.ndarray:
-        scalars, statistics = [], []
-        for model, digest in zip(self.models, self.digests, strict=True):
-            k = model.n_components
-            variances = np.full(k, self._half * share.part)
-            lasting, fresh = (
-                virtual_noise(model, variances, share.seed(purpose), self.roster.n_noise_makers)
-                for purpose in (b"", digest)
-            )
-            noise, own = lasting + fresh, np.zeros((3, k))
-            summed = noise.statistics
-            for purpose in b"", digest:
-                # The sizes less the clipped counts would tell how many records lie far out.
-                own[0] += share.noise(self._tally_half, k, "far", purpose)
-                variance = self._tally_half * share.part
-                summed = with_tally_noise(model, summed, variance, share.seed("tally", purpose))
-            own[:2] += noise.counts
-            own[2] += share.noise(self._tally_half / k, k, "likelihood", digest)
-            scalars.append(own)
-            statistics.append(summed)
+        model, k = self.joint, self.joint.n_components
+        given = self._half * share.part, share.seed(), self.roster.n_noise_makers
+        lasting = concatenate([virtual_records(each, *given) for each in self.models])
+        fresh = virtual_records(model, given[0], share.seed(self.digest), given[2])
+        noise = virtual_noise(model, lasting) + virtual_noise(model, fresh)
+
+        def independent(name: str, like: np.ndarray) -> np.ndarray:
+            """The lasting half goes by a component's place in its own model."""
+            lasting = share.noise(self._tally_half, like[: self.places.max() + 1].size, name)
+            fresh = share.noise(self._tally_half, like.size, name, self.digest)
+            return lasting.reshape(-1, *like.shape[1:])[self.places] + fresh.reshape(like.shape)
+
+        tallies = {
+            name: (array := getattr(noise.statistics, name)) + unit * independent(name, array)
+            for name, unit in tally_units(model, noise.statistics).items()
+        }
+        # Without noise of their own, the sizes less the counts would tell how many lie far out.
+        sizes = noise.counts + independent("far records", noise.counts)
+        per_model = np.diff(self.bounds).repeat(np.diff(self.bounds))
+        likelihoods = share.noise(self._tally_half, k, "likelihood", self.digest) / per_model**0.5
         people = share.noise(self._tally_half, 1, "people")[0]
-        return self._flat(people, np.hstack(scalars), statistics)
+        scalars = np.array([sizes, noise.counts, likelihoods])
+        return self._flat(people, scalars, replace(noise.statistics, **tallies))
 
     def read(self, total: np.ndarray) -> Iterator[NoisyTotals]:
         values, k = total * self.units, self.joint.n_components
@@ -172,8 +181,8 @@ class _Stack:
     def _tally_half(self) -> float:
         return _TALLY_HALF * self.roster.min_records
 
-    def _flat(self, people: float, scalars: np.ndarray, statistics: list[Statistics]) -> np.ndarray:
-        arrays = (getattr(s, name) for name, _ in self.layout.items() for s in statistics)
+    def _flat(self, people: float, scalars: np.ndarray, statistics: Statistics) -> np.ndarray:
+        arrays = (array for _, array in statistics.items())
         return np.asarray(np.concatenate([people, scalars, *arrays], axis=None) / self.units)
 
 
@@ -186,9 +195,3 @@ def _stackable(run: list[Model], model: Model) -> bool:
         and (first.family, first.schema) == (model.family, model.schema)
         and all(np.array_equal(ours, theirs, equal_nan=True) for (_, ours), (_, theirs) in pairs)
     )
-
-
-def _digest(model: Model) -> bytes:
-    """Without the last bits, which may depend on the number of threads."""
-    values = np.concatenate([model.weights, *(a for _, a in model.components.items())], axis=None)
-    return hashlib.sha256((values.view(np.uint64) >> np.uint64(36)).tobytes()).digest()

@@ -47,7 +47,7 @@ def test_an_ignored_column_plays_no_part_and_nmi_is_with_the_pooled_fit():
 
 
 def test_a_sweep_adds_a_column():
-    shown, table = simulate("all.csv --label label --sites 2 --sweep local-k=1,auto")
+    shown, table = simulate("all.csv --label label --sites 2 --rounds 0 --sweep local-k=1,auto")
     sent = table.query("model == 'global' and measure == 'bytes'")
     assert sent["local_components"].tolist() == ["1", "auto"]
     assert sent["mean"].is_monotonic_increasing
