@@ -38,7 +38,7 @@ class Columns:
         self._optional(categorical, "categorical")
         self.kept = self._optional(reading.keep, "keep")
         if reading.columns:
-            listed = {self._spelled.get(column_key(name), "") for name in reading.columns}
+            listed = self._optional(reading.columns, "study")
             self.kept |= listed
             left_out |= set(names) - listed
         left_out |= set(spare) - self.kept
@@ -59,7 +59,7 @@ class Columns:
     def refuse_absent(self) -> None:
         """A misspelt --ignore would let the column into the fit, and --missing a code."""
         for name, option in self.absent.items():
-            if option in ("ignore", "missing"):
+            if option in ("ignore", "missing", "study"):
                 raise self._lacking(name, option)
 
     def required(self, name: str | None, option: str) -> str | None:

@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+from dmc_dask import DistributedMixture, DmcError, load
 from dmc_dask.cli import app
 from dmc_dask.io.labels import read_labels
+from dmc_dask.io.studies import read_study
 from dmc_dask.site.ledger import Ledger
 from tests.clusters import BIN, Cluster, Processes, leftovers, until
 from tests.studies import TEXT, patients, serving, write_study
@@ -94,6 +96,67 @@ def test_the_other_commands_take_a_study(tmp_path, monkeypatch):
         assert made["privacy"]["min_records"] == expected
     assert made["columns"] == ["age", "bili", "admissions", "stage", "sex"]
     assert "north-" in dmc("audit", "north.json", "north.csv", *study[:2]).stdout
+
+
+def test_a_column_of_the_study_that_no_file_has_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_study(tmp_path, SIZES, TEXT.replace("admissions =", "admisions ="))
+    with pytest.raises(DmcError, match=r"'admisions', which --study names\. Did you mean"):
+        dmc("release", "north.csv", *FIT[1:], "-o", "north.json")
+    with pytest.raises(DmcError, match="No site has a column 'admisions'"):
+        DistributedMixture(2, study="study.toml").fit(["north.csv", "south.csv"])
+
+
+def in_turns(*command):
+    for _ in range(70):
+        if (
+            "Waiting for"
+            not in dmc(*command, "--home", "hub", "--mailbox", "mail", "--once").stdout
+        ):
+            return
+        for site in read_study("study.toml").sites:
+            dmc(*serving(site), "--once")
+    pytest.fail("The run does not end.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [(), ("--rounds", 0), ("--rounds", 1, "--ignore", "sex,bili", "--weight", "north=1,south=2")],
+    ids=["default", "releases", "ignoring"],
+)
+def test_options_mean_the_same_through_a_mailbox(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    write_study(tmp_path, {"north": 120, "south": 90})
+    in_turns(*FIT, *options, "-o", "run")
+    dmc(*FIT, "north.csv", "south.csv", *options, "-o", "local")
+    assert (tmp_path / "run/model.json").read_text() == (tmp_path / "local/model.json").read_text()
+
+
+@pytest.mark.slow
+def test_an_ensemble_through_a_mailbox(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = TEXT.replace('unit = "years"', 'sites = ["north"]') + "share_labels = true\n"
+    write_study(tmp_path, {"north": 1, "south": 1}, text)
+    for site in "north", "south":
+        patients("all", 100).to_csv(f"{site}.csv", index=False)
+    in_turns("ensemble", *FIT[1:], "-o", "labels.csv")
+    table = pd.read_csv("labels.csv")
+    sick = table["patient"].str[-1].astype(int) % 2
+    assert len(table) == 100 and abs(table["label"].corr(sick)) == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_a_studys_epsilon_is_spent_once_and_within_its_ranges(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    numbers = "".join(line for line in TEXT.splitlines(True) if "levels" not in line)
+    write_study(tmp_path, {"north": 3000, "south": 3000}, numbers + "epsilon = 5\nbudget = 5\n")
+    in_turns(*FIT, "-o", "run")
+    assert sorted(load("run").sample(999)[0]["age"].quantile([0.25, 0.75])) == pytest.approx(
+        [40, 70], abs=5
+    )
+    with pytest.raises(DmcError, match="Refusal: budget"):
+        in_turns(*FIT, "-o", "again")
 
 
 @pytest.mark.slow

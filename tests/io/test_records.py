@@ -353,7 +353,9 @@ def test_site_names(path):
 
 def test_listed_columns_are_the_only_ones_read(write, read):
     path = write("Row,note,a\n" + "".join(f"{i},secret,0.5\n" for i in range(60)))
-    assert read(path, columns=["a", "row", "absent"]).schema.columns == ("Row", "a")
+    assert read(path, columns=["a", "row"]).schema.columns == ("Row", "a")
+    with pytest.raises(DataError, match="no column 'absent', which --study names"):
+        read(path, columns=["a", "absent"])
 
 
 def test_a_position_is_not_taken_for_a_name(read):

@@ -1,7 +1,8 @@
 """Messages come back as they were sent, and a stranger's text does no harm."""
 
 import json
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ from tests.io.test_formats import paths
 from tests.makers import make_case
 from tests.privacy.releasing import release
 from tests.site.asking import release_request
+from tests.studies import mutations
 
 WRONG = (..., None, True, "x", -1, 0.5, 1e308, 10**400, [], [[1]], {}, {"a": None})
 
@@ -100,6 +102,17 @@ def test_any_wrong_value_anywhere_is_refused_by_name_or_read():
                     except DmcError as error:
                         refused += len(str(error)) < 300
             assert refused > 3 * len(WRONG)
+
+
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
+def test_a_mangled_message_is_refused_by_name_or_read(count):
+    pieces = [b"[" * 300, b"-", b"null", b"1e999", b"9" * 30, b"\\ud800", b"{}", b","]
+    for request, made in exchanges():
+        answered = partial(read_answer, request=request, site="site")
+        for message, read in (request, read_request), (made, answered):
+            for text in mutations(message.text.encode(), count, 0, pieces):
+                with suppress(DmcError):
+                    assert read(text.decode(errors="surrogateescape")).text
 
 
 @pytest.mark.parametrize(

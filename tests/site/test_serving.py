@@ -23,6 +23,7 @@ from dmc_dask import (
     Mixed,
     Privacy,
     Reading,
+    Tabular,
     VonMisesFisher,
     Waiting,
     serve,
@@ -145,6 +146,17 @@ def test_every_family_goes_through_the_mailbox(tmp_path, kind):
 
 
 @pytest.mark.slow
+def test_the_studys_types_and_transforms_are_the_models(tmp_path):
+    text = TEXT.replace('unit = "years"', 'transform = "asinh"')
+    parties = Parties(tmp_path, SIZES | {"tiny": 5}, text)
+    model = parties.complete(parties.mixture(Tabular()).fit).model_
+    assert model_json(model) == parties.local(Tabular())
+    chosen = model.family.choices(model.components, model.schema)
+    assert (chosen["age"], chosen["bili"]) == (("number", "asinh"), ("number", "log"))
+    assert (chosen["admissions"][0], chosen["stage"][0]) == ("count", "ordinal")
+
+
+@pytest.mark.slow
 def test_an_ensemble_needs_the_studys_leave_and_takes_each_sites_columns(tmp_path):
     text = HEAD + (
         '[columns]\nage = { type = "number", sites = ["north"] }\n'
@@ -233,7 +245,12 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("fault", [*DAMAGE, "replayed", "from another study"])
+RARER = ("half-written", "oversized", "from another study")
+
+
+@pytest.mark.parametrize(
+    "fault", ["altered", "replayed", *(pytest.param(f, marks=pytest.mark.slow) for f in RARER)]
+)
 def test_a_bad_envelope_is_refused_by_name_and_harms_nothing(parties, fault, monkeypatch):
     monkeypatch.setattr(mailbox, "MAX_BYTES", 1 << 20)
     (parties.folder / "other").mkdir()
