@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +89,19 @@ def test_a_budget_that_was_spent_stays_spent(folder, tmp_path, kept_in, option):
         dmc(f"{release} --epsilon 1")
     pytest.importorskip("opendp")
     assert "2.5 is now spent" in dmc(f"{release} --epsilon 0.5")
+
+
+def test_a_release_that_does_not_hold_its_reading_takes_that_of_the_others(folder, tmp_path):
+    options = "--site new --missing=-999 -k 2 --covariance full"
+    dmc(f"release {folder}/north.csv {options} -o {tmp_path}/new.json")
+    dmc(f"merge {tmp_path}/new.json {folder}/run/releases/north.json -k 2 -o {tmp_path}/run")
+    said = dmc(f"label {tmp_path}/run {folder}/north.csv -o {tmp_path}/labels.csv")
+    assert "read with --missing -999" in said and "format version 1" in said
+
+
+def test_what_an_older_install_charges_later_counts_too(folder, tmp_path):
+    home = shutil.copytree(folder / "home", tmp_path / "home")
+    assert "epsilon of 2 " in dmc(f"ledger {home}")
+    with closing(sqlite3.connect(home / "budget.sqlite")) as old, old:
+        old.execute("INSERT INTO charges VALUES (datetime('now'), 0.5, 1e-6, 2.5)")
+    assert all("epsilon of 2.5 " in dmc(f"ledger {home}") for _ in range(2))

@@ -95,7 +95,7 @@ def site_weights(given: list[str] | None, sites: list[str]) -> dict[str, float]:
     for entry in split_names(given):
         name, _, number = entry.rpartition("=")
         if name not in sites:
-            raise DmcError(f"--weight {entry} names none of the sites. Write it as SITE=NUMBER.")
+            raise DmcError(f"--weight {entry} names no site. Write it as in {sites[0]}=2.")
         try:
             weights[name] = float(number)
         except ValueError:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dmc_dask.consensus.information import ratio
 from dmc_dask.consensus.labelings import encode
+from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.mixture.fitting import CACHED_CELLS, fit_source
@@ -82,8 +83,17 @@ def _choose_k(source: Source, family: Family, rng: np.random.Generator) -> int:
 
 def _by_clusterer(block: Block, clusterer: Any, rng: np.random.Generator) -> np.ndarray:
     from sklearn.base import clone
+    from sklearn.utils import get_tags
 
     own = clone(clusterer)
+    # A pipeline may fill the gaps itself, though its tags do not say so.
+    if isinstance(block, Table) and not (
+        block.complete or hasattr(own, "steps") or get_tags(own).input_tags.allow_nan
+    ):
+        raise DataError(
+            f"{type(own).__name__} takes no missing cells. Leave out the columns that have them, "
+            "or use mixtures in place of a clusterer."
+        )
     unseeded = [
         name
         for name, value in own.get_params().items()

@@ -135,7 +135,9 @@ class Flow:
             *(r.model.schema for r in releases.values()),
             *self._unreleased_columns().values(),
         ]
-        self.notes += unknown_columns(answers, sites, {c for s in schemas for c in s.columns})
+        used = {name for schema in schemas for name in schema.columns}
+        needed = getattr(settings.family, "categorical", ())
+        self.notes += unknown_columns(answers, sites, used, needed)
         self.left_out = self.quorum.missing | refused
         self.withheld = {s: a.private.withheld for s, a in answers.items() if a.private.withheld}
         return list(releases.values())

@@ -128,16 +128,23 @@ def named_columns(reading: Reading, sites: Sequence[Site]) -> Columns:
 
 
 def unknown_columns(
-    answers: Mapping[str, Answer], sites: Sequence[Site], used: Iterable[str]
+    answers: Mapping[str, Answer],
+    sites: Sequence[Site],
+    used: Iterable[str],
+    needed: Collection[str] = (),
 ) -> list[str]:
     """Notes on names in the options that no site offers. A likely typing mistake is an error.
 
     A remote site denies a column that its owner leaves out, so there such a name may well be
-    right. used: the columns that the sites did offer.
+    right. used: the columns that the sites did offer. needed: names that must be among them.
     """
     names = sorted(set.intersection(*(set(answer.absent) for answer in answers.values())))
     keys, remote = list(map(column_key, used)), any(site.remote for site in sites)
     for name in names:
-        if not remote or difflib.get_close_matches(column_key(name), keys, 1, cutoff=0.75):
+        if (
+            name in needed
+            or not remote
+            or difflib.get_close_matches(column_key(name), keys, 1, cutoff=0.75)
+        ):
             raise DataError(f"No site has a column {name!r}. Check its spelling.")
     return [f"No site offers a column {name!r}. Check its spelling." for name in names]

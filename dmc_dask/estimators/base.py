@@ -133,7 +133,7 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
             if not (parts := map_chunks(work, X, method.__name__.replace("_", "-"))):
                 raise DataError("There are no records.")
         else:
-            parts = [work(X.compute() if hasattr(X, "to_delayed") else X)]
+            parts = [work(_in_memory(X))]
         for complaint in dict.fromkeys(text for _, texts in parts for text in texts):
             warn(complaint, depth=2)
         return parts[0][0] if len(parts) == 1 else np.concatenate([found for found, _ in parts])
@@ -183,13 +183,20 @@ def checked(X: Any, family: Family) -> Any:
     """Plain arrays get scikit-learn's checks and messages; anything richer gets our own."""
     if is_path(X):
         raise DmcError("Mixture fits records in memory. To fit files, use DistributedMixture.")
-    if hasattr(X, "to_delayed"):  # a Dask collection
-        X = X.compute()
+    X = _in_memory(X)
     if family.sequential or hasattr(X, "columns") or hasattr(family, "categorical"):
         return X
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
         return X
     return check_array(X, accept_sparse=family.allows_sparse and "csr", ensure_all_finite=False)
+
+
+def _in_memory(X: Any) -> Any:
+    if not hasattr(X, "to_delayed"):
+        return X
+    from dmc_dask.dataflow.chunks import computed
+
+    return computed(X)[0]
 
 
 def warn(message: str, depth: int = 1) -> None:

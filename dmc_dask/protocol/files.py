@@ -79,7 +79,7 @@ def fields_of(document: Any, kind: str) -> dict[str, Any]:
         raise DmcError(f"its format version is newer than {VERSION}. Upgrade dmc-dask to read it")
     fields = {name: value for name, value in document.items() if name not in ("format", "version")}
     if version == 1 and kind in ("model", "release"):
-        fields["reading"] = {}
+        fields["reading"] = {"unrecorded": True}
     return fields
 
 

@@ -42,6 +42,7 @@ class _Reading(_Strict):
     step: Name | None = None
     split: Name | None = None
     missing_by_site: dict[Name, list[Name]] = {}
+    unrecorded: bool = False
 
 
 class _SchemaFields(_Strict):
@@ -141,7 +142,8 @@ def _model(file: _ModelFile) -> Model:
         family.validate(components, schema)
     held = file.reading
     by_site = {site: tuple(codes) for site, codes in held.missing_by_site.items()}
-    reading = ModelReading(tuple(held.missing), held.sequence, held.step, held.split, by_site)
+    options = (tuple(held.missing), held.sequence, held.step, held.split)
+    reading = ModelReading(*options, by_site, held.unrecorded)
     return Model(family, schema, weights, components, reading)
 
 

@@ -82,6 +82,7 @@ class ModelReading:
     """The options without which a model would score a table wrongly. Its file holds them.
 
     missing_by_site: each site's own codes, where the sites did not all give the same ones.
+    unrecorded: whether it comes, even in part, from a file of version 1, which held none of this.
     """
 
     missing: tuple[str, ...] = ()
@@ -89,6 +90,7 @@ class ModelReading:
     step: str | None = None
     split: str | None = None
     missing_by_site: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    unrecorded: bool = False
 
     @classmethod
     def of(cls, reading: Reading, columns: Iterable[str], sequential: bool) -> ModelReading:
@@ -100,7 +102,7 @@ class ModelReading:
 
     @classmethod
     def of_sites(cls, readings: Mapping[str, ModelReading]) -> ModelReading:
-        by_site = {name: readings[name].missing for name in sorted(readings)}
+        by_site = {s: readings[s].missing for s in sorted(readings) if not readings[s].unrecorded}
         options = {
             option: next(filter(None, (getattr(readings[name], option) for name in by_site)), None)
             for option in ("sequence", "step", "split")
@@ -108,5 +110,6 @@ class ModelReading:
         return cls(
             missing=tuple(sorted({code for codes in by_site.values() for code in codes})),
             missing_by_site=by_site if len(set(by_site.values())) > 1 else {},
+            unrecorded=len(by_site) < len(readings),
             **options,
         )

@@ -19,7 +19,7 @@ from typing import Any
 
 from dmc_dask.errors import DmcError, StorageError
 from dmc_dask.io.atomic import Location, absolute, is_url
-from dmc_dask.site.migration import OLD_FILES, entries_of_version_1
+from dmc_dask.site.migration import OLD_FILES, charged_entries, logged_entries
 
 VERSION = 2
 FILE = "ledger.sqlite"
@@ -175,6 +175,7 @@ class Ledger:
                 with connection:  # commits, or rolls back after an error
                     connection.execute("BEGIN IMMEDIATE")
                     self._prepare(connection)
+                    self._take_over_charges(connection)
                     yield Book(connection)
         except sqlite3.Error as error:
             raise StorageError(
@@ -203,7 +204,13 @@ class Ledger:
         connection.execute("CREATE INDEX by_run ON entries (run)")
         connection.execute(f"PRAGMA user_version = {VERSION}")
         if self.path and not self.scratch:
-            for values in entries_of_version_1(self.path.parent):
+            for values in logged_entries(self.path.parent):
+                Book(connection).add(Entry(**values))
+
+    def _take_over_charges(self, connection: sqlite3.Connection) -> None:
+        if self.path and not self.scratch and self.path.with_name(OLD_FILES[1]).exists():
+            (count,) = connection.execute("SELECT count(*) FROM entries WHERE kind = 'charge'")
+            for values in charged_entries(self.path.parent, *count):
                 Book(connection).add(Entry(**values))
 
     def __getstate__(self) -> tuple[Path | None, bool, bytes | None]:

@@ -17,7 +17,7 @@ from dmc_dask.errors import DmcError
 OLD_FILES = _LOG, _BUDGET = "releases.log", "budget.sqlite"
 
 
-def entries_of_version_1(home: Path) -> Iterator[dict[str, Any]]:
+def logged_entries(home: Path) -> Iterator[dict[str, Any]]:
     if (log := home / _LOG).exists():
         try:
             lines = log.read_text(encoding="utf-8").splitlines()
@@ -26,8 +26,12 @@ def entries_of_version_1(home: Path) -> Iterator[dict[str, Any]]:
             raise DmcError(
                 f"{log} is damaged. Mend it, so that the ledger can take it over."
             ) from None
+
+
+def charged_entries(home: Path, taken_over: int) -> Iterator[dict[str, Any]]:
+    """Those after the first `taken_over`, since an older install may still be charging."""
     if (budget := home / _BUDGET).exists():
-        for time, epsilon, delta, total in _charges(budget):
+        for time, epsilon, delta, total in _charges(budget)[taken_over:]:
             charge = {"epsilon": epsilon, "delta": delta, "budget": total}
             yield {"time": f"{time.replace(' ', 'T')}+00:00", "kind": "charge", **charge}
 

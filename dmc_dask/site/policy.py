@@ -97,10 +97,12 @@ def _check_sums(site: LocalSite, request: SumsRequest | JoinRequest) -> None:
 
 
 def _reads_as_expected(own: Reading, asked: Columns) -> bool:
-    """Sites may have different names for the id, the sequence and the step."""
+    def is_among(name: str | None, *owns: str | None) -> bool:
+        return not name or column_key(name) in map(column_key, filter(None, owns))
+
     return (
-        (not asked.id or bool(own.id or own.sequence))
-        and (not asked.sequence or bool(own.sequence or own.id))
-        and (not asked.step or bool(own.step))
+        is_among(asked.id, own.id, own.sequence)
+        and is_among(asked.sequence, own.id, own.sequence)
+        and is_among(asked.step, own.step)
         and set(asked.missing) <= set(own.missing)
     )

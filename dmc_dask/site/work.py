@@ -143,6 +143,11 @@ def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAn
         site = replace(site, reading=replace(site.reading, **options))
         shown = (f"--{o} {v if isinstance(v, str) else ','.join(v)}" for o, v in options.items())
         notes.append(f"The records were read with {' '.join(shown)}, as in the fit.")
+    if stranger and model.reading.unrecorded:
+        notes.append(
+            "The model rests on a file of format version 1, which does not say how its records "
+            "were read. Give any --missing, --sequence and --step that they were read with."
+        )
     if stranger and model.reading.step and not site.reading.step:
         notes.append(f"There is no column {model.reading.step!r}, so the rows' own order holds.")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster, get_task_stream
 
-from dmc_dask import Consensus, DistributedMixture, DmcError, Reading, Site, simulate
+from dmc_dask import Consensus, DistributedMixture, DmcError, Mixture, Reading, Site, simulate
 from dmc_dask.dataflow.watch import Stranded, Watch, computing
 from dmc_dask.protocol.files import model_json
 from tests.clusters import Cluster, Processes, until, write_sites
@@ -34,7 +34,8 @@ def test_a_site_runs_only_its_own_requests(cluster, compute):
     file, labels = cluster.folder / "north.csv", np.tile(np.arange(600)[:, None] % 3, 4)
     with cluster.client.as_current(), get_task_stream(cluster.client) as stream:
         DistributedMixture(3, n_virtual=100_000, rounds=1).fit(REMOTE)
-        DistributedMixture(2).fit(da.concatenate(parts))
+        DistributedMixture(2).fit(da.concatenate(parts)).predict(da.concatenate(parts))
+        Mixture(2).fit(da.concatenate(parts))
         DistributedMixture(3).fit([file])
         Consensus(3).fit(da.from_array(labels, chunks=(100, 4)))
         simulate(file, 3, sites=2, trials=1)

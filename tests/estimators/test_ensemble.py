@@ -105,3 +105,9 @@ def test_a_cluster_shows_the_candidates_and_is_sent_no_labels(monkeypatch):
     assert run["candidates"] == fitted.candidates_
     assert [site["state"] for site in run["sites"]] == ["sent labels"] * 2
     assert stages == {"cluster-view"}
+
+
+def test_gaps_that_a_clusterer_cannot_take_are_named():
+    gappy = view(0).assign(x0=lambda frame: frame["x0"].mask(frame.index == 3))
+    with pytest.raises(DmcError, match="DBSCAN takes no missing cells"):
+        Ensemble(4, clusterer=DBSCAN(), reading=BY_ID).fit([gappy])

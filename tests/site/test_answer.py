@@ -242,3 +242,11 @@ def test_a_private_site_answers_privately_until_its_budget_ends(tmp_path):
     (tmp_path / "north.csv").write_text("a,b,who\n1,oops,x\n")  # It is refused unread.
     for family in first.family, Mixed(["a"]):
         assert code(ask(site, release_request(privacy=rich, family=family))) == "budget"
+
+
+@pytest.mark.parametrize(
+    ("named", "expected"), [("WHO", None), ("a", "reading"), ("how", "reading")]
+)
+def test_a_coordinators_id_must_be_the_owners(tmp_path, named, expected):
+    request = release_request(columns=Columns(id=named))
+    assert code(ask(guarded(tmp_path, reading=BY_ID), request)) == expected
