@@ -144,9 +144,10 @@ class _Stack:
 
         def independent(name: str, like: np.ndarray) -> np.ndarray:
             """The lasting half goes by a component's place in its own model."""
-            lasting = share.noise(self._tally_half, like[: self.places.max() + 1].size, name)
+            one = like[: self.places.max() + 1]
+            lasting = share.noise(self._tally_half, one.size, name).reshape(one.shape)
             fresh = share.noise(self._tally_half, like.size, name, self.digest)
-            return lasting.reshape(-1, *like.shape[1:])[self.places] + fresh.reshape(like.shape)
+            return np.asarray(lasting[self.places] + fresh.reshape(like.shape))
 
         tallies = {
             name: (array := getattr(noise.statistics, name)) + unit * independent(name, array)
