@@ -11,6 +11,7 @@ _HOMES = {
     "Consensus": "estimators.consensus",
     "DistributedMixture": "estimators.distributed",
     "DmcError": "errors",
+    "DmcWarning": "errors",
     "Ensemble": "estimators.ensemble",
     "Gaussian": "families.gaussian",
     "GaussianHMM": "families.hmm",

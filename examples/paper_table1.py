@@ -19,8 +19,7 @@ from scipy import sparse
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
-from dmc_dask import Consensus
-from dmc_dask.errors import DmcWarning
+from dmc_dask import Consensus, DmcWarning
 from dmc_dask.metrics import nmi
 
 PAPER = {"pendigits": (0.638, 0.479, 0.420), "yahoo": (0.410, 0.202, 0.160)}

@@ -20,10 +20,14 @@ from matplotlib.ticker import LogFormatter
 from paper_table1 import table1
 
 from dmc_dask import Gaussian, Privacy, simulate
-from dmc_dask.io.atomic import staged
-from dmc_dask.simulation.results import MEASURES
 
 DISTANCES = ["kl", "l1", "squared_l2"]
+TITLES = {
+    "kl": "KL divergence",
+    "l1": "L1 distance",
+    "squared_l2": "Squared L2 distance",
+    "log_privacy": "Log-privacy, bits",
+}
 COLOURS = {
     "worst local": "#c7c7c7",
     "average local": "#969696",
@@ -87,7 +91,7 @@ def curves(trials, measures, models, label):
             own = table.loc[measure, model]
             colour = COLOURS[model] if measure in DISTANCES else "black"
             axes.errorbar(own.index, own["mean"], own["std"], color=colour, label=model, marker=".")
-        axes.set(xscale="log", xlabel=label, title=MEASURES[measure].title)
+        axes.set(xscale="log", xlabel=label, title=TITLES[measure])
         if measure in DISTANCES:
             axes.set_yscale("log", nonpositive="clip")
             means = table.loc[measure].loc[models, "mean"]
@@ -112,7 +116,7 @@ def bars(trials):
         for axes, measure in zip(row, DISTANCES, strict=True):
             own = table.loc[measure].xs(kind, level="data").loc[list(COLOURS)]
             axes.barh(own.index, own["mean"], xerr=own["std"], color=COLOURS.values())
-            axes.set_title(f"{kind}: {MEASURES[measure].title}", size=10)
+            axes.set_title(f"{kind}: {TITLES[measure]}", size=10)
             axes.set_xlim(left=0)
     axes.invert_yaxis()
     return figure
@@ -146,12 +150,13 @@ def main():
     if not os.environ.get("DMC_DATA"):
         parser.error("Set DMC_DATA to the folder of public data sets.")
     data, trials = Path(os.environ["DMC_DATA"]), 2 if options.quick else 10
+    if (folder := Path(options.o)).exists():
+        parser.error(f"{folder} exists. Name a new folder with -o.")
+    folder.mkdir(parents=True)
     with (
-        staged(options.o) as folder,
         LocalCluster(threads_per_worker=1, dashboard_address="127.0.0.1:0") as cluster,
         Client(cluster) as client,
     ):
-        folder.mkdir()
         print(f"Dashboard: {client.dashboard_link}")
         first_paper = client.submit(table1, data.resolve(), trials)
         for name, table in experiments(data, trials, options.quick):

@@ -47,14 +47,18 @@ def protection(release: Any) -> str:
         )
     if not privacy.gated:
         return "The gate is off: these parameters are exact, and may reveal records."
-    return f"Each component rests on {privacy.min_records} records or more, and carries noise."
+    return (
+        f"Each component rests on {privacy.min_records} people or more, and carries the noise that "
+        f"holds a test of membership to an AUC of {privacy.max_auc:g}."
+    )
 
 
 with_privacy = option_group(
     "privacy",
     "Privacy",
     {
-        "min_records": (int, "N", "Records behind each released component: 11, or 0 for no gate."),
+        "min_records": (int, "N", "People behind each released component: 11, or 0 for no gate."),
+        "max_auc": (float, "AUC", "How well a release may tell its members from others: 0.62."),
         "max_rounds": (int, "N", "The most rounds that a site takes part in, in one run: 60."),
         "min_bits": (float, "BITS", "Release the finest model with this much log-privacy."),
         "epsilon": (float, "EPS", "Make each release differentially private (gaussian, vmf)."),

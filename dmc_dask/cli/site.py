@@ -46,6 +46,7 @@ def release(
     from dmc_dask.io.atomic import check_target, write_text
     from dmc_dask.protocol.files import release_json
     from dmc_dask.protocol.messages import ReleaseRequest, new_run
+    from dmc_dask.report.audit import names_that_leave
     from dmc_dask.site.ledger import Ledger
 
     name = Site(site or site_name(file)).name
@@ -73,15 +74,15 @@ def release(
         f"{output} describes {the} {made.n_records:,} records of site {name} by "
         f"{counted(made.model.n_components, 'component')}, in {len(text.encode()) / 1000:,.1f} kB."
     )
-    say(protection(made))
+    say("\n".join([*names_that_leave([made], 100), protection(made)]))
     if private.budget:
         say(f"Of the budget of {private.budget:g}, {private.spent:g} is now spent.")
     elif private.spent:
         say(f"The releases of this file have now spent an epsilon of {private.spent:g} in all.")
     if privacy.gated and not privacy.epsilon:
         say(
-            f"Withheld: {withheld['records']:,} far or empty records, {withheld['components']} "
-            f"small components (merged into others) and {withheld['levels']} rare levels."
+            f"Withheld: {withheld['records']:,} outliers, {withheld['components']} "
+            f"small components (merged into others) and {withheld['levels']} rare levels or terms."
         )
     if absent := made.model.absent_columns():
         say(f"Released as absent, for want of observed values: {', '.join(absent)}.")

@@ -168,7 +168,8 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
         if len(separator) != 1 or separator in '"\r\n':
             raise DataError("--separator is one character, 'tab' or 'space'.")
         return separator
-    sample = [line for line in lines[(reading.header or 1) - 1 :] if line.strip()][:60]
+    sample = [line for line in lines[(reading.header or 1) - 1 :] if line.strip()]
+    sample = sample[: 1 if reading.by_header else 60]
 
     def support(separator: str) -> int:
         widths = []

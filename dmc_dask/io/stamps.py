@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import posixpath
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,23 @@ def data_stamp(data: Any, reading: Reading) -> str | None:
     states = [_state(file, reading) for file in files]
     states += filter(None, (reading.table, reading.query))  # They choose among the data.
     return None if None in states else hashlib.sha256(repr(states).encode()).hexdigest()[:32]
+
+
+def file_hashes(data: Any) -> dict[str, tuple[str, int]]:
+    """The SHA-256 and the size of each file of the data, as it is stored. A database has none."""
+    found = {}
+    for file in find_files(data):
+        if file.suffix == ".postgresql":
+            continue
+        root = Path(file.path)  # A zarr store is a folder.
+        local = (str(path) for path in sorted([root, *root.rglob("*")]) if path.is_file())
+        for path in file.fs.find(file.path) if file.fs else local:
+            with file.fs.open(path, "rb") if file.fs else open(path, "rb") as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()
+                # A URL's query may hold a key.
+                name = posixpath.relpath(path, posixpath.dirname(file.path)).partition("?")[0]
+                found[name if name not in found else path] = digest, stream.tell()
+    return found
 
 
 def _state(file: File, reading: Reading) -> Any:

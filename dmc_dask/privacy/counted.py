@@ -36,6 +36,7 @@ class CountedRecords:
             n = len(people.weights)
             people = replace(people, numbers=np.arange(n), weights=np.ones(n))
         self.n_records, self.n_people = len(people.weights), people.count
+        self.checksum = people.checksum
         self.kept_cells = cells if cells <= max_cells else 0
         self.raw = people.weighted(source)
         # The noise follows from the records alone, so every route gives the same model.

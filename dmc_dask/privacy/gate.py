@@ -1,12 +1,13 @@
-"""The gate: every number that leaves a site is made here.
+"""The gate: every number in a site's release is made here, in the same way for every family.
 
-1. Records are sorted into groups of at least `min_records`, and far ones left out (groups.py).
-2. Columns, levels and terms that too few of a group hold are blanked (support.py).
-3. Each group's exact sums (sums.py) and its count get about one standard error of noise.
-4. Where enough records were left out, a few coarse components cover them.
+1. Group: records are sorted into groups of at least `min_records` people (groups.py).
+2. Clip: far records count for less, and outliers not at all (outliers.py). Columns and levels
+   that too few of a group hold are blanked (support.py).
+3. Add noise: each person gets a lasting random weight, and each component is refitted to virtual
+   records of its group (synthesis.py), as few as `max_auc` demands (precision.py).
 
-Beside these, a release holds the site's name, record count, columns, common levels and settings.
-With an epsilon, differential.py takes this file's place.
+Beside these, a release holds the site's name, size, columns, common levels and settings. With an
+epsilon, differential.py takes this file's place.
 """
 
 from __future__ import annotations
@@ -16,177 +17,155 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.families.arrays import Components, Statistics
-from dmc_dask.families.posterior import one_hot
-from dmc_dask.mixture.em import m_step, over, tally
+from dmc_dask.families import Components, Statistics, one_hot
+from dmc_dask.mixture.em import tally
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.starts import search, start
-from dmc_dask.privacy.groups import Grouping, group
+from dmc_dask.mixture.starts import search
+from dmc_dask.privacy.blur import lasting_weights, seeded
+from dmc_dask.privacy.groups import Groups, group
+from dmc_dask.privacy.outliers import one_row_each
+from dmc_dask.privacy.people import People
 from dmc_dask.privacy.policy import Privacy
-from dmc_dask.privacy.protections import protection_of
-from dmc_dask.privacy.records import SiteRecords
+from dmc_dask.privacy.precision import LASTING, Ladder
 from dmc_dask.privacy.release import Release
-from dmc_dask.privacy.sums import Sums, secret_of, sum_groups
-from dmc_dask.records.blocks import Block, concatenate
-from dmc_dask.records.source import Source
+from dmc_dask.privacy.support import censored
+from dmc_dask.privacy.synthesis import noisy_fit, without
+from dmc_dask.records.blocks import Block
+from dmc_dask.records.schema import Schema
 
+STRICTER = 3  # times min_records, for groups of outliers
 _SCORED = 4000  # the most records behind the stated log-privacy
-_REMOTE = 10.0  # in the site's standard deviations, from its mean
-_CLIP = 5.0  # no record counts as farther than this many times the min_records-th farthest
-_REACH_NOISE = 0.5  # on the log of their distance, which one clipped record moves by about as much
+_VAGUE = 0.1  # a log-privacy with a larger relative error, beyond a bit, is not stated
 
 
 @dataclass(frozen=True)
 class Withheld:
-    """What the gate kept back. It is for the site's owner, and stays at the site."""
+    """What the gate kept back. It is for the site's owner, and stays at the site.
+
+    people: the true number behind each component of the release.
+    """
 
     records: int = 0
     components: int = 0
     levels: int = 0
-    smallest_group: int = 0
+    people: tuple[int, ...] = ()
 
 
-class _Groups(NamedTuple):
-    """Noisy components, and the exact number of records behind each."""
+class Gate(NamedTuple):
+    """raw: some of the records as they were read, weighted by `people`.
 
-    components: Components
-    sizes: np.ndarray
-
-    def joined(self, other: _Groups) -> _Groups:
-        components = self.components.pool([self.components, other.components], [1, 0])
-        return _Groups(components, np.append(self.sizes, other.sizes))
-
-
-def release_model(records: SiteRecords, local: Model, policy: Privacy) -> tuple[Release, Withheld]:
-    """Re-estimate a local model from the site's groups, and release it."""
-    n_records = records.n_records
-    if not policy.gated:
-        model = m_step(local, over(records.source)(local))
-        bits = record_bits(model, records.sample)
-        return Release(records.site, n_records, model, policy, float(bits.mean())), Withheld()
-
-    secret = secret_of(records, local, policy, 0)
-    grouping = group(local, records, policy.support, secret, merge=True)
-    if grouping is None and local.n_components > 1:  # the last one left may not suit the others
-        whole = start(local[np.arange(1)], records.sample, 1, np.random.default_rng(0))
-        grouping = group(whole, records, policy.support, secret, merge=True)
-    if grouping is None:
-        raise policy.too_few_records()
-    groups, sums = _estimate(records, grouping, secret)
-    rng, n_merged = sums.noise(), local.n_components - len(groups.sizes)
-    groups = _cover_outliers(records, local, groups, sums, policy, rng)
-
-    # The shares are of all the records, so that they do not tell how many were left out. Those
-    # that no component covers count for the group that they were drawn for.
-    sizes, k = groups.sizes.astype(float), len(sums.sizes)
-    sizes[:k] += (sums.drawn - sums.sizes) * (1 - sizes[k:].sum() / max(sums.n_outliers, 1))
-    surplus = _noisy(sizes, policy, rng) - policy.min_records + 0.5
-    spare = n_records - len(surplus) * policy.min_records
-    counts = policy.min_records + surplus / surplus.sum() * spare
-    model = Model.of_counts(local.family, local.schema, counts, groups.components)
-    log_privacy = _stated_log_privacy(model, records.sample, policy, rng)
-    withheld = Withheld(n_records - int(groups.sizes.sum()), n_merged, 0, int(groups.sizes.min()))
-    return Release(records.site, n_records, model, policy, log_privacy), withheld
-
-
-def _add_noise(
-    records: SiteRecords, grouping: Grouping, model: Model, secret: bytes
-) -> tuple[Statistics, Sums, np.random.Generator]:
-    """Each group's statistics under its component of `model`, with noise."""
-    sums = sum_groups(records, grouping, model, secret)
-    (rng,) = sums.noise().spawn(1)
-    return (
-        protection_of(model.family).protect(
-            model.components, sums.counts, sums.statistics, model.schema, rng
-        ),
-        sums,
-        rng,
-    )
-
-
-def _estimate(records: SiteRecords, grouping: Grouping, secret: bytes) -> tuple[_Groups, Sums]:
-    """Components that owe nothing to any record but their group's."""
-    model = grouping.model[grouping.kept]
-    family, fresh = (
-        model.family,
-        protection_of(model.family).reset(model.components, *grouping.members),
-    )
-    statistics, sums, rng = _add_noise(records, grouping, replace(model, components=fresh), secret)
-    components = protection_of(family).disclose(
-        family.maximise(fresh, sums.counts, statistics), statistics, rng
-    )
-    return _Groups(components, sums.sizes), sums
-
-
-def _cover_outliers(
-    records: SiteRecords,
-    local: Model,
-    groups: _Groups,
-    sums: Sums,
-    policy: Privacy,
-    rng: np.random.Generator,
-) -> _Groups:
-    """Add components for the records left out, where there are enough to hide each other.
-
-    Without them, a model takes a rare cluster or a heavy tail for all but impossible.
+    sample: the same, prepared for the ladder's base. schema: the names that may leave.
+    far: the outlying records beyond the sample, prepared likewise.
     """
-    if sums.n_outliers < policy.min_records:
-        return groups
-    family, outliers = local.family, concatenate(sums.outliers)
-    scale = sums.n_outliers / len(outliers)
-    outliers = outliers[np.sort(np.unique(outliers.fingerprints(), return_index=True)[1])]
 
-    # Those that form groups pass the gate again, with three times its support.
-    stricter = replace(policy, min_records=3 * policy.min_records).support
-    if len(outliers) >= stricter.records:
-        base, secret = local[np.arange(1)], rng.bytes(32)
-        k = int(
-            np.clip(
-                len(outliers) // protection_of(family).records_per_component(base.components), 1, 4
-            )
+    site: str
+    people: People
+    raw: Block
+    schema: Schema
+    sample: Block
+    far: Block
+    ladder: Ladder
+    policy: Privacy
+
+    def release(self, local: Model) -> tuple[Release, Withheld]:
+        """Sort the records by a local model, and release a component for each group."""
+        least, sample, rng = self.policy.min_records, self.sample, self._generator(local)
+        groups = group(local, sample, self.ladder, least, self._secrets[0], rng)
+        if groups is None:
+            raise self.policy.too_few_records()
+        components, sizes = self._components(groups, rng), groups.sizes
+        weights, outliers = sample.record_weights(), groups.factors == 0
+        left_out = np.bincount(groups.labels, weights * outliers, len(sizes))
+
+        # Outliers that are enough to hide each other pass the gate again, so that a rare cluster
+        # or a heavy tail is not taken for impossible.
+        rate, counts = weights.sum() / self.people.count, sizes + left_out
+        for own, scale in (sample[outliers], 1), (self.far, rate):
+            if (n_people := own.record_weights().sum()) < STRICTER * least:
+                continue
+            k = int(np.clip(n_people // (2 * STRICTER * least), 1, 4))
+            model = search(self.ladder.base, own, k, 1, rng).model
+            if more := group(model, own, self.ladder, STRICTER * least, self._secrets[0], rng):
+                added = self._replace(sample=own)._components(more, rng)
+                components = components.pool([components, added], [1, 0])
+                if own is not self.far:
+                    counts[: len(left_out)] -= left_out * more.sizes.sum() / n_people
+                counts, sizes = np.r_[counts, more.sizes * scale], np.r_[sizes, more.sizes]
+
+        # The rest count for their group's share, which then does not tell how many they are.
+        counts = np.maximum(rng.normal(counts, counts / np.sqrt(sizes)) / rate - least, 0) + 0.5
+        n_records = self.people.n_records
+        counts = least + counts / counts.sum() * (n_records - len(counts) * least)
+        model = replace(self.ladder.base, weights=counts / counts.sum(), components=components)
+        model = model.conform(self.schema)
+        log_privacy = _stated_log_privacy(model, self.raw, least, rng)
+        withheld = Withheld(
+            records=max(round(left_out.sum() / rate - (sizes[len(left_out) :]).sum()), 0),
+            components=local.n_components - len(groups.sizes),
+            people=tuple(round(size) for size in sizes),
         )
-        model = search(base, outliers, k, 1, rng).model
-        own = replace(records, source=Source.of(outliers), sample=outliers, n_records=len(outliers))
-        if grouping := group(model, own, stricter, secret, merge=True):
-            more, sums = _estimate(own, grouping, secret)
-            groups = groups.joined(more._replace(sizes=more.sizes * scale))
-            outliers = concatenate([outliers[:0], *sums.outliers])
+        return Release(self.site, n_records, model, self.policy, log_privacy), withheld
 
-    # For the remote ones, one broad component tells roughly how many they are and how far out,
-    # and the columns in which several of them are remote; not their directions.
-    weights = _noisy(groups.sizes, policy, rng)
-    weights /= weights.sum()
-    deviations = protection_of(family).deviations(groups.components, weights, outliers)
-    columns = (deviations > _REMOTE).sum(axis=0) >= policy.support.site
-    distances = np.sort(deviations[:, columns].max(axis=1, initial=0))
-    distances = distances[distances > _REMOTE]
-    if len(distances) < policy.min_records:
-        return groups
-    clipped = np.minimum(distances, _CLIP * distances[-policy.min_records])
-    reach = np.sqrt(np.mean(clipped**2)) * rng.lognormal(0, _REACH_NOISE)
-    broad = protection_of(family).broadened(groups.components, weights, np.where(columns, reach, 1))
-    return groups.joined(_Groups(broad, np.array([len(distances) * scale])))
+    def _components(self, groups: Groups, rng: np.random.Generator) -> Components:
+        counted = groups.factors > 0
+        members, labels = self.sample.reweighted(groups.factors)[counted], groups.labels[counted]
+        members, absent = censored(members, labels, self.policy.min_records)
+        # No number of requests averages these weights away, and one more record draws them anew.
+        assert members.ids is not None
+        members = members.reweighted(
+            lasting_weights(members.ids.astype(np.uint64), LASTING, self._secrets)
+        )
+        # Two requests that sort one record differently must not share their noise.
+        own = seeded(rng.bytes(32), np.where(counted, groups.labels, -1).tobytes())
+        return without(
+            noisy_fit(self.ladder, members, labels, groups.judged, own).components, absent
+        )
+
+    @property
+    def _secrets(self) -> list[bytes]:
+        """The second follows from the size alone, and so holds for other choices of columns too."""
+        return [str(key).encode() for key in (self.people.checksum, len(self.people.weights))]
+
+    def _generator(self, model: Model) -> np.random.Generator:
+        """Repeats for the same records and request, and cannot be derived without the records.
+
+        The model is part of it, since equal noise on two different answers would cancel. Its last
+        bits, which may depend on the thread count, are not.
+        """
+        settings = repr(
+            (self.site, self.people.checksum, model.family, model.schema.levels, self.policy)
+        )
+        values = np.concatenate(
+            [model.weights, *(a for _, a in model.components.items())], axis=None
+        )
+        held = np.flatnonzero(values != 0)
+        rounded = values[held].view(np.uint64) >> np.uint64(36)
+        return seeded(settings, *(a.tobytes() for a in (self.sample.fingerprints(), held, rounded)))
 
 
 def _stated_log_privacy(
-    model: Model, sample: Block, policy: Privacy, rng: np.random.Generator
-) -> float:
-    """A mean in which no far record shows, with one standard error of noise."""
-    bits = np.sort(record_bits(model, sample[:: len(sample) // _SCORED + 1]))
-    trim = min(max(policy.min_records, len(bits) // 100), len(bits) // 4)
-    bits = np.clip(bits, bits[trim], bits[-1 - trim])
-    return round(float(rng.normal(bits.mean(), bits.std() / np.sqrt(len(bits)))), 2)
+    model: Model, raw: Block, least: int, rng: np.random.Generator
+) -> float | None:
+    """With one standard error of noise. None where a few people would decide it."""
+    scored = model.prepare(one_row_each(raw[:: len(raw) // _SCORED + 1]))
+    usual = winsorised_mean(record_bits(model, scored)[scored.record_weights() > 0], least)
+    return round(float(rng.normal(*usual)), 2) if usual else None
 
 
-def _noisy(sizes: np.ndarray, policy: Privacy, rng: np.random.Generator) -> np.ndarray:
-    return np.maximum(np.round(rng.normal(sizes, np.sqrt(sizes))), policy.min_records)
+def winsorised_mean(values: np.ndarray, least: int) -> tuple[float, float] | None:
+    """A mean in which no few far values show, and its standard error; None if that is large."""
+    values = np.sort(values)
+    trim = min(max(least, len(values) // 100), len(values) // 4)
+    values = np.clip(values, values[trim], values[-1 - trim])
+    mean, error = float(values.mean()), float(values.std() / np.sqrt(len(values)))
+    return (mean, error) if error < max(1, _VAGUE * abs(mean)) else None
 
 
 def implied_statistics(model: Model, components: Components, counts: np.ndarray) -> Statistics:
     """The statistics, under `model`, of counts[j] records from components[j]; in closed form."""
     points, m = model.family.representatives(components, model.schema, np.random.default_rng(0))
-    shares = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
-    return tally(model, points, shares).statistics
+    responsibilities = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
+    return tally(model, points, responsibilities).statistics
 
 
 def record_bits(model: Model, sample: Block) -> np.ndarray:

@@ -1,181 +1,82 @@
 """Sorting a site's records into groups that are large enough to speak for.
 
-Each record joins one component, drawn from its posterior. That keeps the statistics unbiased,
-and, unlike fractional shares, lets the gate say how many records stand behind each number.
+Each record joins one component, drawn from its posterior. That keeps the fits unbiased and, unlike
+responsibilities, lets the gate say how many people stand behind each number.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.families.posterior import normalise
-from dmc_dask.kernels.hashing import scramble
-from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.families.posterior import posterior
 from dmc_dask.mixture.model import Model
-from dmc_dask.privacy.outliers import Support, outlier_bounds
-from dmc_dask.privacy.protections import protection_of
-from dmc_dask.privacy.protections.base import Screen
-from dmc_dask.privacy.records import SiteRecords
-from dmc_dask.privacy.support import Censor, censor
-from dmc_dask.records.blocks import Block, Sequences
+from dmc_dask.privacy.blur import lasting_weights
+from dmc_dask.privacy.outliers import clipping_factors
+from dmc_dask.privacy.precision import Ladder
+from dmc_dask.privacy.support import level_shares, nearly_uniform
+from dmc_dask.records.blocks import Block
 
-_TILE = 128  # records whose posteriors stay in the cache
-_LEAST_NATS = 10.0  # so that the tail of a normal in one column is not cut
+_SIZE_NOISE = 0.1  # variance for each person, which is about three people in a group of 100
+_NEVER_FEWER = 11  # the noise takes no group below the default threshold
 
 
-@dataclass(frozen=True, eq=False)
-class Grouping:
-    """The rule that sorts and screens records; it is made on a sample, and holds for them all.
+class Groups(NamedTuple):
+    """kept: which of the model's components became groups.
 
-    model, log_weights: draw the groups.
-    kept: which of the components are groups. Records drawn for another are left out.
-    lowest: the least log density, per step, at which a record counts for its group.
-    copies: the sorted fingerprints of often repeated records, and the weight of each copy.
-    members: the distinct records of the sample as they count, and their groups.
-    sampled: the sample's fingerprints, and what `_draw` gave for it.
+    labels, factors: each record's group, and how much it counts there; 0 for an outlier.
+    sizes: the people in each group, without its outliers. judged: the same, with lasting noise.
     """
 
-    model: Model
-    log_weights: np.ndarray
     kept: np.ndarray
-    salt: np.uint64
-    lowest: float
-    screen: Screen
-    censor: Censor
-    copies: tuple[np.ndarray, np.ndarray]
-    members: tuple[Block, np.ndarray]
-    sampled: tuple[np.ndarray, np.ndarray, np.ndarray]
-
-    @cached_property
-    def position(self) -> np.ndarray:
-        """Each component's number among the groups; any valid one where it is not kept."""
-        return np.maximum(np.cumsum(self.kept) - 1, 0)
-
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        """The groups' members in the sample."""
-        return np.bincount(self.members[1])
-
-    def __call__(self, block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
-        """The records as they may count, with weight 0 if left out; their groups; and whether
-        each was drawn for a group at all.
-        """
-        prints = block.fingerprints()
-        if np.array_equal(prints, self.sampled[0]):  # a small site is its own sample
-            drawn, own = self.sampled[1:]
-        else:
-            scores = self.model.family.log_density(self.model.components, block)
-            drawn, own = _draw(plain(scores), self.log_weights, _uniforms(prints, self.salt))
-        groups = self.position[drawn]
-        weights = self.kept[drawn] * (_per_step(own, block) >= self.lowest)
-        repeated, factors = self.copies
-        if len(repeated):
-            at = np.minimum(np.searchsorted(repeated, prints), len(repeated) - 1)
-            weights = weights * np.where(repeated[at] == prints, factors[at], 1)
-        block = self.screen(block.reweighted(weights), groups, own)
-        return self.censor(block, groups), groups, self.kept[drawn]
+    labels: np.ndarray
+    factors: np.ndarray
+    sizes: np.ndarray
+    judged: np.ndarray
 
 
 def group(
-    model: Model, records: SiteRecords, support: Support, secret: bytes, merge: bool
-) -> Grouping | None:
-    """Groups that each keep enough of the sample after screening; None if there are none.
+    model: Model,
+    sample: Block,
+    ladder: Ladder,
+    min_records: int,
+    secret: bytes,
+    rng: np.random.Generator,
+) -> Groups | None:
+    """The records of a component that may not be released join others. None if none is left.
 
-    With `merge`, the records of a component that is too small join others; else they are left out.
+    secret: lasts as long as the site's records do.
     """
-    sample, prints, once = records.sample, records.prints, records.counted
-    salt = np.uint64(int.from_bytes(secret[:8]))
-    uniforms = _uniforms(prints, salt)
-    scores = plain(model.family.log_density(model.components, sample))
-    kept = np.ones(model.n_components, bool)
-    while kept.any():
-        log_weights = np.where(kept | (not merge), model.log_weights, -1e300)
-        drawn, own = _draw(scores, log_weights, uniforms)
-        groups = (np.cumsum(kept) - 1)[drawn]
-        # A few far records could stretch the small group that they join, and so pass its screen.
-        density, lowest = _per_step(own, sample), -np.inf
-        if once.sum() > support.records + 1:  # else they are one group, with none to spare
-            lowest = outlier_bounds(
-                density[once], support, _LEAST_NATS, reach=0.5 + 15 / once.sum()
-            )[0]
-        member = kept[drawn] & (density >= lowest)
-        sizes = np.bincount(groups[member & once], minlength=kept.sum())
-        if sizes.min() >= support.records:
-            counted = member & once
-            members, own_groups = _some(sample, counted), groups[counted]
-            screen = protection_of(model.family).screen(
-                model.components[kept], members, own_groups, support
+    scores, uniforms = model.family.log_density(model.components, sample), rng.random(len(sample))
+    kept, weights = np.arange(model.n_components), sample.record_weights()
+    assert sample.ids is not None
+    votes = lasting_weights(sample.ids.astype(np.uint64), _SIZE_NOISE, [secret + b"size"])
+
+    def judge(labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """With exact sizes, raising a threshold until a group goes would tell the group's size."""
+        sizes, judged = (np.bincount(labels, w, len(kept)) for w in (weights, weights * votes))
+        least = np.minimum(sizes, np.maximum(judged, _NEVER_FEWER))
+        return sizes, judged, (least < min_records - 1e-6) | ~ladder.draws(judged).any(axis=0)
+
+    while len(kept):
+        chances = scores[kept]
+        posterior(chances, model.log_weights[kept])
+        labels = (chances[:-1].cumsum(axis=0) <= uniforms).sum(axis=0)
+        sizes, judged, unfit = judge(labels, weights)
+        if not unfit.any():
+            fit = partial(
+                ladder.fit, groups=labels, rungs=(ladder.draws(judged) > 0).argmax(axis=0)
             )
-            members = screen(members, own_groups, own[counted])
-            near = members.record_weights() > 0
-            members, own_groups = _some(members, near), own_groups[near]
-            sizes = np.bincount(own_groups, minlength=len(sizes))
-            if sizes.min() >= support.records:
-                blank = censor(members, own_groups, len(sizes), support)
-                further = member & ~once
-                return Grouping(
-                    model=model,
-                    log_weights=log_weights,
-                    kept=kept,
-                    salt=salt,
-                    lowest=lowest,
-                    screen=screen,
-                    censor=blank,
-                    copies=_copies(prints[further], sizes[groups[further]] / support.records),
-                    members=(blank(members, own_groups), own_groups),
-                    sampled=(prints, drawn, own),
-                )
+            factors = clipping_factors(fit, sample, labels, min_records)
+            sizes, judged, unfit = judge(labels, weights * (factors > 0))
+        if not unfit.any():
+            shares = level_shares(sample[factors > 0], labels[factors > 0])[1]
+            unfit = nearly_uniform(shares, sizes, min_records).sum(axis=1) > 0
+        if not unfit.any():
+            return Groups(kept, labels, factors, sizes, judged)
         # Only the smaller half go at once, since their records may lift the others.
-        small = np.argsort(sizes, kind="stable")[: -(-(sizes < support.records).sum() // 2)]
-        kept[np.flatnonzero(kept)[small]] = False
+        order = np.flatnonzero(unfit)[np.argsort(sizes[unfit], kind="stable")]
+        kept = np.delete(kept, order[: -(-len(order) // 2)])
     return None
-
-
-def _some(block: Block, chosen: np.ndarray) -> Block:
-    return block if chosen.all() else block[np.flatnonzero(chosen)]
-
-
-def _per_step(log_densities: np.ndarray, block: Block) -> np.ndarray:
-    return log_densities / block.lengths if isinstance(block, Sequences) else log_densities
-
-
-def _copies(prints: np.ndarray, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the further copies, weights under which a record's copies add up to `most` at most."""
-    repeated, first, further = np.unique(prints, return_index=True, return_counts=True)
-    factors = most[first] / (further + 1)
-    return repeated[factors < 1], factors[factors < 1]
-
-
-def _uniforms(prints: np.ndarray, salt: np.uint64) -> np.ndarray:
-    # From the record itself, so that it draws the same group in the sample and in the full pass.
-    return (scramble(prints ^ salt) >> np.uint64(11)) * 2.0**-53
-
-
-@kernel
-def _draw(
-    scores: np.ndarray, log_weights: np.ndarray, uniforms: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """A component for each record, from its posterior, and the record's log density under it."""
-    k, n = scores.shape
-    drawn, own = np.zeros(n, np.int64), np.empty(n)
-    shares, left = np.zeros((k, _TILE)), np.zeros(_TILE)
-    for start in range(0, n, _TILE):
-        m = min(_TILE, n - start)
-        for j in range(k):
-            tile = scores[j, start : start + m]
-            for i in range(m):
-                shares[j, i] = tile[i]
-        normalise(shares, log_weights, left)
-        chosen, uniform = drawn[start : start + m], uniforms[start : start + m]
-        for i in range(m):
-            left[i] = uniform[i]
-        for j in range(k - 1):
-            for i in range(m):
-                left[i] -= shares[j, i]
-                chosen[i] += left[i] >= 0
-        for i in range(m):
-            own[start + i] = scores[chosen[i], start + i]
-    return drawn, own

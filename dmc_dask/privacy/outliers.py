@@ -1,65 +1,119 @@
-"""Bounds beyond which lie only values too few to be released as a group."""
+"""Clipping a site's records under components that were fitted to those same records.
+
+Fewer than `min_records` far records can stretch their group's fit until they look ordinary. So
+the fit that judges them is made without the records that lie farthest out, as in the reweighted
+minimum covariance determinant estimator (Rousseeuw and Van Driessen, 1999).
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from dmc_dask.kernels.jit import kernel
+from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.clipping import Radii
+from dmc_dask.privacy.support import rows_of, with_rows
+from dmc_dask.records.blocks import B, Block, Sequences, SparseRows, Table
+
+# For each of the two fits: the largest share of a group that it goes without; the clipping factor
+# below which a record is an outlier; and the size of a group at which that is halved, since a fit
+# to the nearer half of a few records is much too narrow.
+_PASSES = ((0.5, 0.2, 30), (0.2, 0.6, 20))
 
 
-class Support(NamedTuple):
-    """How many records must stand behind what a site releases."""
-
-    records: int  # behind a component, and behind a column in it
-    site: int  # holding a term, symbol or level at the site
-    component: int  # holding it in a component
-
-
-def outlier_bounds(
-    values: np.ndarray, support: Support, least_width: Any = 0.0, reach: float = 3
+def clipping_factors(
+    fit: Callable[[Block], Model], block: Block, groups: np.ndarray, min_records: int
 ) -> np.ndarray:
-    """Bounds along axis 0 beyond which lie only values too few to be released as a group."""
-    return bounds_and_medians(values, support.records, least_width, reach)[:2]
+    """How much each record counts for its group: 1, less if it is far, and 0 for an outlier."""
+    runs = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
+    weights, features = block.record_weights(), _extremes(block)
+    remoteness, factors = np.zeros(len(block)), np.ones(len(block))
+    sizes = np.bincount(groups, weights)[groups]
+    for run in runs if features.size else ():
+        remoteness[run] = _robust_squares(features[run], _first_rows(block, run))
+    for share, least, small in _PASSES:
+        for run in runs if remoteness.any() else ():
+            # Leave out the most remote, as long as they are a minority too few to be a group.
+            run = run[np.argsort(-remoteness[run], kind="stable")]
+            run = run[factors[run] > 0]
+            people = weights[run].cumsum() + 1e-6
+            factors[run[people < min(min_records, share * weights[run].sum())]] = 0
+        model = fit(block.reweighted(factors))
+        scores, own = model.family.log_density(model.components, block), np.arange(len(block))
+        radii = Radii.of(model, np.full(len(runs), np.inf))
+        remoteness = (radii.levels(model, block) - scores)[groups, own]
+        factors = radii.factors(model, block, scores)[groups, own]
+        factors[~(factors >= least / (1 + (small / sizes) ** 2))] = 0
+        if not np.bincount(groups, factors).all():
+            break
+    return factors
 
 
-def bounds_and_medians(
-    values: np.ndarray, least: int, least_width: Any, reach: float
-) -> np.ndarray:
-    """The low bound, the high bound and the median along axis 0. NaN plays no part.
-
-    The bounds stand `reach` widths outside a range that fewer than `least` values cannot stretch.
-    """
-    columns = np.array(values.T, np.float64, order="C", ndmin=2)
-    columns.sort()
-    widths = np.zeros(len(columns)) + least_width
-    return _of_sorted(columns, least, widths, float(reach)).reshape(3, *values.shape[1:])
+def cropped(block: Block, min_records: int) -> Block:
+    """No sequence may be more than twice as long as several others, or it would outweigh them."""
+    if not isinstance(block, Sequences):
+        return block
+    return block.cropped(
+        2 * int(_bounds(one_row_each(block).lengths[:, None], min_records, 0)[1, 0])
+    )
 
 
-@kernel
-def _of_sorted(columns: np.ndarray, least: int, widths: np.ndarray, reach: float) -> np.ndarray:
-    found = np.empty((3, len(columns)))
-    for j in range(len(columns)):
-        ordered, n = columns[j], columns.shape[1]
-        while n > 1 and np.isnan(ordered[n - 1]):  # NaN sorts last
-            n -= 1
-        rank = max(min(least - 1, n // 4), 0)
-        low, high = ordered[rank], ordered[n - 1 - rank]
-        margin = reach * max(high - low, widths[j])
-        low, high = low - margin, high + margin
-        # In a small group, a few far values can be more than a quarter. The gap between them and
-        # the rest gives them away, unless the rest are all equal, as in a column of flags.
-        middle, first, last = ordered[(n - 1) // 2], 0, n - 1
-        for _ in range(min(least - 1, n // 2) if rank < least - 1 else 0):
-            below, above = middle - ordered[first], ordered[last] - middle
-            if below > above:
-                first += 1
-            else:
-                last -= 1
-            radius = max(middle - ordered[first], ordered[last] - middle)
-            margin = (3 + 250 / (last + 1 - first) ** 2) * max(radius, widths[j] / 2)
-            if radius > 0 and max(below, above) > margin:
-                low, high = max(low, middle - margin), min(high, middle + margin)
-        found[0, j], found[1, j], found[2, j] = low, high, middle
-    return found
+def outlying(sample: Block, min_records: int) -> Callable[[Block], np.ndarray]:
+    """A test of which records lie far out in some column, as under `min_records` of a sample do."""
+    low, high = _bounds(_extremes(one_row_each(sample)), min_records)
+    return lambda block: (((own := _extremes(block)) < low) | (own > high)).any(axis=1)
+
+
+def winsorised(block: Block, least: int) -> tuple[Block, np.ndarray]:
+    """With each cell held to its column's outlier bounds, and which columns that makes constant."""
+    table, _ = rows_of(block)
+    low, high = _bounds(_extremes(one_row_each(block)), least)
+    d = table.values.shape[1]
+    low, high = low[:d], high[len(high) - d :]
+    return with_rows(block, replace(table, values=table.values.clip(low, high))), low == high
+
+
+def _first_rows(block: Block, rows: np.ndarray) -> np.ndarray | slice:
+    """Among some rows, the place of each person's first."""
+    if block.weights is None or block.ids is None:
+        return slice(None)
+    return np.unique(block.ids[rows], return_index=True)[1]
+
+
+def one_row_each(block: B) -> B:
+    return block if block.weights is None else block[_first_rows(block, np.arange(len(block)))]
+
+
+def _extremes(block: Block) -> np.ndarray:
+    """Each record's numbers; for a sequence, its least in each column and then its greatest."""
+    if isinstance(block, Table):
+        return block.values
+    if isinstance(block, SparseRows):
+        return np.empty((len(block), 0))
+    assert isinstance(block, Sequences)
+    ends = (end.reduceat(block.steps.values, block.offsets[:-1]) for end in (np.fmin, np.fmax))
+    return np.hstack(list(ends))
+
+
+def _bounds(values: np.ndarray, least: int, reach: float = 3) -> np.ndarray:
+    """Lows and highs, `reach` widths outside a range that fewer than `least` cannot stretch."""
+    low, high = _ranked(values, lambda n: np.minimum(least - 1, n // 4).clip(0))
+    return np.array([low - reach * (high - low), high + reach * (high - low)])
+
+
+def _ranked(values: np.ndarray, rank: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Each column's value at rank(its number of values), counted from below and from above."""
+    ordered = np.sort(values.T)  # NaN sorts last
+    n = len(values) - np.isnan(ordered).sum(axis=1)
+    return np.asarray(ordered[np.arange(len(ordered)), [rank(n), n - 1 - rank(n)]])
+
+
+def _robust_squares(values: np.ndarray, usual: np.ndarray | slice) -> np.ndarray:
+    """Squared distances from the medians of some rows, in their median deviations."""
+    deviations = np.abs(values - _ranked(values[usual], lambda n: n // 2)[0])
+    scales = _ranked(deviations[usual], lambda n: n // 2)[0]
+    deviations = np.nan_to_num(deviations)
+    scales = np.where(scales > 0, scales, deviations[usual].mean(axis=0) + 1e-300)
+    return np.asarray((np.minimum(deviations / scales, 1e100) ** 2).sum(axis=1))

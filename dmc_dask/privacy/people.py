@@ -27,11 +27,13 @@ class People:
     """numbers: for each row of a source, the first row of the same person.
 
     weights: each row's. One person's add up to 1.
+    n_records: the size that the site states: its people if it has ids, and else its rows.
     checksum: of all the records, whatever their order and that of their columns.
     """
 
     numbers: np.ndarray
     weights: np.ndarray
+    n_records: int
     checksum: int
 
     @classmethod
@@ -42,6 +44,7 @@ class People:
             raise TooFewRecords("There are no records to fit.")
         prints = np.concatenate([prints for prints, _ in parts])
         numbers, weights = _by_copies(source, prints)
+        n_records = len(prints)
         if all(ids is not None for _, ids in parts):
             ids = np.concatenate([ids for _, ids in parts if ids is not None])
             codes = factorize(ids)[1]
@@ -49,7 +52,8 @@ class People:
             shares = 1 / rows[own]
             numbers = np.where(shares <= weights, first[own], numbers)
             weights = np.minimum(shares, weights)
-        return cls(numbers, weights, int(prints.sum()))
+            n_records = len(first)
+        return cls(numbers, weights, n_records, int(prints.sum()))
 
     @property
     def count(self) -> int:

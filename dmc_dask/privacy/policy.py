@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from statistics import NormalDist
 from typing import Any, cast
 
 from dmc_dask.errors import DmcError, TooFewRecords
 from dmc_dask.privacy.bounds import checked_bounds
-from dmc_dask.privacy.outliers import Support
 
+DEFAULT_MAX_AUC = 0.62
 DEFAULT_DELTA = 1e-6
 # Differential privacy replaces the gate, so only a strict one may do so without the owner's leave.
 UNASKED_EPSILON = 1.0
 
 _RANGES = {
+    "max_auc": (0.5, 1 + 1e-9, "a number above 0.5, which is guessing, and at most 1"),
     "min_bits": (-1e300, 1e300, "a finite number"),
     "epsilon": (1e-4, 1e9, "a number above 0.0001 and below 1e9"),
     "delta": (1e-100, 0.1, "a number above 0 and below 0.1, such as 1e-6"),
@@ -26,8 +28,10 @@ _RANGES = {
 class Privacy:
     """The gate's settings; see docs/privacy.md.
 
-    min_records: how many records each released component, and each column in it, rests on.
+    min_records: how many people each released component, and each column in it, rests on.
         With 0 the gate is off: exact parameters leave, and may reveal records.
+    max_auc: how well members may be told from non-members in a site's own release, from 0.5
+        (guessing) to 1 (no limit).
     max_rounds: how many further exchanges of statistics a site takes part in, in one run.
     min_bits: the least log-privacy. A site releases the finest model that has it, or nothing.
     epsilon, delta: make each release differentially private. delta defaults to 1e-6.
@@ -43,6 +47,7 @@ class Privacy:
     delta: float | None = None
     bounds: Any = None
     budget: float | None = None
+    max_auc: float = DEFAULT_MAX_AUC
 
     def __post_init__(self) -> None:
         for name in ("min_records", "max_rounds"):
@@ -51,7 +56,7 @@ class Privacy:
                 raise DmcError(f"{name} must be a whole number, 0 or more.")
             object.__setattr__(self, name, int(value))
         for name, (low, high, wanted) in _RANGES.items():
-            if (value := getattr(self, name)) is None:
+            if (value := getattr(self, name)) is None and name != "max_auc":
                 continue
             if (
                 isinstance(value, bool)
@@ -77,20 +82,24 @@ class Privacy:
     @classmethod
     def off(cls) -> Privacy:
         """For data with one owner."""
-        return cls(min_records=0, max_rounds=10_000)
+        return cls(min_records=0, max_rounds=10_000, max_auc=1)
 
     @property
     def gated(self) -> bool:
         return self.min_records > 0
 
     @property
-    def support(self) -> Support:
-        return Support(self.min_records, site=5, component=3) if self.gated else Support(0, 0, 0)
+    def leak(self) -> float:
+        """The squared shift of a member's score, in deviations, at which the AUC is `max_auc`."""
+        if self.max_auc >= 1 or not self.gated:
+            return float("inf")
+        return 2 * NormalDist().inv_cdf(self.max_auc) ** 2
 
     def too_few_records(self) -> TooFewRecords:
         return TooFewRecords(
-            f"Too few records to release: a component must rest on {self.min_records} that are "
-            "distinct and not far from the rest."
+            f"Too few records to release: a component must rest on {self.min_records} people who "
+            "are not far from the rest, and on more in many columns, to hold its members to an "
+            f"AUC of {self.max_auc:g}."
         )
 
     def too_many_rounds(self) -> DmcError:
@@ -107,6 +116,7 @@ class Privacy:
             floor,
             min_records=max(self.min_records, floor.min_records),
             max_rounds=min(self.max_rounds, floor.max_rounds),
+            max_auc=min(self.max_auc, floor.max_auc),
             min_bits=max(_given(self.min_bits, floor.min_bits), default=None),
             epsilon=min(_given(self.epsilon, epsilon), default=None),
             delta=min(_given(self.delta, delta), default=None),

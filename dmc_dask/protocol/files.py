@@ -80,6 +80,10 @@ def fields_of(document: Any, kind: str) -> dict[str, Any]:
     fields = {name: value for name, value in document.items() if name not in ("format", "version")}
     if version == 1 and kind in ("model", "release"):
         fields["reading"] = {"unrecorded": True}
+        if isinstance(arrays := fields.get("components"), dict):  # This array was always zero.
+            fields["components"] = {name: array for name, array in arrays.items() if name != "rare"}
+    if version == 1 and isinstance(policy := fields.get("privacy"), dict):
+        fields["privacy"] = policy | {"max_auc": 1}  # It had no such limit.
     return fields
 
 

@@ -12,6 +12,7 @@ from dmc_dask.privacy import masks
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.roster import Member
+from dmc_dask.privacy.support import rare_terms, without_columns
 from dmc_dask.protocol.messages import Joining, SumsAnswer, SumsRequest
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.protocol.sums import Introduction, ModelsQuery
@@ -30,15 +31,23 @@ def secret_key(site: LocalSite) -> bytes:
 
 
 def introduce(
-    site: LocalSite, request: Joining, policy: Privacy, records: CountedRecords, released: bool
+    site: LocalSite,
+    request: Joining,
+    policy: Privacy,
+    records: CountedRecords,
+    released: bool,
+    terms: bool,
 ) -> Introduction:
+    """terms: whether the columns are terms, of which only the common ones may be named."""
     family, schema = request.family, records.schema
     public = schema.levels if site.reading.declared else dict.fromkeys(schema.levels, ())
     columns = None if released else replace(schema, levels=public)
-    if columns and schema.named and family.allows_sparse:
-        sample = records.raw.sample(1000, np.random.default_rng(0))[0]
-        if family.has_terms(family.survey(sample)):  # Its header may list the site's rare terms.
-            columns = None
+    if columns and schema.named and terms and policy.gated:
+        sample = records.raw.sample(10_000, np.random.default_rng(0))[0]
+        sample = sample.conform(sample.schema.sorted())
+        rare = rare_terms(sample, policy.min_records, records.checksum)
+        columns = without_columns(columns, sample.schema, rare)
+        columns = columns if len(columns.columns) > 1 else None
     masked = site.policy is not None or request.join == "masked"
     return Introduction(
         records=records.n_records,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from dmc_dask.privacy import local
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.differential import release_round
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.support import counts_terms
 from dmc_dask.protocol.messages import (
     Answer,
     JoinAnswer,
@@ -44,6 +46,7 @@ from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
+from dmc_dask.records.source import Source
 from dmc_dask.site.local import LocalSite
 from dmc_dask.site.sums import answer_sums, introduce
 
@@ -55,9 +58,8 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
             return _release(site, request, policy)
         case JoinRequest() if policy:
             counted = _counted(site, request)
-            return JoinAnswer(
-                introduction=introduce(site, request, policy, counted, released=False)
-            )
+            terms = _counts_terms(site, request, request.family, counted.source)
+            return JoinAnswer(introduction=introduce(site, request, policy, counted, False, terms))
         case SumsRequest():
             return answer_sums(site, request, _counted(site, request))
         case RoundRequest() if policy:
@@ -76,31 +78,51 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
         counted = _counted(site, request)
     records = counted.source if counted else _records(site, request, family).cached(CACHED_CELLS)
     assert isinstance(records, Records)
+    public = bool(site.reading.declared)  # A study lists the columns and the levels.
+    terms = not policy.epsilon and _counts_terms(site, request, family, records)
     wanted = local.Request(
-        family, request.clusters, request.components, policy, request.seed, site.fitted
+        family,
+        request.clusters,
+        request.components,
+        policy,
+        request.seed,
+        site.fitted,
+        terms,
+        public,
     )
+    # Whether a table of terms has some column would tell whether anyone holds that term. Under an
+    # epsilon no cell may decide that, so every table counts as one.
+    absent = () if site.policy is not None and (terms or policy.epsilon) else records.absent
     try:
         release, withheld = local.fit_and_release(site.name, records, wanted)
     except TooFewRecords as error:
-        absent = () if site.policy is not None and family.allows_sparse else records.absent
         if counted is None:
             raise Refused(Code.TOO_FEW, str(error), absent) from None
         return ReleaseAnswer(
             release=None,
-            introduction=introduce(site, request, policy, counted, released=False),
+            introduction=introduce(site, request, policy, counted, False, terms),
             absent=absent,
             private=Private(cause=str(error)),
         )
     model = release.model
     reading = ModelReading.of(site.reading, model.schema.columns, family.sequential)
-    # Whether a table of terms has some column would tell whether anyone holds that term.
-    secret = site.policy is not None and family.has_terms(model.components)
     return ReleaseAnswer(
         release=replace(release, model=replace(model, reading=reading)),
-        introduction=introduce(site, request, policy, counted, released=True) if counted else None,
-        absent=() if secret else records.absent,
+        introduction=introduce(site, request, policy, counted, True, terms) if counted else None,
+        absent=absent,
         private=Private(withheld=asdict(withheld)),
     )
+
+
+def _counts_terms(site: LocalSite, request: Request, family: Family, records: Source) -> bool:
+    """By the owner's whole table, since a request could leave out all but a few terms."""
+    if site.reading.declared:
+        return False
+    if site.policy is not None and request.columns.ignore:
+        with suppress(DataError):  # The columns that are left out may hold text.
+            whole = read_records(site.data, family, site.reading, one_of_many=True)
+            return counts_terms(next(iter(whole.read())))
+    return counts_terms(next(iter(records.read())))
 
 
 def _counted(site: LocalSite, request: Joining | SumsRequest) -> CountedRecords:
@@ -211,6 +233,11 @@ def _records(
     """The columns that the owner offers, less those that the request leaves out."""
     own, asked = site.reading, request.columns.ignore
     reading = replace(own, ignore=(*own.ignore, *asked))
+    if any(
+        policy and policy.epsilon for policy in (site.policy, getattr(request, "privacy", None))
+    ):
+        # Else one record could change how all the others are read.
+        reading = replace(reading, decimal=own.decimal or ".", by_header=True)
     records = read_records(
         site.data, family, reading, schema, site.threads, one_of_many=site.one_of_many
     )

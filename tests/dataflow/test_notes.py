@@ -5,7 +5,15 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from dmc_dask import CategoricalHMM, DistributedMixture, Gaussian, Mixed, Mixture, Reading, Site
+from dmc_dask import (
+    CategoricalHMM,
+    DistributedMixture,
+    Gaussian,
+    Mixed,
+    Mixture,
+    Reading,
+    Site,
+)
 from dmc_dask.cli import app
 from dmc_dask.errors import DmcWarning
 
@@ -56,9 +64,8 @@ def test_sites_with_different_clusters_are_no_cause_for_a_note():
 
 
 def test_clusters_that_can_only_be_sites_are_noted():
-    assert "only tell the sites apart" in notes_of(
-        [clinic(seed, 15) for seed in range(3)], rounds=0
-    )
+    sites = [clinic(seed, 15).eval(f"age = age + {40 * seed}") for seed in range(3)]
+    assert "only tell the sites apart" in notes_of(sites, rounds=0)
 
 
 def test_real_sites_in_the_same_units_get_no_note(data):

@@ -21,7 +21,12 @@ def test_every_field_is_an_option():
     CliRunner().invoke(app, arguments)
     assert seen == [Reading(ignore=["a", "b,c", "d"], missing=-9, header=2)]
     options = {parameter.opts[0] for parameter in typer.main.get_command(app).params}
-    names = {f.name for f in dataclasses.fields(Reading)} - {"columns", "declared"}  # from a study
+    names = {f.name for f in dataclasses.fields(Reading)} - {
+        "columns",
+        "declared",
+        "study",
+        "by_header",
+    }  # not options
     assert options >= {"--" + name.replace("_", "-") for name in names}
 
 

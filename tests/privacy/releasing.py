@@ -11,6 +11,7 @@ from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
 
 DEFAULT = Privacy()
+OPEN = Privacy(max_auc=1)  # the least noise that the gate adds, so the hardest case for the rest
 
 
 def source(data, family, schema=None):

@@ -4,7 +4,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import roc_auc_score
 
 from dmc_dask import Gaussian, Privacy, audit
-from dmc_dask.privacy.audit import auc
+from dmc_dask.privacy.audit import _ranks
 from tests.makers import MAKERS, make_case
 from tests.privacy.releasing import release
 
@@ -24,7 +24,7 @@ def test_the_measure_is_the_geometric_mean_of_one_over_the_density():
 
 def test_auc_agrees_with_scikit_learn_on_ties():
     members, others = np.random.default_rng(0).integers([[7], [5]], size=(2, 200))
-    assert auc(members, others) == pytest.approx(
+    assert _ranks(members, others).mean() == pytest.approx(
         roc_auc_score(np.repeat([1, 0], 200), np.r_[members, others])
     )
 

@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,14 @@ from sklearn.mixture import GaussianMixture
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy, Site, VonMisesFisher
 from dmc_dask.cli.privacy import protection
 from dmc_dask.io.formats import read_release
-from dmc_dask.privacy import noise
+from dmc_dask.privacy import differential, noise
 from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.bounded.base import SENSITIVITY
 from dmc_dask.protocol.files import release_json
 from dmc_dask.records.blocks import Table
 from dmc_dask.records.convert import as_block
 from tests.makers import MAKERS, make_case, split, take
+from tests.privacy.commands import dmc
 from tests.privacy.releasing import joined, release, round_release
 
 pytest.importorskip("opendp")
@@ -213,3 +215,40 @@ def test_without_opendp_the_message_names_it(blobs, monkeypatch):
     monkeypatch.setitem(sys.modules, "opendp.measurements", None)
     with pytest.raises(DmcError, match="pip install opendp"):
         release(blobs[0], Gaussian(), privacy=PRIVATE)
+
+
+@pytest.mark.parametrize("family", [Gaussian(), VonMisesFisher()], ids=lambda family: family.name)
+def test_every_query_that_the_noise_was_sized_for_is_made(family, monkeypatch):
+    made, allowance = [], differential.Allowance
+    monkeypatch.setattr(
+        differential, "Allowance", lambda *a: made.append(allowance(*a)) or made[-1]
+    )
+    data = np.random.default_rng(0).normal(size=(500, 3))
+    release(data, family, 2, privacy=Privacy(epsilon=1, bounds=(-4, 4)))
+    assert [each._scales for each in made] == [[]]
+
+
+@pytest.mark.parametrize("family", [Gaussian("diag"), VonMisesFisher()], ids=lambda f: f.name)
+def test_only_terms_that_many_records_hold_are_named_unless_they_are_public(family):
+    counts = np.random.default_rng(0).random((2000, 40)) < np.r_[[0.5] * 5, [0.002] * 35]
+    frame = pd.DataFrame(counts * 1.0).add_prefix("term")
+    made = release(frame, family, 1, 1, Privacy(epsilon=1, bounds=(0, 1)))
+    assert made.model.schema.columns == tuple(frame.columns[:5])
+    public = Privacy(epsilon=1, bounds=dict.fromkeys(frame.columns, (0, 1)))
+    assert len(release(frame, family, 1, 1, public).model.schema.columns) == 40
+    with pytest.raises(DmcError, match="Make the columns public"):
+        release(frame[:20], family, 1, 1, Privacy(epsilon=1, bounds=(0, 1)))
+
+
+def test_no_record_decides_how_the_others_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [f"3.{i % 90 + 10:03}\t2.{i % 70 + 10:03}\n" for i in range(3000)]
+    options = "-k 1 --epsilon 1 --bounds 0:5000"
+    for name, extra in ("plain", []), ("odd", ["2.500,5\t2.014\n"]):
+        Path(f"{name}.tsv").write_text("".join(["a\tb\n", *extra, *rows]))
+    dmc(f"release plain.tsv {options} -o plain.json")
+    assert read_release("plain.json").model.components.means.max() < 100
+    with pytest.raises(DmcError, match="row 1"):
+        dmc(f"release odd.tsv {options} -o odd.json")
+    dmc(f"release odd.tsv {options} --decimal , -o odd.json")
+    assert read_release("odd.json").model.components.means.min() > 1500

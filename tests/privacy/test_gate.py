@@ -1,6 +1,7 @@
 """No record can be read off a default release, in any family."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,9 @@ from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, VonM
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.protocol.files import release_json
 from tests.makers import MAKERS, make_case, take
-from tests.privacy.releasing import DEFAULT, far_records, joined, release
+from tests.privacy.releasing import DEFAULT, OPEN, far_records, joined, release
 
-OFF = Privacy.off()
+OFF, SLOW = Privacy.off(), pytest.mark.slow
 # Without numbers there is no far record, only rare levels, which have their own test.
 WITH_DISTANCE = [name for name in MAKERS if name != "mixed-levels-alone"]
 
@@ -24,15 +25,19 @@ def standing(model, case, record):
     return (model.score(record) - np.median(usual)) / usual.std()
 
 
-@pytest.mark.parametrize("local", [None, pytest.param(25, marks=pytest.mark.slow)])
+# Each draw has other records, and so other noise of every kind.
+DRAWS = [(0, DEFAULT), *(pytest.param(i, [DEFAULT, OPEN][i % 2], marks=SLOW) for i in range(1, 6))]
+
+
+@pytest.mark.parametrize("draw, privacy", DRAWS, ids=range(len(DRAWS)))
 @pytest.mark.parametrize("name", WITH_DISTANCE)
-def test_a_far_record_stays_unlikely_alone_in_copies_or_in_a_small_group(name, local):
-    case = make_case(name, 300)
-    far = far_records(case, 6 if name.startswith(("gaussian", "mixed")) else 4)
+def test_a_far_record_stays_unlikely_alone_in_copies_or_in_a_small_group(name, draw, privacy):
+    case, local = make_case(name, 300, draw), 25 if draw in (2, 3) else None
+    far = far_records(case, 6 if name.startswith(("gaussian", "mixed", "tabular")) else 4)
     target = take(far, [0])
 
-    def with_planted(*planted, **options):
-        made = release(joined(case.data, *planted), case.family, local=local, **options)
+    def with_planted(*planted, privacy=privacy):
+        made = release(joined(case.data, *planted), case.family, 3, local, privacy)
         return standing(made.model, case, target)
 
     absent = with_planted()
@@ -45,11 +50,10 @@ def test_a_far_record_stays_unlikely_alone_in_copies_or_in_a_small_group(name, l
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_copies_of_an_ordinary_record_do_not_make_it_stand_out(name):
-    case = make_case(name, 300)
-    for copies, local in (12, 25), (50, 25), (50, None):
-        model = release(
-            joined(case.data, take(case.data, [5] * copies)), case.family, 3, local
-        ).model
+    for draw, (copies, local) in enumerate([(12, 25), (50, 25), (50, None)]):
+        case = make_case(name, 300, draw)
+        data = joined(case.data, take(case.data, [5] * copies))
+        model = release(data, case.family, 3, local, OPEN).model
         assert standing(model, case, take(case.data, [5])) < 2.5
 
 
@@ -59,10 +63,13 @@ def test_copies_of_an_ordinary_record_do_not_make_it_stand_out(name):
 )
 def test_similar_far_records_do_not_stretch_a_small_group(covariance, n, n_far, d, shift):
     rng = np.random.default_rng(0)
-    for _ in range(5):
+    variances = []
+    for _ in range(15):
         data = np.r_[rng.normal(size=(n, d)), shift + rng.normal(size=(n_far, d)) / 10]
-        gated, exact = (release(data, Gaussian(covariance), 1, 1, p) for p in (DEFAULT, OFF))
-        assert gated.model.components.variances.mean() < 3 < exact.model.components.variances.mean()
+        made = (release(data, Gaussian(covariance), 1, 1, p) for p in (OPEN, OFF))
+        variances.append([each.model.components.variances.mean() for each in made])
+    gated, exact = np.transpose(variances)
+    assert gated.mean() < 1.5 and np.sort(gated)[-2] < 3 < exact.min() and gated.max() < exact.min()
 
 
 @pytest.mark.parametrize("n, copies", [(60, [25] + [1] * 59), (15, 12), (40, 30)])
@@ -73,7 +80,10 @@ def test_no_number_of_copies_gives_a_record_its_own_component(n, copies):
         means = release(data.repeat(copies, 0), Gaussian(), 8, 30, privacy).model.components.means
         return np.linalg.norm(means[:, None] - data, axis=2).min()
 
-    assert nearest(DEFAULT) > 0.8 and nearest(OFF) < 0.01
+    draws = [
+        nearest(replace(OPEN, max_rounds=i)) for i in range(8)
+    ]  # Any setting renews the noise.
+    assert np.mean(draws) > 0.8 and min(draws) > 0.4 and nearest(OFF) < 0.01
 
 
 def test_a_few_people_do_not_make_a_site_by_their_copies():
@@ -85,20 +95,23 @@ def test_a_few_people_do_not_make_a_site_by_their_copies():
 @pytest.mark.parametrize("covariance", ["full", "spherical"])
 def test_eleven_ordinary_records_are_released(covariance, d):
     for data in np.random.default_rng(0).normal(size=(25, 11, d)):
-        assert release(data, Gaussian(covariance)).n_records == 11
+        assert release(data, Gaussian(covariance), privacy=OPEN).n_records == 11
 
 
-def test_the_far_one_of_eleven_is_drawn_in():
-    data = np.random.default_rng(0).normal(size=(11, 2))
-    data[0] = 612.5, -405
-    components = release(data, Gaussian()).model.components
-    assert np.abs(components.means).max() < 2 and components.variances.max() < 6
+def test_the_far_one_of_eleven_does_not_count():
+    for data in np.random.default_rng(0).normal(size=(10, 11, 2)):
+        data[0] = 612.5, -405
+        with pytest.raises(TooFewRecords):
+            release(data, Gaussian())
 
 
 def test_two_clusters_of_eleven_stay_apart():
-    data = np.random.default_rng(0).normal(size=(22, 3)) + np.repeat([[0], [20]], 11, axis=0)
-    means = release(data, Gaussian(), k=2).model.components.means
-    np.testing.assert_allclose(np.sort(means.mean(axis=1)), [0, 20], atol=1)
+    sites = np.random.default_rng(0).normal(size=(10, 22, 3)) + np.repeat([[0], [20]], 11, axis=0)
+    means = [
+        np.sort(release(s, Gaussian(), k=2).model.components.means.mean(axis=1)) for s in sites
+    ]
+    np.testing.assert_allclose(means, [[0, 20]] * 10, atol=2)
+    np.testing.assert_allclose(np.mean(means, axis=0), [0, 20], atol=0.5)
 
 
 def test_without_the_gate_copies_do_stand_out():
@@ -160,12 +173,11 @@ def test_a_rare_symbol_is_not_named_however_often_one_sequence_repeats_it():
 def test_a_rare_term_leaves_no_number(form, tfidf):
     counts = np.c_[make_case("vmf-text", 300).data.toarray(), np.zeros((300, 2))]
     counts[:4, -1], counts[:100, -2] = 3, 1
-    components = release(form(counts), VonMisesFisher(tfidf)).model.components
+    components = release(form(counts), VonMisesFisher(tfidf), privacy=OPEN).model.components
     assert components.directions[:, -2].any()
     assert not any(
         array[..., -1].any() for array in (components.directions, components.frequencies)
     )
-    assert not components.rare.any()
 
 
 def with_column(kind, cells):

@@ -3,23 +3,22 @@
 import numpy as np
 import pytest
 
-from dmc_dask import CategoricalHMM, GaussianHMM, Mixture, Privacy
+from dmc_dask import CategoricalHMM, GaussianHMM, Privacy
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.hmm import lengths
-from dmc_dask.mixture.em import expect
 from dmc_dask.privacy import local
 from dmc_dask.privacy.local import Request, fit_and_release
-from dmc_dask.privacy.protections import protection_of
-from dmc_dask.privacy.protections.ratios import Ratios, coarsened
+from dmc_dask.privacy.synthesis import coarsened
 from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
+from tests.privacy.releasing import OPEN
 
 SYMBOLS, SIGNALS = CategoricalHMM(3), GaussianHMM(3)
 
 
 def release(family, sequences, k=1, privacy=None):
-    request = Request(family, k, k, privacy or Privacy())
+    request = Request(family, k, k, privacy or OPEN)
     return fit_and_release("site", Source.of(as_block(sequences, family)), request)[0]
 
 
@@ -56,8 +55,9 @@ def test_a_transition_of_one_sequence_looks_like_one_of_none(copies):
         odd = [[*"aabbaabbaabbaabbccaabbccaabbcc"]] * copies
         with_it.append(backwards(release(SYMBOLS, common + odd).model))
         without.append(backwards(release(SYMBOLS, common).model))
-        exact.append(backwards(release(SYMBOLS, common + odd, privacy=Privacy.off()).model))
-    assert min(exact) > max(without)
+        both = (release(SYMBOLS, own, privacy=Privacy.off()) for own in (common + odd, common))
+        exact.append([backwards(made.model) for made in both])
+    assert np.min(exact, axis=0)[0] > np.max(exact, axis=0)[1]
     assert abs(np.mean(with_it) - np.mean(without)) < 1.5 * np.std(without)
 
 
@@ -68,7 +68,7 @@ def test_copies_in_different_blocks_count_once(sampled, monkeypatch):
     def released(seed, copies):
         rng, odd = np.random.default_rng(seed), [*"aabbaabbaabbaabbccaabbccaabbcc"]
         blocks = [as_block(cycles(10, rng) + [odd] * copies, SYMBOLS) for _ in range(8)]
-        made, _ = fit_and_release("site", Source(lambda: blocks), Request(SYMBOLS, 1, 1))
+        made, _ = fit_and_release("site", Source(lambda: blocks), Request(SYMBOLS, 1, 1, OPEN))
         return backwards(made.model)
 
     with_it, without = ([released(seed, copies) for seed in range(8)] for copies in (1, 0))
@@ -126,21 +126,6 @@ def test_two_releases_do_not_give_the_sequence_between_them():
         # Sequences differ far more than their steps do, so noise by steps would hide nothing.
         extra, *sequences = rng.normal(size=(51, 1, 4)) + 0.1 * rng.normal(size=(51, 200, 4))
         exact.append(estimate(sequences, extra, Privacy.off()) - extra.mean(axis=0))
-        gated.append(estimate(sequences, extra, Privacy()) - extra.mean(axis=0))
+        gated.append(estimate(sequences, extra, OPEN) - extra.mean(axis=0))
     assert np.abs(exact).max() < 1e-6
     assert np.std(gated) == pytest.approx(np.sqrt(2 * 50), rel=0.35)
-
-
-@pytest.mark.parametrize("family", [SYMBOLS, SIGNALS], ids=str)
-def test_the_gates_sums_are_those_of_single_sequences(family):
-    rng = np.random.default_rng(0)
-    made = cycles(30, rng) if family is SYMBOLS else signals(30, rng)
-    sequences = [own[: rng.integers(12, 20)] for own in made]
-    model = Mixture(1, family, n_init=1, max_iter=1).fit(sequences).model_
-    block = model.prepare(as_block(sequences, family))
-    sums = protection_of(family).group_statistics(model.components, block, np.zeros(30, int))
-    singles = [dict(expect(model, block[i : i + 1]).statistics.items()) for i in range(30)]
-    for name, array in sums.items():
-        each = np.array([single[name] for single in singles])
-        np.testing.assert_allclose(Ratios.of(array).top, each.sum(axis=0), atol=1e-9)
-        np.testing.assert_allclose(Ratios.of(array).top_squares, (each**2).sum(axis=0), atol=1e-9)

@@ -4,7 +4,7 @@ import pytest
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy
 from dmc_dask.errors import DmcWarning, TooFewRecords
 from tests.makers import MAKERS, make_case
-from tests.privacy.releasing import joined, release
+from tests.privacy.releasing import OPEN, joined, release
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,9 @@ def bits(made, data):
 @pytest.mark.parametrize("name", MAKERS)
 def test_min_bits_coarsens_the_model_until_it_holds(name):
     case = make_case(name, 300)
-    coarse, fine = (release(case.data, case.family, local=k) for k in (1, 4))
+    coarse, fine = (release(case.data, case.family, local=k, privacy=OPEN) for k in (1, 4))
     bound = 0.3 * bits(coarse, case.data) + 0.7 * bits(fine, case.data)
-    made = release(case.data, case.family, local=4, privacy=Privacy(min_bits=bound))
+    made = release(case.data, case.family, local=4, privacy=Privacy(min_bits=bound, max_auc=1))
     assert min(made.log_privacy, bits(made, case.data)) >= bound
     assert made.model.n_components < fine.model.n_components
 

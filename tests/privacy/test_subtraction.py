@@ -7,9 +7,9 @@ import pytest
 
 from dmc_dask import Gaussian, Privacy
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.privacy import sums
+from dmc_dask.privacy import gate
 from tests.makers import MAKERS, make_case, take
-from tests.privacy.releasing import DEFAULT, joined, release
+from tests.privacy.releasing import OPEN, joined, release
 
 SLOW = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def many_requests(before, after, family, privacy):
     return models
 
 
-def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
+def error_ratio(answers, covariance, n, d, privacy=OPEN, trials=150):
     """The error of the best blend of the linear and the eigenvector estimate, to the mean's."""
     rng, records, clues = np.random.default_rng(n + d), [], []
     for _ in range(trials):
@@ -41,7 +41,7 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
             old, new = (
                 m.components for m in answers(data[:n], data, Gaussian(covariance), privacy)
             )
-        except TooFewRecords:  # a round has no record to spare in a group of eleven
+        except TooFewRecords:  # A group of eleven has no record to spare.
             continue
         linear = (n + 1) * (new.means[0] - old.means[0])
         change = (n + 1) * new.covariances[0] - n * old.covariances[0]
@@ -60,7 +60,6 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
 
 
 @SLOW
-@pytest.mark.parametrize("answers", [first_releases])
 @pytest.mark.parametrize(
     "covariance, n, d",
     [
@@ -74,8 +73,8 @@ def error_ratio(answers, covariance, n, d, privacy=DEFAULT, trials=150):
         ("full", 1000, 16),
     ],
 )
-def test_the_best_estimate_is_hardly_better_than_the_mean(answers, covariance, n, d):
-    assert error_ratio(answers, covariance, n, d, trials=min(30 + 1800 // d, 800)) >= 0.95
+def test_the_best_estimate_is_hardly_better_than_the_mean(covariance, n, d):
+    assert error_ratio(first_releases, covariance, n, d, trials=min(30 + 1800 // d, 800)) >= 0.95
 
 
 @SLOW
@@ -88,14 +87,13 @@ def test_nor_is_it_with_more_columns_than_records(covariance):
 @pytest.mark.parametrize("covariance, n, d", [("full", 12, 4), ("full", 30, 16), ("diag", 30, 16)])
 def test_many_requests_do_not_average_the_noise_away(covariance, n, d, monkeypatch):
     assert error_ratio(many_requests, covariance, n, d, trials=40) >= 0.9
-    monkeypatch.setattr(sums, "_lasting_weights", lambda _, steps: np.ones(len(steps)))
+    monkeypatch.setattr(gate, "LASTING", 0)
     assert error_ratio(many_requests, covariance, n, d, trials=15) < 0.87
 
 
-@pytest.mark.parametrize("answers", [first_releases])
-def test_it_is_the_gate_that_stops_the_estimate(answers):
-    assert error_ratio(answers, "full", 15, 6, trials=80) >= 0.95
-    assert error_ratio(answers, "full", 15, 6, Privacy.off(), trials=10) < 0.01
+def test_it_is_the_gate_that_stops_the_estimate():
+    assert error_ratio(first_releases, "full", 15, 6, trials=80) >= 0.95
+    assert error_ratio(first_releases, "full", 15, 6, Privacy.off(), trials=10) < 0.01
 
 
 def rank_of_added(name, answers, privacy, trials):
@@ -111,8 +109,7 @@ def rank_of_added(name, answers, privacy, trials):
 
 
 @SLOW
-@pytest.mark.parametrize("answers", [first_releases])
 @pytest.mark.parametrize("name", MAKERS)
-def test_the_added_record_is_not_picked_out_from_its_like(name, answers):
-    gated, exact = (rank_of_added(name, answers, p, 20) for p in (DEFAULT, Privacy.off()))
+def test_the_added_record_is_not_picked_out_from_its_like(name):
+    gated, exact = (rank_of_added(name, first_releases, p, 20) for p in (OPEN, Privacy.off()))
     assert gated < 0.9 and gated < exact

@@ -20,7 +20,7 @@ from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.simd import LANES, load, splat, store, total
 from dmc_dask.records.blocks import Sequences
 
-SCORE, TALLY, BOTH, APART = range(4)
+SCORE, TALLY, BOTH = range(3)
 NEGLIGIBLE = 1e-13  # a responsibility this far below its sequence's weight cannot move a sum
 _BUFFER_CELLS = 1 << 20
 _STRETCH = 1024  # steps in a chunk: enough to forget in, and few enough for the cache
@@ -66,7 +66,7 @@ class Packed(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Expected first states, transitions and emissions: per component, or per sequence."""
+    """Expected first states, transitions and emissions, for each component."""
 
     starts: np.ndarray
     transitions: np.ndarray
@@ -83,19 +83,18 @@ def run_estep(
 ) -> tuple[float, Sums]:
     """Go through the sequences in `order`, which has the longest first.
 
-    SCORE leaves the log densities in `responsibilities`, (k, n). TALLY reads that array, and so
-    does APART, which keeps each sequence's sums under one component apart. BOTH leaves the
-    weighted responsibilities there, and returns the weighted log-likelihood.
+    SCORE leaves the log densities in `responsibilities`, (k, n). TALLY reads that array. BOTH
+    leaves the weighted responsibilities there, and returns the weighted log-likelihood.
     """
     starts, matrices, _ = packed.chains
     (k, n_states), width = starts.shape, matrices.shape[1]
-    n_rows = -(-len(order) // LANES) if mode == APART else 0 if mode == SCORE else k
+    n_rows = 0 if mode == SCORE else k
     first, moves, emitted = sums = tuple(
         np.zeros((n_rows, size * LANES)) for size in (n_states, n_states * width, packed.n_sums)
     )
     per_step = 2 * width + (packed.normals[2].shape[1] if packed.normals else 0)
     room, sizes = max(64, _BUFFER_CELLS // (k * per_step * LANES)), block.lengths[order]
-    n_chunked, log_likelihood = 0 if mode == APART else _n_chunked(sizes), 0.0
+    n_chunked, log_likelihood = _n_chunked(sizes), 0.0
     for chunked, some in (True, slice(n_chunked)), (False, slice(n_chunked, None)):
         if not len(order[some]):
             continue
@@ -117,10 +116,7 @@ def run_estep(
         )
 
     def gather(lanes: np.ndarray) -> np.ndarray:
-        lanes = lanes.reshape(n_rows, lanes.shape[1] // LANES, LANES)
-        if mode == APART:
-            return lanes.swapaxes(1, 2).reshape(-1, lanes.shape[1])[: len(order)]
-        return lanes.sum(axis=2)
+        return lanes.reshape(n_rows, lanes.shape[1] // LANES, LANES).sum(axis=2)
 
     moves = gather(moves).reshape(-1, n_states, width)
     moves *= matrices[: len(moves), :n_states]
@@ -231,7 +227,6 @@ def _estep(
             for c in range(k):
                 if total(load(responsibilities, c * LANES)) == 0:
                     continue
-                out = batch // LANES if mode == APART else c
                 if chunked:
                     chunked_backward(
                         responsibilities[c], transposed[c], n_states, n_steps, likelihoods[c],
@@ -244,21 +239,21 @@ def _estep(
                         live, returning[c], messages, posteriors,
                     )  # fmt: skip
                 tally_moves(
-                    n_states, n_steps, row, alpha[c], scales[c], live, messages, move_sums[out]
+                    n_states, n_steps, row, alpha[c], scales[c], live, messages, move_sums[c]
                 )
                 for i in range(0, n_states * LANES if index == 0 else 0, abreast):
-                    first_sums[out, i] += posteriors[i]
+                    first_sums[c, i] += posteriors[i]
                 if symbols is not None:
                     emissions.tally_symbols(
                         symbols[0], firsts, counts, n_steps, n_states, row, posteriors,
-                        emitted_sums[out],
+                        emitted_sums[c],
                     )  # fmt: skip
                 if normals is not None:
                     emissions.share_out(
                         posteriors, likelihoods[c], n_steps, n_states, n_mix, row, parts[c]
                     )
                     emissions.tally_normals(
-                        points, seen, complete, n_steps, parameters[c], parts[c], emitted_sums[out]
+                        points, seen, complete, n_steps, parameters[c], parts[c], emitted_sums[c]
                     )
     return log_likelihood
 

@@ -58,9 +58,8 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
     def prepare(self, components: VmfComponents, block: Rows) -> Rows:
         if components.is_text:
             block = rows.without_gaps(block)
-        if self.tfidf or components.rare.any():
-            factors = (1 - components.rare) * (components.idf if self.tfidf else 1)
-            block = rows.scale_columns(block, factors)
+        if self.tfidf:
+            block = rows.scale_columns(block, components.idf)
         return rows.unit_length(block)
 
     def survey(self, sample: Rows) -> VmfComponents:
@@ -155,9 +154,9 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         most = components.n_columns / _LEAST_SPREAD
         if not ((components.concentrations >= 0) & (components.concentrations <= most)).all():
             raise DmcError("a concentration is negative or absurdly large")
-        shares = (components.frequencies, components.smoothing, components.rare, components.text)
+        shares = (components.frequencies, components.smoothing, components.text)
         if any(((share < 0) | (share > 1 + 1e-9)).any() for share in shares):
-            raise DmcError("frequencies, smoothing, rare or text is out of range")
+            raise DmcError("frequencies, smoothing or text is out of range")
         if self.tfidf and components.smoothing < 1e-15:
             raise DmcError("tf-idf needs a positive smoothing")
 

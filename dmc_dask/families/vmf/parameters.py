@@ -28,7 +28,6 @@ class VmfComponents(Components):
 
     frequencies: for tf-idf, the share of the records that hold each term; else zeros.
     smoothing: for tf-idf, the share that one record makes up; else zero.
-    rare: 1 for each term that a site keeps out of its local fit. It is released as zeros.
     text: the share of the records at whose site most cells are zero.
     """
 
@@ -36,7 +35,6 @@ class VmfComponents(Components):
     concentrations: np.ndarray = axes("component")
     frequencies: np.ndarray = axes("column")
     smoothing: np.ndarray = axes()
-    rare: np.ndarray = axes("column")
     text: np.ndarray = axes()
 
     @classmethod
@@ -47,7 +45,6 @@ class VmfComponents(Components):
             concentrations=np.zeros(1),
             frequencies=np.zeros(d),
             smoothing=np.array(0.0),
-            rare=np.zeros(d),
             text=np.array(float(text)),
         )
 

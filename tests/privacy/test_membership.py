@@ -1,0 +1,67 @@
+"""A release holds its members to `max_auc`, against an attacker who knows the true population."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from dmc_dask import Gaussian, Mixture, Privacy, Tabular
+from dmc_dask.errors import TooFewRecords
+from tests.makers import MAKERS, make_case, take
+from tests.privacy.releasing import release
+
+
+def attack(data, family, n, k, privacy, n_releases):
+    """The AUC and the share found, by the likelihood ratio to releases without the record."""
+    rng, size = np.random.default_rng(0), data.shape[0] if hasattr(data, "shape") else len(data)
+    members = np.array([rng.permutation(size) < n for _ in range(n_releases)])
+    models = (release(take(data, np.flatnonzero(m)), family, k, k, privacy).model for m in members)
+    scores = np.ma.array([model.score_samples(data) for model in models])
+    references = np.ma.array(scores, mask=members)
+    ratios = np.array(
+        [
+            s - np.ma.vstack([references[:i], references[i + 1 :]]).mean(axis=0).data
+            for i, s in enumerate(scores.data)
+        ]
+    )
+    ratios -= np.median(ratios, axis=1, keepdims=True)
+    found = (ratios[members] > np.quantile(ratios[~members], 0.99)).mean()
+    return roc_auc_score(members.ravel(), ratios.ravel()), found
+
+
+@pytest.mark.parametrize(
+    "family, n, d", [(Gaussian(), 400, 24), (Gaussian(), 150, 200), (Tabular(), 200, 20)], ids=str
+)
+def test_the_limit_holds_and_is_what_holds_it(family, n, d):
+    rng = np.random.default_rng(0)
+    data = rng.normal(size=(5 * n, d)) @ (np.eye(d) + rng.normal(size=(d, d)) / d**0.5 * (d < 100))
+    default, strict, free = (
+        attack(data, family, n, 1, Privacy(max_auc=limit), 24) for limit in (0.62, 0.58, 1)
+    )
+    assert default[0] <= 0.63 and default[1] <= 0.04
+    assert strict[0] <= 0.6 and free[0] > 0.65
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MAKERS)
+def test_every_family_keeps_to_the_default_limit(name):
+    case = make_case(name, 900)
+    auc, found = attack(case.data, case.family, 150, 3, Privacy(), 24)
+    assert auc <= 0.63 and found <= 0.04
+
+
+def test_a_group_too_small_for_its_family_gets_fewer_parameters():
+    rng = np.random.default_rng(0)
+    shape = np.eye(12) + 0.5
+    data = np.r_[rng.normal(size=(3000, 12)) @ shape, 100 + rng.normal(size=(30, 12)) @ shape]
+    model = release(data, Gaussian(), 2, 2).model
+    large, small = model.components.covariances[model.size_order()]
+    truth = Mixture(1, Gaussian()).fit(data[:3000]).covariances_[0]
+    # The small group borrows the site's covariance; thirty records alone would be off by half.
+    assert np.abs(large / truth - 1).max() < 0.25 and np.abs(small / truth - 1).max() < 0.25
+
+
+def test_a_site_that_can_say_nothing_within_the_limit_releases_nothing():
+    data = np.random.default_rng(0).normal(size=(40, 1000))
+    with pytest.raises(TooFewRecords, match=r"AUC of 0\.62"):
+        release(data, Gaussian("diag"))
+    assert release(data, Gaussian("diag"), privacy=Privacy(max_auc=1)).n_records == 40
