@@ -9,6 +9,14 @@ class DataError(DmcError):
     """Records that cannot be read or modelled. Names the column and row, never the value."""
 
 
+class ColumnsError(DataError):
+    """No column is left to read, or else those in `text` hold text without being declared."""
+
+    def __init__(self, message: str, text: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class TooFewRecords(DataError):
     """A site has too few records to release anything."""
 

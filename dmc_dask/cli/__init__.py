@@ -11,7 +11,19 @@ from typing import Annotated, Any
 import typer
 
 from dmc_dask import __version__
-from dmc_dask.cli import audit, cluster, consensus, demo, fit, ledger, serve, simulate, site, study
+from dmc_dask.cli import (
+    audit,
+    cluster,
+    consensus,
+    demo,
+    findings,
+    fit,
+    ledger,
+    serve,
+    simulate,
+    site,
+    study,
+)
 from dmc_dask.cli.display import say
 from dmc_dask.errors import DmcError
 
@@ -44,7 +56,9 @@ def _options(
 
 for command in (
     demo.demo,
+    findings.check,
     fit.fit,
+    findings.describe,
     site.release,
     audit.audit,
     fit.merge,

@@ -38,6 +38,9 @@ def fit(
     *,
     k: opt.K,
     output: opt.RunFolder,
+    outcome: opt.Outcome = None,
+    treatment: opt.Treatment = None,
+    allow_difference: opt.AllowDifference = None,
     local_k: opt.LocalK = "auto",
     rounds: opt.Rounds = "auto",
     weight: opt.Weights = None,
@@ -57,6 +60,7 @@ def fit(
     For example: dmc fit north.csv south.csv -k 5 --id patient --ignore diagnosis -o run
     """
     from dmc_dask.coordinator.settings import Settings
+    from dmc_dask.findings.outcomes import Outcomes
 
     sites = chosen_sites(files, site, access.scheduler or post, study)
     opt.refuse_input_as_output(output, *(files or ()))
@@ -65,7 +69,8 @@ def fit(
     settings = Settings(
         opt.count(k), family, family, opt.local_counts(local_k),
         rounds=opt.rounds(rounds), privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
-        study=study,
+        study=study, outcomes=Outcomes.of(opt.split_names(outcome), treatment),
+        allow_difference=tuple(opt.split_names(allow_difference)),
     )  # fmt: skip
     fit_and_label(sites, settings, output, force, access, post)
     say(f"The run is in {output}; open its report.html")

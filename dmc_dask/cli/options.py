@@ -41,6 +41,27 @@ Rounds = Annotated[
         "when the fit has settled; with 0, only the releases leave the sites.",
     ),
 ]
+Outcome = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--outcome",
+        metavar="COL,...",
+        help="Columns to describe by cluster, and not to cluster on. A time to an event is "
+        "TIME:EVENT or TIME:EVENT:UNTIL.",
+    ),
+]
+Treatment = Annotated[
+    str | None,
+    typer.Option("--treatment", metavar="COL", help="Also split the outcomes by this column."),
+]
+AllowDifference = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow-difference",
+        metavar="COL,...",
+        help="Columns in which the sites really differ, although it looks like a mistake.",
+    ),
+]
 Weights = Annotated[
     list[str] | None,
     typer.Option(

@@ -6,15 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dmc_dask.coordinator.quorum import Quorum, cause_of, named_columns, unknown_columns
+from dmc_dask.coordinator.checks import Checks, stop_if_respelled
+from dmc_dask.coordinator.findings import counted, with_findings
+from dmc_dask.coordinator.outcomes import Survey
+from dmc_dask.coordinator.quorum import (
+    Quorum,
+    cause_of,
+    lacking_outcomes,
+    named_columns,
+    unknown_columns,
+)
 from dmc_dask.coordinator.refit import GlobalFit, refit
 from dmc_dask.coordinator.rounds import Rounds
 from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.summary import summarise
-from dmc_dask.coordinator.sums import Sums
+from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import TooFewRecords
+from dmc_dask.findings.summaries import summarise_model
+from dmc_dask.findings.tables import Counts
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
 from dmc_dask.mixture.rounds import Report, continue_em
@@ -35,6 +46,8 @@ from dmc_dask.protocol.sums import Introduction
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, union
 
+_COMPARED = 50  # releases, where there are no summaries; each takes some milliseconds
+
 
 class Flow:
     """One run. run: the id of an unfinished one, whose answers the sites then repeat."""
@@ -50,11 +63,12 @@ class Flow:
         self.introductions: dict[str, Introduction] = {}
         self.sums: Sums | None = None  # if the sites can give any
         self.rounds: Rounds | None = None
+        self.survey = Survey(settings.outcomes)
 
     def fit(
         self, sites: Sequence[Site], releases: Sequence[Release] | None = None, labels: bool = False
     ) -> Run:
-        """Merugu and Ghosh's Algorithm 1, followed by any rounds and the labels.
+        """Merugu and Ghosh's Algorithm 1, followed by any rounds, the tables and the labels.
 
         releases: if the sites have made them already.
         """
@@ -62,7 +76,12 @@ class Flow:
         releases = self.collect_releases(sites) if releases is None else releases
         reports = _weighed(releases, sites)
         columns = _all_columns(releases, reports, self._unreleased_columns())
-        rounds = self.rounds = Rounds(self.sums, self.settings) if self.sums else None
+        # The fit stops here if the sites clearly record a column in different ways.
+        checks = self._checks(reports)
+        # One site's release is its fit already, so it needs sums only for the tables.
+        if self.sums and (len(sites) > 1 or self.settings.rounds != "auto" or not releases):
+            self.rounds = Rounds(self.sums, self.settings)
+        rounds = self.rounds
         if rounds and not releases:
             mean_model = model = rounds.grow(columns.sorted())
             refitted = None
@@ -78,18 +97,30 @@ class Flow:
         readings = {name: joined.reading for name, joined in self.introductions.items()}
         reading = ModelReading.of_sites(readings | {r.site: r.model.reading for r in releases})
         model = replace(model[order].conform(columns), reading=reading)
+        # One more sum counts every column and outcome by cluster.
+        others = [fit.model for fit in rounds.fits.values()] if rounds else []
+        others += getattr(refitted, "fits", {}).values()
+        others = list(
+            {m.n_clusters: m for m in others[::-1] if m.n_clusters != model.n_clusters}.values()
+        )
+        counts = self._count(model, others, checks)
         stores = label(self.quorum, model, sites, self._columns(sites), self.run) if labels else {}
 
         run = Run(model, mean_model.conform(columns), list(releases), further, {})
         summed = self.sums.roster.places if self.sums and self.sums.exchanges else {}
         left_out = {s: cause for s, cause in self.left_out.items() if s not in summed}
         lost = {s: cause for s, cause in self.quorum.missing.items() if s not in left_out}
-        found = (run, reports, refitted, rounds, order, self.settings, left_out, lost)
+        found = (run, reports, refitted, rounds, self.settings, left_out, lost)
         summary = self.runner.attempt(lambda: summarise(self.runner, self.progress, *found))
         summary["notes"] += self.notes
         remote = {site.name for site in sites if site.remote}
         summary["remote_labels"] = {s: made.store for s, made in stores.items() if s in remote}
-        return replace(run, summary=summary)
+        run = replace(run, summary=summary)
+        if not self.settings.findings:
+            return run
+        given = (run, counts, others, checks, self.settings, [site.name for site in sites])
+        with self.progress.stage("Making the tables"):
+            return with_findings(*given)
 
     def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
         """Of the sites that have one; `left_out` says why any other has none.
@@ -98,7 +129,7 @@ class Flow:
         """
         settings, counts = self.settings, self.settings.local_counts(len(sites))
         join: Any = "masked" if any(site.remote for site in sites) else "plain"
-        if settings.rounds == 0 or (settings.rounds == "auto" and len(sites) == 1):
+        if settings.rounds == 0:
             join = "no"
         requests = {
             count: ReleaseRequest(
@@ -110,6 +141,7 @@ class Flow:
                 privacy=settings.privacy,
                 seed=settings.seed,
                 join=join,
+                check=settings.findings and len(sites) > 1,
             )
             for count in set(counts)
         }
@@ -126,6 +158,7 @@ class Flow:
             sums = Sums(self.quorum, self.runner, sites, requests[counts[0]], self.introductions)
             if sums.allowed and (releases or any(i.columns for i in self.introductions.values())):
                 self.sums = sums
+                sums.carry(self.survey.steps())
         taking_part = {*releases, *(self.sums.roster.places if self.sums else ())}
         if len(taking_part) < (settings.min_sites or 1):
             name, reason = next(iter(refused.items()))
@@ -137,10 +170,40 @@ class Flow:
         ]
         used = {name for schema in schemas for name in schema.columns}
         needed = getattr(settings.family, "categorical", ())
+        self.notes += lacking_outcomes(answers, settings.outcomes.columns)
         self.notes += unknown_columns(answers, sites, used, needed)
         self.left_out = self.quorum.missing | refused
         self.withheld = {s: a.private.withheld for s, a in answers.items() if a.private.withheld}
         return list(releases.values())
+
+    def _checks(self, reports: Mapping[str, Report]) -> Checks:
+        """From the sites' summaries, or for want of those from their releases."""
+        allowed = (*self.settings.allow_difference, *self.settings.reading.keep)
+        if self.introductions or len(reports) < 2 or not self.settings.findings:
+            checks = Checks({s: i.summary for s, i in sorted(self.introductions.items())}, allowed)
+        else:
+            largest = sorted(reports, key=lambda site: -reports[site].n_records)[:_COMPARED]
+            each = {s: summarise_model(reports[s].model, reports[s].n_records) for s in largest}
+            checks = Checks(dict(sorted(each.items())), allowed, estimated=True)
+        checks.stop_if_clear()
+        return checks
+
+    def _count(self, model: Model, others: Sequence[Model], checks: Checks) -> Counts | str:
+        """What the sites count for the tables, or why they cannot."""
+        if not self.settings.findings:
+            return ""
+        if self.sums is None:
+            if self.introductions:
+                return "The sites' policies allow no sums."
+            if self.settings.rounds == 0:
+                return "Only the releases left the sites, as in `dmc merge` or with --rounds 0."
+            return "Under an epsilon, only differentially private statistics leave a site."
+        if not model.family.sequential:
+            stop_if_respelled(model.schema, checks.allowed)
+        try:
+            return counted(self.sums, model, self.survey, others)
+        except Exhausted as error:
+            return str(error)
 
     def _unreleased_columns(self) -> dict[str, Schema]:
         """Those of each site that joins the sums without a release."""
@@ -184,7 +247,7 @@ class Flow:
         return [a.release for _, a in sorted(answers.items()) if isinstance(a, RoundAnswer)]
 
     def _columns(self, sites: Sequence[Site]) -> Columns:
-        return named_columns(self.settings.reading, sites)
+        return named_columns(self.settings.reading, sites, self.settings.outcomes.columns)
 
 
 def label(

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dmc_dask.io.runs import Run
-from dmc_dask.mixture.outlines import Outline, listed
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.mixture.rounds import Report
 
 
-def run_notes(run: Run, outlines: Mapping[str, Outline]) -> Iterator[str]:
+def run_notes(run: Run) -> Iterator[str]:
     summary, sites, k = run.summary, run.summary["sites"], run.model.n_components
     summed = summary["rounds"]["exchanges"] > 0
     for name, cause in summary["left_out"].items():
@@ -19,11 +19,6 @@ def run_notes(run: Run, outlines: Mapping[str, Outline]) -> Iterator[str]:
     for name, cause in summary["lost"].items():
         yield f"Site {name!r} was lost. {counts} it has no labels. {cause}"
     yield from _absent_columns(sites, run.model.absent_columns(), summed)
-    largest = max(sites, key=lambda name: sites[name]["records"], default="")
-    mismatches: dict[str, str] = {}
-    for name, outline in outlines.items():
-        mismatches.update(outline.mismatches(outlines[largest], f"at {name}", f"at {largest}"))
-    yield from list(mismatches.values())[:5]
     if (asked := summary["settings"]["n_components"]) != "auto" and k < asked:
         yield (
             f"The {'records' if summed else 'releases'} support only {k} of the {asked} components "

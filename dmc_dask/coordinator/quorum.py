@@ -10,6 +10,7 @@ from dmc_dask.coordinator.progress import Progress
 from dmc_dask.coordinator.settings import check_count
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.errors import DataError, DmcError, SiteError, StorageError
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.protocol.messages import Answer, Columns, Refusal, Request
 from dmc_dask.protocol.refusals import MEANINGS, Code
 from dmc_dask.records.reading import Reading
@@ -114,9 +115,9 @@ def cause_of(answer: Answer) -> str:
     return answer.private.cause or f"{MEANINGS[code][1]} (Refusal: {code})"
 
 
-def named_columns(reading: Reading, sites: Sequence[Site]) -> Columns:
+def named_columns(reading: Reading, sites: Sequence[Site], outcomes: Sequence[str] = ()) -> Columns:
     """The part of a caller's reading options that a request can carry."""
-    carried = {name: getattr(reading, name) for name in Columns.model_fields}
+    carried = {name: value for name, value in vars(reading).items() if name in Columns.model_fields}
     if sites and all(site.remote for site in sites):
         for option, value in vars(reading).items():
             if value and option not in carried:
@@ -124,7 +125,7 @@ def named_columns(reading: Reading, sites: Sequence[Site]) -> Columns:
                     f"A remote site's owner alone can set --{option.replace('_', '-')}, since the "
                     "result could show what its cells hold. Give that option to `dmc worker`."
                 )
-    return Columns(**carried)
+    return Columns(**carried, outcomes=tuple(outcomes))
 
 
 def unknown_columns(
@@ -148,3 +149,18 @@ def unknown_columns(
         ):
             raise DataError(f"No site has a column {name!r}. Check its spelling.")
     return [f"No site offers a column {name!r}. Check its spelling." for name in names]
+
+
+def lacking_outcomes(answers: Mapping[str, Answer], outcomes: Sequence[str]) -> list[str]:
+    """Notes on the sites that do not offer an outcome. One that none offers is an error."""
+    notes = []
+    for name in outcomes:
+        lacking = [site for site, answer in answers.items() if name in answer.absent]
+        if len(lacking) == len(answers):
+            raise DataError(
+                f"No site offers the outcome {name!r}. Check its spelling, and that no owner's "
+                "--ignore or study leaves it out."
+            )
+        if lacking:
+            notes.append(f"Outcome {name!r} is absent at {listed(lacking)}.")
+    return notes

@@ -30,7 +30,6 @@ class GlobalFit:
 
     fit: Fit
     n_virtual: int
-    stability: np.ndarray
     criterion: dict[int, float]
     others: list[Model]
 
@@ -82,10 +81,9 @@ def refit(
 
         if len(batches) > 1:
             fit = finish(fit.model, e_step, n_virtual)
-        firmness = runner.submit("stability", Refit.stability, shared, fit.model, restarts).result()
     ranked = sorted(restarts, key=lambda each: -each.score)
     others = [each.model for each in ranked if not _alike(each.model, fit.model)]
-    return GlobalFit(fit, n_virtual, firmness, criterion, others)
+    return GlobalFit(fit, n_virtual, criterion, others)
 
 
 def _alike(first: Model, second: Model) -> bool:

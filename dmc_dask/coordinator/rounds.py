@@ -18,9 +18,8 @@ from dmc_dask.errors import TooFewRecords
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.noisy import NoisyTotals
-from dmc_dask.mixture.selection import bic, stability
+from dmc_dask.mixture.selection import bic
 from dmc_dask.mixture.starts import start, survey
-from dmc_dask.mixture.virtual import VirtualSample
 from dmc_dask.privacy.roster import Roster
 from dmc_dask.privacy.totals import Candidates
 from dmc_dask.protocol.sums import (
@@ -33,7 +32,7 @@ from dmc_dask.records.blocks import Block
 from dmc_dask.records.schema import Schema
 
 NO_ROUNDS: dict[str, Any] = {"exchanges": 0, "settled": None, "convergence": [], "sites": 0}
-_RESERVED = 3  # of the rounds that the owners allow, for the tables
+_FEWEST = 4  # From this many rounds that the owners allow, one is left for the tables.
 _CLOSER_LOOKS = 6  # at a narrow column; each narrows its bins tenfold or more
 _MOST_GROWN = 8  # clusters, where their number is chosen without any release
 
@@ -44,7 +43,6 @@ class Rounds:
 
     history: the leading model's mean log-likelihood after each exchange.
     stopped: why they ended before the fit had settled, if a policy ended them.
-    rivals: where other starts ended that fitted about as well.
     """
 
     sums: Sums
@@ -53,7 +51,6 @@ class Rounds:
     history: list[float] = field(default_factory=list)
     settled: bool = False
     stopped: str = ""
-    rivals: list[Model] = field(default_factory=list)
 
     @property
     def criterion(self) -> dict[int, float]:
@@ -63,12 +60,6 @@ class Rounds:
     def participants(self) -> dict[str, Introduction]:
         members = self.sums.roster.members if self.sums.exchanges else ()
         return {member.name: self.sums.introductions[member.name] for member in members}
-
-    def stability(self, model: Model) -> np.ndarray:
-        if not self.rivals:
-            return np.ones(model.n_components)
-        drawn = VirtualSample.of(model, self.settings.seed).pilot(2000)
-        return stability(model, [rival.conform(model.schema) for rival in self.rivals], drawn)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -167,7 +158,7 @@ class Rounds:
 
     def _result(self, searches: list[Search]) -> Model:
         chosen = _chosen(searches)
-        self.rivals, self.settled = chosen.rivals(), chosen.settled
+        self.settled = chosen.settled
         return chosen.model()
 
     @contextmanager
@@ -194,7 +185,7 @@ class Rounds:
         asked, allowed = or_none(self.settings.rounds), self.sums.allowed
         if asked is not None:
             return min(asked - self.sums.exchanges, allowed)
-        return allowed - _RESERVED * (allowed + self.sums.exchanges > 3 * _RESERVED)
+        return allowed - (allowed + self.sums.exchanges >= _FEWEST)
 
     def _ask(self, queries: list[Query]) -> list[Any]:
         if self._left <= 0:

@@ -26,7 +26,6 @@ _FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
 _USUAL_LENGTH = 1.7  # of a lone step; near an optimum, any length below 2 is a gain
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
-_RIVALS = 8
 _TERMS = 100  # in a usual document
 _MANY_SITES = 500  # with more, each one's work on its answer counts, and it gets fewer candidates
 
@@ -72,7 +71,6 @@ class Search:
         self._rng, self._people = generator(seed, "moves", k), people
         self._lines: list[_Line] = []
         self._waiting: list[Model] = []
-        self._ended: list[NoisyTotals] = []
         self._outdated = False  # The lines' scores cannot be compared with the next answers.
         # Where there is little room, an exchange is dear: it gets less patience, and moves only
         # in order to grow.
@@ -104,17 +102,12 @@ class Search:
             return line.best.model
         return line.best.step(min(line.length, _USUAL_LENGTH), self.least)
 
-    def rivals(self) -> list[Model]:
-        """Where other lines ended, if the records hardly tell them from the leader."""
-        least = self.leader.score - _WORTHWHILE * self._tolerance
-        return [each.model for each in self._ended if each.score > least]
-
     def advance(self, answers: Sequence[NoisyTotals]) -> None:
         former, outdated = self._lines[:1], self._outdated
         if not answers:
             return
         if outdated:
-            self._lines, self._ended, self._outdated = [], [], False
+            self._lines, self._outdated = [], False
         tried: dict[_Line, list[tuple[float, NoisyTotals]]] = {}
         for (line, length, _), totals in zip(self._asked, answers, strict=True):
             if line and not outdated:
@@ -131,8 +124,6 @@ class Search:
         smaller = self._smaller()
         ended = [x for x in self._lines[1:] if x is not smaller and not self._is_promising(x)]
         self._lines = [line for line in self._lines if line not in ended]
-        self._ended += [line.best for line in ended if self._rank(line.best)[0] == self.k]
-        self._ended = sorted(self._ended, key=lambda each: -each.score)[:_RIVALS]
         self._plan()
         self._asked += [(None, 1.0, model) for model in self._waiting]
         self._waiting = []

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral
 from typing import Any
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
+from dmc_dask.findings.outcomes import Outcomes
 from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.files import family_fields
@@ -34,6 +35,9 @@ class Settings:
     reading: Reading = field(default_factory=Reading)
     min_sites: int | None = None
     study: Study | None = None
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    allow_difference: tuple[str, ...] = ()
+    findings: bool = True  # False spares a rehearsal the checks and the tables
 
     def __post_init__(self) -> None:
         check_count("n_components (-k)", self.n_components, 1, MAX_CLUSTERS, auto=True)
@@ -56,6 +60,10 @@ class Settings:
                 object.__setattr__(self, name, typed)
             object.__setattr__(self, "privacy", study.policy(self.privacy))
             object.__setattr__(self, "reading", study.expected(self.reading))
+            object.__setattr__(
+                self, "outcomes", study.described(self.outcomes, self.reading.ignore)
+            )
+        object.__setattr__(self, "allow_difference", as_names(self.allow_difference))
         if self.init not in ("merge", "sample"):
             raise DmcError('init is "merge" or "sample".')
         if self.n_virtual == 0 and not self.local_family.closed_form:
@@ -87,6 +95,8 @@ class Settings:
                 return family_fields(value)
             if isinstance(value, Study):
                 return {"name": value.name, "fingerprint": value.fingerprint}
+            if isinstance(value, Outcomes):
+                return list(value.columns)
             if is_dataclass(value):
                 shown = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}
                 return {name: v for name, v in shown.items() if v not in (None, ())}
@@ -98,6 +108,13 @@ class Settings:
         given = self.local_components
         one_each = hasattr(given, "__len__") and not isinstance(given, str)
         return given if one_each else [given] * n_sites
+
+
+def as_names(given: Any) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else () if given is None else given
+    if not isinstance(names, Iterable):
+        raise DmcError(f"allow_difference lists the names of columns; got {given!r}.")
+    return tuple(map(str, names))
 
 
 def or_none(count: Any) -> int | None:

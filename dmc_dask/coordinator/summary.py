@@ -23,7 +23,6 @@ from dmc_dask.coordinator.settings import Settings
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import compare
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.outlines import Outline
 from dmc_dask.mixture.rounds import Report
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import VERSION, release_json
@@ -38,12 +37,11 @@ def summarise(
     reports: Mapping[str, Report],
     result: GlobalFit | None,
     rounds: Rounds | None,
-    order: np.ndarray,
     settings: Settings,
     left_out: dict[str, str],
     lost: dict[str, str],
 ) -> dict[str, Any]:
-    """result: None if no site has a release. order: the components before they were sorted."""
+    """result: None if no site has a release."""
     model, pairs = run.model, [(release, reports[release.site].model) for release in run.releases]
     pending = [
         runner.submit(
@@ -52,7 +50,7 @@ def summarise(
         for i in range(0, len(pairs), _SITES_PER_TASK)
     ]
     described = list(chain(*progress.gather("Comparing the sites", runner, pending)))
-    sites = {name: site for name, site, _ in described}
+    sites = dict(described)
     total_weight = sum(report.weight for report in reports.values())
     extra: Counter[str] = Counter()
     for release in run.round_releases:
@@ -75,17 +73,12 @@ def summarise(
     sizes = n_records * model.weights
     for site in sites.values():  # this corrects for a weight that is not the site's size
         sizes += (site["records"] - released * site["weight"]) * np.array(site["cluster_shares"])
-    if rounds and rounds.history:
-        firmness = rounds.stability(model)
-    else:
-        firmness = result.stability[order] if result else np.ones(len(order))
     profiles = model.family.profile(model.components, model.weights, model.schema)
     clusters = [
         {
             "label": j,
             "weight": float(model.weights[j]),
             "records": max(round(sizes[j]), 0),
-            "stability": round(float(firmness[j]), 3),
             "traits": [trait._asdict() for trait in profiles[j]],
         }
         for j in range(model.n_components)
@@ -111,8 +104,7 @@ def summarise(
         "left_out": left_out,
         "lost": lost,
     }
-    outlines = {name: outline for name, _, outline in described}
-    notes = run_notes(replace(run, summary=summary), outlines)
+    notes = run_notes(replace(run, summary=summary))
     return summary | {
         "notes": [*notes, *weight_notes(reports), *(rounds.notes() if rounds else ())]
     }
@@ -126,7 +118,7 @@ def versions() -> dict[str, str]:
 
 def _describe(
     model: Model, pairs: Sequence[tuple[Release, Model]], seed: int
-) -> list[tuple[str, dict[str, Any], Outline]]:
+) -> list[tuple[str, dict[str, Any]]]:
     described = []
     for release, own in pairs:
         local = own.conform(model.schema)
@@ -141,5 +133,5 @@ def _describe(
             "cluster_shares": shares.round(4).tolist(),
             "absent_columns": local.absent_columns(),
         }
-        described.append((release.site, site, Outline.of_model(own)))
+        described.append((release.site, site))
     return described

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dmc_dask.coordinator.quorum import Quorum, cause_of
+from dmc_dask.coordinator.quorum import Quorum, cause_of, lacking_outcomes
 from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.errors import DmcError
@@ -17,6 +17,8 @@ from dmc_dask.protocol.messages import JoinAnswer, Joining, JoinRequest, SumsAns
 from dmc_dask.protocol.refusals import Code
 from dmc_dask.protocol.sums import Introduction, Query
 
+Rider = Generator[list[Query], list[Any], None]
+
 
 class Exhausted(DmcError):
     """The sites allow no further sum in this run. What was learnt so far still holds."""
@@ -25,6 +27,7 @@ class Exhausted(DmcError):
 class Sums:
     """joining: the request to which the sites gave their `introductions`.
 
+    riding: further queries that the next sum will carry.
     exchanges: how many sums have been completed. bytes_sent: in them, by each site.
     """
 
@@ -41,6 +44,9 @@ class Sums:
         self._sites = {site.name: site for site in sites}
         self.exchanges = self._asked = self.bytes_sent = 0
         self.roster = self._roster()
+        self.riding: list[Query] = []
+        self._rider: Rider | None = None
+        self.notes: list[str] = []
 
     @classmethod
     def joined(
@@ -49,7 +55,13 @@ class Sums:
         """For sums outside a fit, in which the sites join as they give their releases."""
         answers = quorum.ask("Joining the sums", sites, lambda _: request, [Code.TOO_FEW])
         joined = {s: a.introduction for s, a in answers.items() if isinstance(a, JoinAnswer)}
-        return cls(quorum, runner, sites, request, joined)
+        sums = cls(quorum, runner, sites, request, joined)
+        sums.notes = lacking_outcomes(answers, request.columns.outcomes)
+        return sums
+
+    def carry(self, rider: Rider | None) -> None:
+        """Let the queries that it yields ride on the next sums, and send it their totals."""
+        self._rider, self.riding = rider, next(rider, []) if rider else []
 
     @property
     def allowed(self) -> int:
@@ -74,7 +86,7 @@ class Sums:
                 family=self.joining.family,
                 privacy=self.joining.privacy,
                 roster=self.roster,
-                queries=tuple(queries),
+                queries=(*queries, *self.riding),
             )
             if (parts := self._answers(title, request)) is not None:
                 break
@@ -85,7 +97,13 @@ class Sums:
         self.quorum.progress.board.summed(self.roster.places, n_bytes)
         ends = np.cumsum([summand.size for summand in request.summands])
         totals = np.split(masks.from_fixed(self._added(parts)), ends[:-1])
-        return [s.read(total) for s, total in zip(request.summands, totals, strict=True)]
+        found = [s.read(total) for s, total in zip(request.summands, totals, strict=True)]
+        if self._rider and self.riding:
+            try:
+                self.riding = self._rider.send(found[len(queries) :])
+            except StopIteration:
+                self.riding = []
+        return found[: len(queries)]
 
     def _answers(self, title: str, request: SumsRequest) -> list[np.ndarray] | None:
         """None if one is missing."""

@@ -9,8 +9,11 @@ from typing import Any
 
 from dmc_dask.consensus.settings import Settings as ConsensusSettings
 from dmc_dask.consensus.views import Recipe
+from dmc_dask.coordinator.checks import Checks, check
 from dmc_dask.coordinator.consensus import Outcome, combine
+from dmc_dask.coordinator.describe import describe
 from dmc_dask.coordinator.ensemble import ensemble
+from dmc_dask.coordinator.findings import Findings
 from dmc_dask.coordinator.flow import Flow, label
 from dmc_dask.coordinator.journal import Journal
 from dmc_dask.coordinator.mail import MailRoute
@@ -23,9 +26,10 @@ from dmc_dask.dataflow.route import TaskRoute, own_sites
 from dmc_dask.dataflow.runner import session
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import Location
+from dmc_dask.io.formats import model_options
 from dmc_dask.io.labels import check_labels_target
 from dmc_dask.mixture.model import Model
-from dmc_dask.protocol.messages import LabelAnswer, new_run
+from dmc_dask.protocol.messages import CheckRequest, LabelAnswer, new_run
 from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 
@@ -76,6 +80,42 @@ def run_labels(
         return label(
             quorum, model, sites, named_columns(reading, sites), _run(mail)
         ), quorum.missing
+
+
+def run_check(
+    sites: Sequence[Site],
+    settings: Settings,
+    timeout: float | None = None,
+    mail: MailRoute | None = None,
+    listener: Listener | None = None,
+) -> Checks:
+    """settings: of a fit, whose number of clusters plays no part."""
+    own = own_sites(sites, settings.reading, settings.study)
+    columns = named_columns(settings.reading, sites, settings.outcomes.columns)
+    request = CheckRequest(
+        run=_run(mail), columns=columns, family=settings.family, privacy=settings.privacy
+    )
+    with session("Check", listener, timeout=timeout) as (runner, progress):
+        quorum = Quorum(mail or TaskRoute(runner, own), progress, settings.min_sites)
+        return check(quorum, sites, request, (*settings.allow_difference, *settings.reading.keep))
+
+
+def run_describe(
+    model: Model,
+    sites: Sequence[Site],
+    settings: Settings,
+    timeout: float | None = None,
+    mail: MailRoute | None = None,
+    listener: Listener | None = None,
+) -> Findings:
+    """settings: those of a fit that concern the sites. The model brings its family and reading."""
+    own = own_sites(sites, settings.reading, settings.study)
+    for name, site in own.items():
+        options = model_options(model, site.data, site.reading, name)
+        own[name] = dataclasses.replace(site, reading=dataclasses.replace(site.reading, **options))
+    with session("Describe", listener, timeout=timeout) as (runner, progress):
+        quorum = Quorum(mail or TaskRoute(runner, own), progress, settings.min_sites)
+        return describe(quorum, runner, sites, model, settings, _run(mail))
 
 
 def run_consensus(

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from dmc_dask.coordinator.mail import Post, open_post, resumed
-from dmc_dask.coordinator.settings import Settings
+from dmc_dask.coordinator.settings import Settings, as_names
 from dmc_dask.coordinator.sites import study_sites
 from dmc_dask.dataflow.runner import session
 from dmc_dask.dataflow.runs import flow_over, run_labels
 from dmc_dask.estimators.base import BaseMixture, warn
 from dmc_dask.families.base import Family
+from dmc_dask.findings.outcomes import Outcome, Outcomes
 from dmc_dask.io.atomic import Location, absolute, write_text
 from dmc_dask.io.runs import Run
 from dmc_dask.io.studies import read_study
@@ -44,6 +45,12 @@ class DistributedMixture(BaseMixture):
         Restarts of the refit.
     init : "merge" or "sample"
         Start the refit from merges of the released components, or from the virtual records.
+    outcomes : list of str or Outcome, optional
+        Columns to describe by cluster, and not to cluster on. "days:died" is a time to an event.
+    treatment : str, optional
+        A column by whose levels the outcomes are also split.
+    allow_difference : list of str, optional
+        Columns in which the sites really differ, although it looks like a mistake.
     reading : Reading, optional
         Which columns of the sites' files and frames are ids or to be ignored, and so on.
     min_sites : int, optional
@@ -62,6 +69,7 @@ class DistributedMixture(BaseMixture):
     model_, mean_model_ : Model
     releases_ : list of Release
     round_releases_ : the sites' answers in the rounds under an epsilon
+    tables_ : dict of frames, as a run's tables/NAME.csv; see docs/findings.md
     summary_ : dict, as a run's summary.json
     """
 
@@ -77,6 +85,9 @@ class DistributedMixture(BaseMixture):
         privacy: Privacy | None = None,
         n_init: int = 8,
         init: str = "merge",
+        outcomes: Sequence[str | Outcome] | None = None,
+        treatment: str | None = None,
+        allow_difference: Sequence[str] | None = None,
         reading: Reading | None = None,
         min_sites: int | None = None,
         timeout: float | None = None,
@@ -95,6 +106,8 @@ class DistributedMixture(BaseMixture):
         self.privacy = privacy
         self.n_init = n_init
         self.init = init
+        self.outcomes, self.treatment = outcomes, treatment
+        self.allow_difference = allow_difference
         self.reading = reading
         self.min_sites = min_sites
         self.timeout = timeout
@@ -121,6 +134,8 @@ class DistributedMixture(BaseMixture):
             reading=self._reading(),
             min_sites=self.min_sites,
             study=study,
+            outcomes=Outcomes.of(self.outcomes, self.treatment),
+            allow_difference=as_names(self.allow_difference),
         )
         sites = study_sites(sites, study)
         with (
@@ -129,7 +144,7 @@ class DistributedMixture(BaseMixture):
         ):
             run = flow_over(runner, progress, sites, settings, mail=mail).fit(sites)
         self._adopt(run.model, settings.seed)
-        self.mean_model_, self.summary_ = run.mean_model, run.summary
+        self.mean_model_, self.summary_, self.tables_ = run.mean_model, run.summary, run.tables
         self.releases_, self.round_releases_ = run.releases, run.round_releases
         self.n_iter_, self.converged_ = len(run.summary["convergence"]), run.summary["converged"]
         for note in run.summary["notes"]:
@@ -141,7 +156,12 @@ class DistributedMixture(BaseMixture):
         from dmc_dask.report.run import run_report
 
         run = Run(
-            self._fitted(), self.mean_model_, self.releases_, self.round_releases_, self.summary_
+            self._fitted(),
+            self.mean_model_,
+            self.releases_,
+            self.round_releases_,
+            self.summary_,
+            self.tables_,
         )
         write_text(path, run_report(run), replace=replace)
 

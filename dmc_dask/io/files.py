@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from dmc_dask.errors import DataError, DmcError
+from dmc_dask.errors import ColumnsError, DataError, DmcError
 from dmc_dask.io.atomic import Location, filesystem, is_database, is_url, without_password
 from dmc_dask.records.schema import natural_order
 
@@ -95,9 +95,10 @@ class File:
             raise
         except BaseException as error:  # A panic in a library's Rust code is no Exception.
             message = _describe(error, self.suffix)
+            text = error.text if isinstance(error, ColumnsError) else None
         # Raised out here, so that the original is not its context.
         prefix = f"In {PurePosixPath(self.path).name}: " if self.member else ""
-        raise DataError(prefix + message)
+        raise DataError(prefix + message) if text is None else ColumnsError(prefix + message, text)
 
     def stream(self, items: Iterator[T]) -> Iterator[T]:
         """The items, each produced `safely`."""

@@ -235,10 +235,10 @@ def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
     for chunk in chunks:
         columns = _columns(chunk._replace(confidence=chunk.confidence.round(6)), id_name)
         if id_name in columns:
-            columns[id_name] = list(map(_inert, columns[id_name]))
+            columns[id_name] = list(map(inert, columns[id_name]))
         if not path.exists():
             with path.open("w", encoding="utf-8", newline="") as file:
-                csv.writer(file, lineterminator="\n").writerow(map(_inert, columns))
+                csv.writer(file, lineterminator="\n").writerow(map(inert, columns))
         # Arrow quotes either all text or none, so none unless some needs it.
         style = "needed" if re.search('[,"\r\n]', "".join(columns.get(id_name, ()))) else "none"
         with path.open("ab") as file:
@@ -247,7 +247,7 @@ def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
             )
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """Our reader takes this apostrophe off again, so the ids still join."""
     return "'" + text if _FORMULA.match(text) else text
 

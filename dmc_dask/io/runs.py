@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dmc_dask.io.labels import inert
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.protocol.files import model_json, release_json
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +26,7 @@ class Run:
     releases: list[Release]
     round_releases: list[RoundRelease]
     summary: dict[str, Any]
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
 
 def write_run(run: Run, folder: Path) -> None:
@@ -30,7 +36,21 @@ def write_run(run: Run, folder: Path) -> None:
     for later in run.round_releases:
         _write(folder / f"rounds/{later.round}/{later.site}.json", release_json(later))
     _write(folder / "model.json", model_json(run.model))
-    _write(folder / "summary.json", json.dumps(run.summary, indent=2, ensure_ascii=False) + "\n")
+    write_findings(run.summary, run.tables, folder)
+
+
+def write_findings(
+    summary: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], folder: Path
+) -> None:
+    _write(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    for name, table in tables.items():
+        _write(folder / f"tables/{name}.csv", table_csv(table))
+
+
+def table_csv(table: pd.DataFrame) -> str:
+    """The names of columns, levels and sites stay text in a spreadsheet."""
+    text = {name: table[name].map(inert) for name in table if table[name].dtype.kind == "O"}
+    return str(table.assign(**text).to_csv(index=False, float_format="%.10g", lineterminator="\n"))
 
 
 def _write(path: Path, text: str) -> None:

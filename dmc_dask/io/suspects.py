@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dmc_dask.errors import DataError
+from dmc_dask.errors import ColumnsError, DataError
 from dmc_dask.io.columns import Columns
 from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.cells import MISSING, texts
@@ -65,7 +65,7 @@ def refuse_text(found: Mapping[str, Any], columns: Columns) -> DataError:
         )
     else:
         sentences.append(f"To judge by the first rows, add: {' '.join(guess)}")
-    return DataError(" ".join(sentences))
+    return ColumnsError(" ".join(sentences), tuple(found))
 
 
 def named_like_key(name: str) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from dmc_dask.privacy.blur import lasting_weights
 from dmc_dask.privacy.people import People
 from dmc_dask.privacy.roster import Roster, Share
-from dmc_dask.records.blocks import Block
+from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.schema import Schema
 from dmc_dask.records.source import Source
 
@@ -21,10 +23,18 @@ class CountedRecords:
 
     by_person: if not, each row counts as a person, as in a pooled fit.
     content: a hash of them, which stays at the site.
+    read_outcomes: gives a row of outcomes for each of the records.
     kept_cells: what it holds in memory. Records of more than `max_cells` are read for each use.
     """
 
-    def __init__(self, name: str, source: Source, by_person: bool, max_cells: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        by_person: bool,
+        max_cells: float,
+        read_outcomes: Callable[[CountedRecords], Table] | None = None,
+    ) -> None:
         self.name, digest, cells = name, hashlib.sha256(name.encode()), 0
         self.source = source = source.cached(max_cells)
         for block in source.read():
@@ -43,7 +53,22 @@ class CountedRecords:
         self._secret = digest.digest()
         self.content = hashlib.sha256(self._secret).hexdigest()
         self._people = people
+        self._read_outcomes = read_outcomes
+        self._outcomes: Table | None = None
         self._last: tuple[str, Schema, Source] | None = None
+
+    def outcomes(self) -> Table:
+        """They play no part in who counts as one person, nor in the noise of a fit."""
+        if self._outcomes is None:
+            none = Table.of_values(np.empty((self.n_records, 0)), Schema(()))
+            self._outcomes = self._read_outcomes(self) if self._read_outcomes else none
+        return self._outcomes
+
+    def with_rows(self, table: Table) -> CountedRecords:
+        """The same people, whose `raw` records are these rows instead."""
+        other = copy.copy(self)
+        other.raw = self._people.weighted(Source.of(table))
+        return other
 
     def share(self, roster: Roster) -> Share:
         return Share(roster, self.name, self._secret)

@@ -115,10 +115,7 @@ class _Stack:
 
     @cached_property
     def digest(self) -> bytes:
-        """Without the last bits, which may depend on the number of threads."""
-        arrays = (array for _, array in self.joint.components.items())
-        values = np.concatenate([self.joint.weights, *arrays], axis=None)
-        return hashlib.sha256((values.view(np.uint64) >> np.uint64(36)).tobytes()).digest()
+        return model_digest(self.joint)
 
     def clipped(self, block: Block) -> np.ndarray:
         model = self.joint
@@ -196,3 +193,9 @@ def _stackable(run: list[Model], model: Model) -> bool:
         and (first.family, first.schema) == (model.family, model.schema)
         and all(np.array_equal(ours, theirs, equal_nan=True) for (_, ours), (_, theirs) in pairs)
     )
+
+
+def model_digest(model: Model) -> bytes:
+    """Without the last bits, which may depend on the number of threads."""
+    values = np.concatenate([model.weights, *(a for _, a in model.components.items())], axis=None)
+    return hashlib.sha256((values.view(np.uint64) >> np.uint64(36)).tobytes()).digest()

@@ -21,12 +21,21 @@ from pydantic import Field, PlainSerializer, model_validator
 from pydantic_core import to_json
 
 from dmc_dask.errors import DmcError
+from dmc_dask.findings.outcomes import MAX_OUTCOMES
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.protocol import files, validation
 from dmc_dask.protocol.parts import AnyFamily, AnyModel, Part, Policy, carried
 from dmc_dask.protocol.refusals import Code
-from dmc_dask.protocol.sums import MAX_WORDS, AnyRoster, Introduction, Query, Summand, Words
+from dmc_dask.protocol.sums import (
+    MAX_WORDS,
+    AnyRoster,
+    Introduction,
+    Query,
+    Summand,
+    Summary,
+    Words,
+)
 from dmc_dask.protocol.validation import Name
 
 MAX_CLUSTERS = 5000
@@ -115,6 +124,11 @@ class JoinAnswer(Answer):
     introduction: Introduction
 
 
+class CheckAnswer(Answer):
+    kind: Literal["check"] = "check"
+    summary: Summary
+
+
 class SumsAnswer(Answer):
     """words: in fixed point, and under the site's masks unless the caller holds all the records.
 
@@ -160,11 +174,14 @@ class LabelingsAnswer(Answer):
 class Columns(Part):
     """What a coordinator says about the columns.
 
-    Only `ignore` has an effect. The rest is what the coordinator takes the owner to have set, so
-    that a site which would read its file otherwise refuses, and gives no misleading answer.
+    It chooses among the offered columns: `ignore` leaves some out, `outcomes` sets some beside the
+    records, and `only` lists an existing model's. The rest is what it takes the owner to have set,
+    so that a site which would read its file otherwise refuses, and gives no misleading answer.
     """
 
     ignore: Names = ()
+    outcomes: Annotated[tuple[Name, ...], Field(max_length=2 * MAX_OUTCOMES + 1)] = ()
+    only: Names = ()
     id: Name | None = None
     sequence: Name | None = None
     step: Name | None = None
@@ -204,8 +221,21 @@ class JoinRequest(Joining):
     kind: Literal["join"] = "join"
 
 
+class CheckRequest(Request):
+    """Summarise each column, so that the sites can be compared."""
+
+    answer_type = CheckAnswer
+
+    kind: Literal["check"] = "check"
+    family: AnyFamily
+    privacy: Policy = Field(default_factory=Privacy)
+
+
 class ReleaseRequest(Joining):
-    """Fit a local model, and release it. A count of None leaves the choice open."""
+    """Fit a local model, and release it. A count of None leaves the choice open.
+
+    check: whether a site that joins the sums also summarises its columns.
+    """
 
     answer_type = ReleaseAnswer
 
@@ -213,6 +243,7 @@ class ReleaseRequest(Joining):
     clusters: Count | None
     components: Count | None = None
     seed: Seed = 0
+    check: bool = False
 
 
 class SumsRequest(Request):
@@ -283,6 +314,7 @@ class LabelingsRequest(Request):
 
 REQUESTS: dict[str, type[Request]] = {
     "release": ReleaseRequest,
+    "check": CheckRequest,
     "join": JoinRequest,
     "sums": SumsRequest,
     "round": RoundRequest,

@@ -15,6 +15,7 @@ from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.mixed import Mixed
 from dmc_dask.families.tabular import Tabular
+from dmc_dask.findings.outcomes import Outcome, Outcomes
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.keys import PublicKey
 from dmc_dask.records.declared import ANY, Column
@@ -92,6 +93,31 @@ class Study:
     def offered(self, site: str | None = None) -> tuple[Column, ...]:
         """The columns that may be clustered on at a site, or at any."""
         return tuple(c for c in self.columns.values() if not (site and c.sites) or site in c.sites)
+
+    def described(self, named: Outcomes, ignore: Iterable[str] = ()) -> Outcomes:
+        """The outcomes that the user named, or else the study's, with the study's types."""
+        declared = {
+            column_key(c.name): c for c in (*self.columns.values(), *self.outcomes.values())
+        }
+
+        def typed(outcome: Outcome) -> Outcome:
+            if (column := declared.get(column_key(outcome.name))) is None:
+                raise DmcError(f"The study has no outcome {outcome.name!r}.")
+            if outcome.event or outcome.type == "number":
+                return outcome
+            if column.event:
+                return Outcome(column.name, event=column.event, until=column.until)
+            levels = column.levels or (("0", "1") if column.type == "flag" else ())
+            return Outcome(column.name, "category" if levels else "number", levels)
+
+        treatment = named.treatment.name if named.treatment else self.treatment
+        left_out = {column_key(name) for name in (*ignore, treatment) if name}
+        own = [Outcome(name) for name in self.outcomes if column_key(name) not in left_out]
+        each = tuple(map(typed, named.each or own))
+        arms = typed(Outcome(treatment)) if treatment and each else None
+        if arms and not arms.levels:
+            raise DmcError(f"The study lists no levels for the treatment {treatment!r}.")
+        return Outcomes(each, arms)
 
     def expected(self, reading: Reading) -> Reading:
         """A coordinator's reading, with which any site that is not under this study refuses."""

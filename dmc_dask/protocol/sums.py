@@ -7,17 +7,23 @@ reads the total. The masks, the reduction, voided rounds and the quotas are then
 from __future__ import annotations
 
 import base64
+import hashlib
 from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
-from pydantic import Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from dmc_dask.errors import DmcError
+from dmc_dask.findings import summaries
+from dmc_dask.findings.outcomes import MAX_ARMS, MAX_OUTCOMES, MAX_TIMES, Measured, Outcome
+from dmc_dask.findings.survey import OutcomeCensus
+from dmc_dask.findings.tables import Tables
+from dmc_dask.mixture.model import Model
 from dmc_dask.privacy import census
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.masks import WORD
 from dmc_dask.privacy.roster import Member, Roster, Share
-from dmc_dask.privacy.totals import Candidates
+from dmc_dask.privacy.totals import Candidates, model_digest
 from dmc_dask.protocol import files, validation
 from dmc_dask.protocol.parts import AnyModel, Part, carried
 from dmc_dask.protocol.validation import Name
@@ -88,12 +94,34 @@ Words = Annotated[
 ]
 
 
+def _checked_summary(column: summaries.ColumnSummary) -> summaries.ColumnSummary:
+    shares = [column.missing, *(share for _, share in (*column.levels, *column.codes))]
+    numbers = [q for q in column.quantiles if q is not None] + [code for code, _ in column.codes]
+    if not (
+        len(column.quantiles) in (0, len(summaries.SHARES))
+        and len(shares) <= 1 + summaries.MAX_LEVELS + len(summaries.CODES)
+        and all(0 <= share <= 1 for share in shares)
+        and all(abs(number) <= 1e101 for number in numbers)
+        and 0 <= column.worth <= column.people <= 1e15
+        and len(column.name) <= 1000
+    ):
+        raise DmcError("a column's summary is out of range")
+    return column
+
+
+Summary = Annotated[
+    tuple[Annotated[summaries.ColumnSummary, AfterValidator(_checked_summary)], ...],
+    Field(max_length=summaries.MAX_COLUMNS + 2 * MAX_OUTCOMES + 1),
+]
+
+
 class Introduction(Part):
-    """What a site says of itself in order to join the sums. It names no level and holds no value.
+    """What a site says of itself in order to join the sums.
 
     edition: how many other sets of records of this size the site has had before.
     key: its public key. min_records, max_rounds: its policy for this run.
     columns, reading: only from a site that has no release to give them.
+    summary: of its columns, if the sites are to be compared. Nothing else names a level or a value.
     """
 
     records: Size
@@ -104,6 +132,7 @@ class Introduction(Part):
     max_rounds: Size
     columns: AnySchema | None = None
     reading: ModelReading = ModelReading()
+    summary: Summary = ()
 
 
 class ModelsQuery(Part):
@@ -166,6 +195,62 @@ class ScalesQuery(Part):
         return census.Scales(self.columns, np.array(self.centres), roster)
 
 
+class CensusQuery(Part):
+    """The common levels of the outcomes, or a histogram of each, over all clusters together."""
+
+    query: Literal["outcomes"] = "outcomes"
+    of: Annotated[LevelsQuery | NamesQuery | ScalesQuery, Field(discriminator="query")]
+    untyped: Annotated[tuple[Name, ...], Field(max_length=MAX_OUTCOMES)] = ()
+
+    def summand(self, roster: Roster) -> OutcomeCensus:
+        return OutcomeCensus(self.of.summand(roster), self.untyped)
+
+
+class TablesQuery(Part):
+    """Counts and sums of every column and outcome by cluster, and this site's counts by cluster."""
+
+    query: Literal["tables"] = "tables"
+    model: AnyModel
+    others: Annotated[tuple[AnyModel, ...], Field(max_length=MAX_MODELS)] = ()
+    refitted: AnyModel | None = None
+    outcomes: Annotated[tuple[Measured, ...], Field(max_length=MAX_OUTCOMES)] = ()
+    treatment: Outcome | None = None
+
+    @property
+    def models(self) -> tuple[Model, ...]:
+        return self.model, *self.others, *filter(None, [self.refitted])
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if any(model.schema != self.model.schema for model in self.models):
+            raise DmcError("the models differ in their columns or levels")
+        if self.treatment and len(self.treatment.levels) > MAX_ARMS:
+            raise DmcError("the treatment has too many levels")
+        names = [each.outcome.name for each in self.outcomes]
+        if len(set(names)) < len(names) or not all(map(_is_measured, self.outcomes)):
+            raise DmcError("an outcome is listed twice, or lacks its levels, values or times")
+        return self
+
+    def summand(self, roster: Roster) -> Tables:
+        asked = repr((list(map(model_digest, self.models)), self.outcomes, self.treatment))
+        given = self.others, self.refitted, self.outcomes, self.treatment
+        return Tables(self.model, roster, *given, hashlib.sha256(asked.encode()).digest())
+
+
+def _is_measured(each: Measured) -> bool:
+    kind, times = each.outcome.type, np.array(each.times)
+    return (
+        kind is not None
+        and len(each.outcome.levels) <= census.MAX_NAMED
+        and len(each.values) == Measured.N_VALUES * (kind == "number")
+        and (kind == "time") == (0 < len(times) <= MAX_TIMES)
+        and bool((np.diff(times) > 0).all() and (times >= 0).all())
+        and all(abs(number) <= 1e101 for number in (*each.values, *each.times, each.step))
+        and each.step >= 0
+    )
+
+
 Query = Annotated[
-    ModelsQuery | LevelsQuery | NamesQuery | ScalesQuery, Field(discriminator="query")
+    ModelsQuery | LevelsQuery | NamesQuery | ScalesQuery | CensusQuery | TablesQuery,
+    Field(discriminator="query"),
 ]

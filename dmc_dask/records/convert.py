@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from dmc_dask.errors import DataError
+from dmc_dask.errors import ColumnsError, DataError
 from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.records.cells import (
@@ -164,7 +164,7 @@ class Conversion:
                 f"The records have {len(names)} columns, but the model has {len(known)}."
             )
         if not names:
-            raise DataError("No column is left to cluster on.")
+            raise ColumnsError("No column is left to cluster on.")
         for given in getattr(family, "categorical", ()) if named and schema is None else ():
             if isinstance(given, Position) and given not in names[int(given[1:]) :][:1]:
                 raise DataError(

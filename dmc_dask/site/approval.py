@@ -77,6 +77,7 @@ def terms(site: LocalSite) -> list[str]:
         "",
         f"What may leave site {site.name}, for the coordinator's eyes alone:",
         "  The number of people, and the share, centre and spread of groups of them.",
+        "  Rough quantiles and common levels of each column, and the site's count in each cluster.",
         f"  Sums and tables by cluster, in up to {policy.max_rounds} rounds a run. They are "
         "masked, so that only the total of all sites can be read.",
         f"  {protection}",

@@ -103,7 +103,7 @@ class Book:
         A run's sums count as one, and as none if the run has a release of its own.
         further_run: count as if it had new sums.
         """
-        where = "kind IN ('release', 'round', 'labelings', 'sums') AND code IS NULL"
+        where = "kind IN ('release', 'check', 'round', 'labelings', 'sums') AND code IS NULL"
         firsts = self._sql(
             f"SELECT kind, run, min(number) FROM entries WHERE {where} GROUP BY substr(key, 1, 64)"
         ).fetchall()

@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from dmc_dask.privacy.policy import Privacy
-from dmc_dask.protocol.messages import Columns, JoinRequest, LabelingsRequest, Request, SumsRequest
+from dmc_dask.protocol.messages import (
+    CheckRequest,
+    Columns,
+    JoinRequest,
+    LabelingsRequest,
+    Request,
+    SumsRequest,
+)
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
@@ -22,7 +29,7 @@ def permitted(site: LocalSite, request: Request) -> Privacy | None:
         raise Refused(Code.STUDY, f"The request is for the study {request.columns.study!r}.")
     if site.study:
         _check_study(site, site.study, request)
-    if isinstance(request, SumsRequest | JoinRequest):
+    if isinstance(request, SumsRequest | JoinRequest | CheckRequest):
         _check_sums(site, request)
     if site.policy is None:
         return site.study.policy(asked) if site.study and asked else asked
@@ -81,11 +88,11 @@ def _check_study(site: LocalSite, study: Study, request: Request) -> None:
                 raise Refused(Code.STUDY, cause)
 
 
-def _check_sums(site: LocalSite, request: SumsRequest | JoinRequest) -> None:
+def _check_sums(site: LocalSite, request: SumsRequest | JoinRequest | CheckRequest) -> None:
     policy = request.privacy.at_least(site.policy)
     if policy.epsilon:
-        raise Refused(Code.UNSUPPORTED, "Secure sums are not differentially private.")
-    if isinstance(request, JoinRequest):
+        raise Refused(Code.UNSUPPORTED, "Sums and summaries are not differentially private.")
+    if not isinstance(request, SumsRequest):
         return
     roster = request.roster
     if site.name not in roster.places:

@@ -58,6 +58,14 @@ def described(request: Request, made: Answer) -> list[str]:
             lines.append(f"This site's own counts and sums for {len(release.counts)} clusters.")
     if introduction := getattr(made, "introduction", None):
         lines.append(f"The count of {introduction.people:,} people, to join the masked sums.")
+    if summary := getattr(introduction or made, "summary", None):
+        names = tuple(column.name for column in summary)
+        lines.append(f"This site's own rough quantiles and common levels of {_listed(names)}.")
+        lines += [
+            f"  Levels of {column.name}: {_listed(tuple(level for level, _ in column.levels))}"
+            for column in summary[:_SHOWN]
+            if column.levels
+        ]
     if isinstance(made, SumsAnswer) and isinstance(request, SumsRequest):
         names = tuple(member.name for member in request.roster.members)
         lines.append(f"{len(made.words):,} masked numbers. Only their total over the sites")

@@ -7,6 +7,9 @@ from hashlib import sha256
 
 import numpy as np
 
+from dmc_dask.families.base import Family
+from dmc_dask.findings.summaries import ColumnSummary, sample_size, summarise
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy import masks
 from dmc_dask.privacy.counted import CountedRecords
@@ -15,7 +18,7 @@ from dmc_dask.privacy.roster import Member
 from dmc_dask.privacy.support import rare_terms, without_columns
 from dmc_dask.protocol.messages import Joining, SumsAnswer, SumsRequest
 from dmc_dask.protocol.refusals import Code, Refused
-from dmc_dask.protocol.sums import Introduction, ModelsQuery
+from dmc_dask.protocol.sums import Introduction, ModelsQuery, TablesQuery
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.site.ledger import Ledger
@@ -60,7 +63,24 @@ def introduce(
         reading=ModelReading.of(
             site.reading, columns.columns if columns else (), family.sequential
         ),
+        summary=summary(records, request.family, policy, terms)
+        if getattr(request, "check", False)
+        else (),
     )
+
+
+def summary(
+    records: CountedRecords, family: Family, policy: Privacy, terms: bool
+) -> tuple[ColumnSummary, ...]:
+    """None of terms, whose list is private, and none under min_bits, which judges only models."""
+    if policy.min_bits is not None or records.n_people < 2 * policy.min_records:
+        return ()
+    sources = [] if terms or family.allows_sparse else [records.raw]
+    if (outcomes := records.outcomes()).schema.columns:
+        sources.append(records.with_rows(outcomes).raw)
+    size = sample_size(records.schema)
+    samples = [source.sample(size, generator(0, "summary"))[0] for source in sources]
+    return tuple(summarise(samples, records.n_people, policy.min_records, policy.leak))
 
 
 def answer_sums(site: LocalSite, request: SumsRequest, records: CountedRecords) -> SumsAnswer:
@@ -91,7 +111,10 @@ def _checked_member(site: LocalSite, request: SumsRequest, records: CountedRecor
         raise Refused(Code.TOO_FEW)
     if policy.min_bits is not None:
         asked = (
-            m for query in request.queries if isinstance(query, ModelsQuery) for m in query.models
+            m
+            for query in request.queries
+            if isinstance(query, ModelsQuery | TablesQuery)
+            for m in query.models
         )
         if any(_log_privacy(model, records) < policy.min_bits for model in asked):
             raise Refused(Code.ROUNDS, "A model has less log-privacy here than min_bits allows.")

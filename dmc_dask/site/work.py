@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from dmc_dask.consensus.views import Recipe, cluster_view
 from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.io.beside import offers, read_as_found, read_beside
 from dmc_dask.io.formats import model_options
 from dmc_dask.io.labelings import Labelings
 from dmc_dask.io.labels import Labelled, write_labels
@@ -27,6 +29,8 @@ from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.support import counts_terms
 from dmc_dask.protocol.messages import (
     Answer,
+    CheckAnswer,
+    CheckRequest,
     JoinAnswer,
     Joining,
     JoinRequest,
@@ -43,12 +47,12 @@ from dmc_dask.protocol.messages import (
     SumsRequest,
 )
 from dmc_dask.protocol.refusals import Code, Refused
-from dmc_dask.records.blocks import Block
+from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
 from dmc_dask.site.local import LocalSite
-from dmc_dask.site.sums import answer_sums, introduce
+from dmc_dask.site.sums import answer_sums, introduce, summary
 
 
 def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_here: bool) -> Answer:
@@ -59,7 +63,13 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
         case JoinRequest() if policy:
             counted = _counted(site, request)
             terms = _counts_terms(site, request, request.family, counted.source)
-            return JoinAnswer(introduction=introduce(site, request, policy, counted, False, terms))
+            introduction = introduce(site, request, policy, counted, False, terms)
+            return JoinAnswer(introduction=introduction, absent=_absent(site, terms, counted))
+        case CheckRequest() if policy:
+            counted = _read_counted(site, request, CACHED_CELLS)
+            terms = _counts_terms(site, request, request.family, counted.source)
+            columns = summary(counted, request.family, policy, terms)
+            return CheckAnswer(summary=columns, absent=_absent(site, terms, counted))
         case SumsRequest():
             return answer_sums(site, request, _counted(site, request))
         case RoundRequest() if policy:
@@ -132,16 +142,34 @@ def _counted(site: LocalSite, request: Joining | SumsRequest) -> CountedRecords:
         request.run,
         data_stamp(site.data, site.reading),
         request.family,
-        request.columns.ignore,
+        request.columns,
         gated,
     )
     if (held := site.shelf.key_of(site.name)) and held[0] == key[0] and held[1] != key[1]:
         raise Refused(Code.CHANGED)
-
-    def read(room: float) -> CountedRecords:
-        return CountedRecords(site.name, _records(site, request, request.family), gated, room)
-
+    read = partial(_read_counted, site, request)
     return site.shelf.take(site.name, key, read, streams=is_path(site.data))
+
+
+def _read_counted(
+    site: LocalSite, request: Joining | SumsRequest | CheckRequest, room: float
+) -> CountedRecords:
+    family, columns = request.family, request.columns
+
+    def read_outcomes(records: CountedRecords) -> Table:
+        blocks = records.source.read() if family.sequential and columns.outcomes else ()
+        ids = [block.ids for block in blocks if block.ids is not None]
+        sequences = np.concatenate(ids) if ids else None
+        return read_beside(site.data, site.reading, columns.outcomes, records.n_records, sequences)
+
+    records = _records(site, request, family, Schema(columns.only) if columns.only else None)
+    gated = request.privacy.at_least(site.policy).gated
+    return CountedRecords(site.name, records, gated, room, read_outcomes)
+
+
+def _absent(site: LocalSite, terms: bool, records: CountedRecords) -> tuple[str, ...]:
+    assert isinstance(records.source, Records)
+    return () if site.policy is not None and terms else records.source.absent
 
 
 def _round(site: LocalSite, request: RoundRequest, policy: Privacy) -> RoundAnswer:
@@ -231,16 +259,20 @@ def _records(
     site: LocalSite, request: Request, family: Family, schema: Schema | None = None
 ) -> Records:
     """The columns that the owner offers, less those that the request leaves out."""
-    own, asked = site.reading, request.columns.ignore
+    own, outcomes = site.reading, request.columns.outcomes
+    asked = (*request.columns.ignore, *outcomes)
     reading = replace(own, ignore=(*own.ignore, *asked))
     if any(
         policy and policy.epsilon for policy in (site.policy, getattr(request, "privacy", None))
     ):
         # Else one record could change how all the others are read.
         reading = replace(reading, decimal=own.decimal or ".", by_header=True)
-    records = read_records(
-        site.data, family, reading, schema, site.threads, one_of_many=site.one_of_many
-    )
+    if isinstance(request, CheckRequest):
+        records = read_as_found(site.data, family, reading, site.threads)
+    else:
+        records = read_records(
+            site.data, family, reading, schema, site.threads, one_of_many=site.one_of_many
+        )
     if site.policy is None:
         return records
     lacking = set(map(column_key, records.absent))
@@ -248,6 +280,6 @@ def _records(
     if misspelt := [name for name in own.ignore if column_key(name) in lacking]:
         raise DataError(f"There is no column {misspelt[0]!r}, which the owner's --ignore names.")
     # A column that the owner does not offer is, for the coordinator, one that does not exist.
-    lacking |= {column_key(name) for name in (*own.ignore, own.id, own.sequence, own.step) if name}
     named = (*asked, *map(str, getattr(family, "categorical", ())))
+    lacking |= {column_key(name) for name in named if not offers(own, name)}
     return replace(records, absent=tuple(name for name in named if column_key(name) in lacking))

@@ -41,9 +41,9 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("change", "note"), CHANGES)
-def test_a_site_that_writes_a_column_differently_is_named(change, note):
-    notes = notes_of([Site("north", clinic(0, 400)), Site("south", change(clinic(1)))])
-    assert note in notes and ("at south" in notes) == bool(note) == bool(notes)
+def test_releases_alone_give_a_note_on_a_site_that_writes_a_column_differently(change, note):
+    notes = notes_of([Site("north", clinic(0, 400)), Site("south", change(clinic(1)))], rounds=0)
+    assert note.partition(" ")[0] in notes and ("'south'" in notes) == bool(note) == bool(notes)
 
 
 @pytest.mark.parametrize(("change", "note"), CHANGES)

@@ -41,7 +41,7 @@ def test_a_site_runs_only_its_own_requests(cluster, compute):
         simulate(file, 3, sites=2, trials=1)
     at_sites = [cluster.joined()[name] for name in NAMES]
     stages = [t["key"].rpartition("-")[0] for t in stream.data if t["worker"] in at_sites]
-    assert sorted(stages) == ["fit-site"] * 2 + ["sum-site"] * 2
+    assert sorted(stages) == ["fit-site"] * 2 + ["sum-site"] * 4  # a round, and the tables
     assert (len(stream.data) > len(stages)) == bool(compute)
     # No site fetches anything from another worker, which a firewall might forbid.
     fetched = cluster.client.run(

@@ -12,6 +12,7 @@ from sklearn.cluster import DBSCAN
 from dmc_dask import Mixed, Privacy, Reading, VonMisesFisher
 from dmc_dask.protocol.messages import (
     REQUESTS,
+    CheckRequest,
     Columns,
     JoinRequest,
     LabelingsRequest,
@@ -50,8 +51,9 @@ def labelings_request(**changes):
 def every_request(site, model, columns):
     common = {"run": new_run(), "columns": columns}
     requests = [
-        first := release_request(**common, join="masked"),
+        first := release_request(**common, join="masked", check=True),
         JoinRequest(**common, family=first.family),
+        CheckRequest(**common, family=first.family),
         sums_request(site, first, model),
         release_request(**common, family=Mixed(["a", "marker_column"])),
         RoundRequest(**common, model=model, number=1, privacy=OFF),

@@ -1,0 +1,184 @@
+"""A model's tables: counted at the sites in one secure sum, or else estimated from the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dmc_dask.coordinator.checks import Checks
+from dmc_dask.coordinator.outcomes import Survey
+from dmc_dask.coordinator.settings import Settings
+from dmc_dask.coordinator.sums import Exhausted, Sums
+from dmc_dask.findings.outcomes import Outcomes
+from dmc_dask.findings.stability import stability
+from dmc_dask.findings.tables import Counts, expected_counts
+from dmc_dask.io.runs import Run
+from dmc_dask.mixture.model import Model
+from dmc_dask.protocol.sums import MAX_MODELS, MAX_WORDS, TablesQuery
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STABILITY = (
+    "Stability is a cluster's mean Jaccard index with its best match in {} refits to bootstrap "
+    "samples of virtual people, who were drawn from the sites' models."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """tables: by name, as docs/findings.md lists them. facts: a summary's "findings"."""
+
+    tables: dict[str, pd.DataFrame]
+    facts: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+
+
+def counted(
+    sums: Sums,
+    model: Model,
+    survey: Survey,
+    others: Sequence[Model] = (),
+    refitted: Model | None = None,
+) -> Counts:
+    """Raises Exhausted if the sites allow no further sum."""
+    # The outcomes' census has mostly ridden on the rounds. The last sum is kept for the tables.
+    with suppress(Exhausted):
+        while sums.riding and sums.allowed > 1:
+            sums.ask("Surveying the outcomes", [])
+    sums.carry(None)
+    measured, treatment = survey.measured(sums.roster, model.n_clusters)
+    query = TablesQuery(
+        model=model,
+        others=tuple(other.conform(model.schema) for other in others[:MAX_MODELS]),
+        refitted=refitted,
+        outcomes=tuple(measured),
+        treatment=treatment,
+    )
+    if query.summand(sums.roster).size > MAX_WORDS:
+        raise Exhausted(f"The tables are more than the {MAX_WORDS:,} numbers that a sum holds.")
+    counts: Counts = sums.ask("Counting for the tables", [query])[0]
+    return counts
+
+
+def findings_of(
+    counts: Counts,
+    outcomes: Outcomes,
+    sites: Sequence[str],
+    estimates: Mapping[str, Sequence[float]],
+    reason: str = "",
+) -> Findings:
+    """estimates: of the clusters' shares at the sites. reason: why the counts are the model's."""
+    from dmc_dask.findings import frames
+    from dmc_dask.findings.three_step import outcome_frames
+
+    people, plan = max(float(counts.columns.sizes.sum()), 1.0), counts.plan
+    with np.errstate(all="ignore"):  # A cell without people has no mean, and is left empty.
+        tables = {
+            "clusters": frames.clusters_frame(counts),
+            "sizes": frames.sizes_frame(counts),
+            "sites": frames.sites_frame(counts, sites, estimates),
+            "fit": frames.fit_frame(counts.scores, people, counts.least),
+            **outcome_frames(counts),
+        }
+        if plan.features.terms is not None:
+            tables["terms"] = frames.terms_frame(counts)
+        if len(plan.features.times):
+            tables["states"] = frames.states_frame(counts)
+    facts = {
+        "source": "model" if reason else "records",
+        "reason": reason,
+        "people": round(
+            np.nansum(tables["sizes"]["n"]) / (np.nansum(tables["sizes"]["share"]) or 1)
+        ),
+        "min_records": counts.least,
+        "confidence": 0.95,
+        "method": list(_method(counts, reason)),
+        "treatment": plan.treatment.name if plan.treatment else None,
+        "mismatches": [],
+    }
+    return Findings(tables, facts, list(_outcome_notes(counts, outcomes, reason)))
+
+
+def model_estimates(model: Model, people: float = 1000) -> pd.DataFrame:
+    """The table of clusters as a model itself has it."""
+    counts = expected_counts(model, people)
+    return findings_of(counts, Outcomes(), (), {}, "No record was read.").tables["clusters"]
+
+
+def with_findings(
+    run: Run,
+    counts: Counts | str,
+    others: Sequence[Model],
+    checks: Checks,
+    settings: Settings,
+    sites: Sequence[str],
+) -> Run:
+    """The run with its tables. counts: or why there are none. others: the fits for other k."""
+    summary, model, reason = run.summary, run.model, counts if isinstance(counts, str) else ""
+    finer = run.mean_model if run.mean_model.n_components > model.n_components else model
+    if isinstance(counts, str):
+        others = [other.conform(model.schema) for other in others]
+        counts = expected_counts(model, summary["records"], others, finer)
+    estimates = {name: site["cluster_shares"] for name, site in summary["sites"].items()}
+    found = findings_of(counts, settings.outcomes, sorted({*sites, *estimates}), estimates, reason)
+    people = max(found.facts["people"], 1)
+    firmness, resamples = stability(
+        model, finer, people, settings.privacy.min_records, settings.seed
+    )
+    tables = found.tables | {"sizes": found.tables["sizes"].assign(stability=firmness)}
+    if any(checks.summaries.values()) and not checks.estimated:
+        tables["checks"] = checks.table
+    facts: dict[str, Any] = found.facts | {
+        "resamples": resamples,
+        "mismatches": [m._asdict() for m in checks.mismatches],
+    }
+    facts["method"] += [_STABILITY.format(resamples)] * bool(resamples)
+    pairs = zip(summary["clusters"], firmness.round(3).tolist(), strict=True)
+    added = {
+        "clusters": [cluster | {"stability": value} for cluster, value in pairs],
+        "findings": facts,
+        "notes": [*summary["notes"], *checks.notes(), *found.notes],
+    }
+    return replace(run, summary=summary | added, tables=tables)
+
+
+def _method(counts: Counts, reason: str) -> Iterator[str]:
+    if reason:
+        yield "The tables hold the model's own estimates, and were not counted from the records."
+        return
+    yield "Each person was counted in their most probable cluster, in sums over all the sites."
+    if least := counts.least:
+        yield (
+            f"Extreme values were clipped, each sum was given random noise of {least / 2:g} "
+            "people's variance, which the standard errors include, and cells of fewer than "
+            f"{least} people were withheld."
+        )
+    if counts.inflation > 1:
+        yield "With fewer than three sites, people also got random weights, of one standard error."
+    if measured := counts.plan.measured:
+        yield (
+            "Outcomes played no part in the fit. They were related to the clusters by the "
+            "three-step method of Bolck, Croon and Hagenaars, with modal assignment and sandwich "
+            "95% intervals."
+        )
+        if any(each.times for each in measured):
+            yield "Survival curves are Kaplan-Meier curves with the same weights, on grouped times."
+
+
+def _outcome_notes(counts: Counts, outcomes: Outcomes, reason: str) -> Iterator[str]:
+    if reason and outcomes.each:
+        yield f"There is no table of outcomes, which only the sites' records can give. {reason}"
+        return
+    described = {each.outcome.name for each in counts.plan.measured}
+    for outcome in outcomes.each:
+        if outcome.name not in described:
+            yield f"Outcome {outcome.name!r} is not described: too few people have a value in it."
+    if outcomes.treatment and not outcomes.each:
+        yield f"{outcomes.treatment.name!r} is left out, but there is no --outcome to split by it."
+    elif outcomes.treatment and not counts.plan.treatment:
+        yield f"The outcomes are not split by {outcomes.treatment.name!r}: too few share any level."

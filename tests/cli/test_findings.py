@@ -1,0 +1,102 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from dmc_dask import DmcError
+from dmc_dask.cli import app
+from tests.trials import COLUMNS, DEATHS, dealt, trial
+
+FILES = ["north.csv", "south.csv", "east.csv"]
+HEADINGS = {
+    "clusters": "column, level, cluster, n, missing, mean, sd, q1, median, q3, share",
+    "outcomes": "outcome, level, cluster, estimate, low, high",
+    "sites": "site, cluster, share",
+    "fit": "k, log_likelihood, parameters, aic, bic, sabic, icl, entropy, smallest",
+}
+
+
+def dmc(*words):
+    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def write(frame):
+    for name, own in zip(FILES, dealt(frame, 3), strict=True):
+        own.to_csv(name, index=False)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_has_its_tables_and_describe_makes_them_again():
+    frame = trial(1500, 8)[0].rename(columns={"a": "=SUM(b)"})
+    write(frame.replace({"drug": "@drug"}))
+    options = ["--outcome", "died,stay,days:event", "--treatment", "arm"]
+    dmc("fit", *FILES, "-k", "3", *options, "-o", "run")
+    said = dmc("describe", "run", *FILES, *options, "-o", "again")
+    assert said.count("replicates well") == 3
+    for folder in "run", "again":
+        found = {path.stem: pd.read_csv(path) for path in Path(folder, "tables").iterdir()}
+        for name, headings in HEADINGS.items():
+            assert set(headings.split(", ")) <= set(found[name])
+        assert set(found["clusters"]["column"]) == {"'=SUM(b)", "b", "c"}
+        assert set(found["survival"]["treatment"].dropna()) == {"'@drug", "placebo"}
+        deaths = found["outcomes"].query("outcome == 'died' and level == 1 and treatment.isna()")
+        np.testing.assert_allclose(np.sort(deaths["estimate"]), DEATHS, atol=0.07)
+        summary = json.loads(Path(folder, "summary.json").read_text())
+        assert summary["findings"]["source"] == "records"
+    with pytest.raises(DmcError, match="will not replace"):
+        dmc("describe", "run", *FILES, "-o", "again/tables", "--force")
+
+
+def test_a_study_gives_the_outcomes_and_the_treatment():
+    write(trial(1500, 8)[0].assign(died=lambda f: f["died"].mask(f.index % 10 == 0, 9)))
+    numbers = "".join(f'{name} = {{ type = "number", range = [-10, 20] }}\n' for name in COLUMNS)
+    Path("s.toml").write_text(
+        f'name = "s"\ntreatment = "arm"\n[columns]\n{numbers}[outcomes]\n'
+        'died = { type = "category", levels = [0, 1], missing = [9] }\n'
+        'days = { type = "time", range = [0, 600], event = "event", until = 200 }\n'
+        'event = { type = "category", levels = [0, 1] }\n'
+        'arm = { type = "category", levels = ["placebo", "drug"] }\n'
+    )
+    dmc("fit", *FILES, "-k", "3", "--study", "s.toml", "-o", "run")
+    effects = pd.read_csv("run/tables/effects.csv")
+    assert set(effects["reference"]) == {"placebo"} and set(effects["outcome"]) >= {"died", "days"}
+    assert pd.read_csv("run/tables/outcomes.csv").query("outcome == 'died'")["n"][
+        :3
+    ].sum() == pytest.approx(1350, abs=30)
+    with pytest.raises(DmcError, match="no outcome 'stay'"):
+        dmc("fit", *FILES, "-k", "3", "--study", "s.toml", "--outcome", "stay", "-o", "other")
+
+
+def test_check_sets_the_sites_side_by_side_and_fails_on_a_mismatch():
+    frame = trial(1500)[0][["a", "b", "arm"]].assign(weight=lambda f: 70 + 4 * f["a"] + 5 * f["b"])
+    write(frame)
+    said = dmc("check", *FILES, "-o", "check.csv")
+    assert "No mismatch" in said and "placebo: " in said and said.count("south") == 4
+    assert set(pd.read_csv("check.csv")["site"]) == {"north", "south", "east"}
+    pd.read_csv("south.csv").eval("weight = weight * 2.2").to_csv("south.csv", index=False)
+    with pytest.raises(DmcError, match="'weight' may be in other units at site 'south'"):
+        dmc("check", *FILES)
+    assert "No mismatch" in dmc("check", *FILES, "--allow-difference", "weight")
+
+
+@pytest.mark.skipif("DMC_DATA" not in os.environ, reason="needs DMC_DATA")
+def test_check_finds_the_cholesterol_of_zero_in_zurich():
+    frame = pd.read_csv(Path(os.environ["DMC_DATA"], "heart_disease/heart_disease.csv"))
+    for name, own in frame.groupby("site"):
+        own.drop(columns=["site", "label"]).to_csv(f"{name}.csv", index=False)
+    hospitals = [f"{name}.csv" for name in frame["site"].unique()]
+    with pytest.raises(
+        DmcError, match=r"'chol' is 0 for (9.|100)% of the people at site 'switzerland'"
+    ):
+        dmc("check", *hospitals)
+    assert "No mismatch" in dmc("check", *hospitals, "--missing", "chol=0")
