@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dmc_dask.report.words import counted, printable, trait_values
+from dmc_dask.report.words import counted as counted
+from dmc_dask.report.words import printable
 
 MAX_ROWS = 40
-_LEGEND = """\
-Stability: 1 if every restart found the cluster. Components: in the site's own model.
-KL: how far the result lies from that model. Privacy: the more bits, the vaguer it is on a record.
-"""
 
 
 def say(text: str, stderr: bool = False) -> None:
@@ -40,7 +37,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]])
     cells = [[printable(cell) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for i, name in enumerate(header):
-        numeric = all(row[i][:1] in "0123456789-<" for row in cells)
+        numeric = all(row[i][:1] in "0123456789-+<>≈\N{EN DASH}" for row in cells)
         table.add_column(printable(name), justify="right" if numeric else "left", overflow="fold")
     for row in cells[:MAX_ROWS]:
         table.add_row(*row)
@@ -95,61 +92,3 @@ def announce_compilation() -> Iterator[None]:
 
     with install_listener("numba:compile", Announcer()):
         yield
-
-
-def show_run(summary: Mapping[str, Any]) -> None:
-    sites = summary["sites"]
-    clusters, n_sites = (
-        counted(summary["n_components"], "cluster"),
-        counted(len(sites) + len(summary.get("small_sites", ())), "site"),
-    )
-    say(f"\n{clusters} from {summary['records']:,} records at {n_sites}.\n")
-    if curve := summary["criterion"]:
-        least = min(point["bic"] for point in curve)
-        rows = [(p["k"], f"{p['bic'] - least:,.0f}", "chosen" * (p["bic"] == least)) for p in curve]
-        show_table("Choice of k (lower is better)", ["k", "Criterion above the best", ""], rows)
-    show_table(
-        "Clusters",
-        ["Label", "Share", "Records, about", "Stability", "What sets it apart (overall value)"],
-        map(_cluster_row, summary["clusters"]),
-    )
-    show_table(
-        "Sites",
-        ["Site", "Records", "Weight", "Components", "Sent", "KL", "Privacy, bits", "Main clusters"],
-        map(_site_row, sites, sites.values()),
-    )
-    say(_LEGEND)
-    if curve and summary["n_components"] == 1:
-        say(
-            "No split was worth its parameters. With few records for their columns, try "
-            "--covariance diag, or give -k."
-        )
-    if extra := sum(site["round_bytes"] for site in sites.values()):
-        say(f"Further rounds account for {extra / 1000:,.1f} kB of what was sent.")
-    for note in summary["notes"]:
-        say(f"Note: {note}")
-
-
-def _cluster_row(cluster: Mapping[str, Any]) -> tuple:
-    traits = ", ".join(map(_trait, cluster["traits"][:3]))
-    share, stability = f"{cluster['weight']:.1%}", f"{cluster['stability']:.2f}"
-    return cluster["label"], share, f"{cluster['records']:,}", stability, traits
-
-
-def _site_row(name: str, site: Mapping[str, Any]) -> tuple:
-    bits, shares = site["privacy"]["log_privacy_bits"], site["cluster_shares"]
-    main = sorted(range(len(shares)), key=lambda j: -shares[j])[:3]
-    return (
-        name,
-        f"{site['records']:,}",
-        f"{site['weight']:.1%}",
-        site["components"],
-        f"{site['bytes_sent'] / 1000:,.1f} kB",
-        f"{site['kl']:.2f}",
-        "-" if bits is None else f"{bits:.1f}",
-        ", ".join(f"#{j} {shares[j]:.0%}" for j in main if shares[j] >= 0.005),
-    )
-
-
-def _trait(trait: Mapping[str, Any]) -> str:
-    return "{} {} ({})".format(trait["name"], *trait_values(trait))

@@ -115,6 +115,7 @@ def describe(
     post: Any,
 ) -> None:
     """Make a model's tables at any sites, and say how well its clusters replicate there."""
+    from dmc_dask.cli.results import show_findings
     from dmc_dask.coordinator.mail import resumed
     from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.runs import run_describe
@@ -123,6 +124,7 @@ def describe(
     from dmc_dask.io.formats import read_model
     from dmc_dask.io.runs import write_findings
     from dmc_dask.protocol.files import VERSION, model_json
+    from dmc_dask.report.findings import Pages
 
     fitted, sites = read_model(model), chosen_sites(files, site, access.scheduler or post, study)
     opt.refuse_input_as_output(output, model, *(files or ()))
@@ -145,9 +147,13 @@ def describe(
         summary = {"format": "dmc-description", "version": VERSION, "findings": found.facts}
         summary |= {"replication": found.facts["replication"], "notes": found.notes}
         write_findings(summary, found.tables, folder)
+        shown = Pages(fitted, found.tables, found.facts)
+        page = shown.page("description.html", folder / "figures", notes=found.notes)
+        (folder / "report.html").write_text(page, encoding="utf-8")
+    show_findings(shown)
     for line in (*found.facts["replication"], *(f"Note: {note}" for note in found.notes)):
         say(line)
-    say(f"The tables are in {output}")
+    say(f"The tables are in {output}; open its report.html")
 
 
 def _show_checks(checks: "Checks") -> None:

@@ -12,7 +12,7 @@ import typer
 
 from dmc_dask.cli import options as opt
 from dmc_dask.cli.cluster import MinSites, connected, with_cluster
-from dmc_dask.cli.display import announce_compilation, counted, progress_bars, say, show_run
+from dmc_dask.cli.display import announce_compilation, counted, progress_bars, say
 from dmc_dask.cli.privacy import with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.cli.study import with_mailbox, with_study
@@ -191,11 +191,9 @@ def _check_output(output: str, force: bool) -> None:
 
 
 def _show(run: "Run") -> None:
-    from dmc_dask.report.disagreement import disagreements
+    from dmc_dask.cli.results import show_run
 
-    show_run(run.summary)
-    if apart := [each.site for each in disagreements(run) if each.stands_out]:
-        say(f"Note: the report shows which sites differ from the rest: {', '.join(apart[:10])}.")
+    show_run(run)
 
 
 def _finish(run: "Run", folder: Path) -> None:
@@ -203,7 +201,7 @@ def _finish(run: "Run", folder: Path) -> None:
     from dmc_dask.report.run import run_report
 
     write_run(run, folder)
-    (folder / "report.html").write_text(run_report(run), encoding="utf-8")
+    (folder / "report.html").write_text(run_report(run, folder / "figures"), encoding="utf-8")
 
 
 def _write_withheld(withheld: dict[str, dict], folder: Path) -> None:

@@ -123,7 +123,7 @@ def with_findings(
     finer = run.mean_model if run.mean_model.n_components > model.n_components else model
     if isinstance(counts, str):
         others = [other.conform(model.schema) for other in others]
-        counts = expected_counts(model, summary["records"], others, finer)
+        counts = expected_counts(_by_records(model, summary), summary["records"], others, finer)
     estimates = {name: site["cluster_shares"] for name, site in summary["sites"].items()}
     found = findings_of(counts, settings.outcomes, sorted({*sites, *estimates}), estimates, reason)
     people = max(found.facts["people"], 1)
@@ -145,6 +145,13 @@ def with_findings(
         "notes": [*summary["notes"], *checks.notes(), *found.notes],
     }
     return replace(run, summary=summary | added, tables=tables)
+
+
+def _by_records(model: Model, summary: Mapping[str, Any]) -> Model:
+    """Where sites were given weights, the model's are not the clusters' shares of the records."""
+    records = np.maximum([cluster["records"] for cluster in summary["clusters"]], 1)
+    factors = records / records.sum() / model.cluster_weights
+    return replace(model, weights=model.weights * factors[model.cluster_of])
 
 
 def _method(counts: Counts, reason: str) -> Iterator[str]:

@@ -94,13 +94,14 @@ class Board:
             yield
             state = "finished"
         except Waiting:
+            state = "waiting for the sites"
             raise
         except Exception:
             state = "failed"
             raise
         finally:
             for name in [name for name, site in self._sites.items() if site.tone == "busy"]:
-                self._move(name, "not awaited", "idle")
+                self._move(name, "no answer yet", "idle")
             self.show(state=state, seconds=time.perf_counter() - start)
 
     def asked(self, requests: Iterable[tuple[Site, Request]]) -> None:
@@ -205,5 +206,5 @@ class _Site:
                 "epsilon": release.privacy.epsilon,
                 "log_privacy_bits": release.log_privacy,
             }
-            row |= {"records": release.n_records, "bytes_sent": self.bytes_sent, "privacy": privacy}
-        return row
+            row |= {"records": release.n_records, "privacy": privacy}
+        return row | {"bytes_sent": self.bytes_sent}

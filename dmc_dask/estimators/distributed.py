@@ -151,11 +151,19 @@ class DistributedMixture(BaseMixture):
             warn(note)
         return self
 
-    def report(self, path: Location, replace: bool = False) -> None:
-        """Write the self-contained page that `dmc fit` writes as report.html."""
+    def report(
+        self, path: Location, replace: bool = False, figures: Location | None = None
+    ) -> None:
+        """Write the self-contained page that `dmc fit` writes as report.html.
+
+        figures: a folder in which to save its figures too, as SVG.
+        """
         from dmc_dask.report.run import run_report
 
-        run = Run(
+        write_text(path, run_report(self._run(), figures, replace), replace=replace)
+
+    def _run(self) -> Run:
+        return Run(
             self._fitted(),
             self.mean_model_,
             self.releases_,
@@ -163,7 +171,6 @@ class DistributedMixture(BaseMixture):
             self.summary_,
             self.tables_,
         )
-        write_text(path, run_report(run), replace=replace)
 
     def _study_and_post(self) -> tuple[Study | None, Post | None]:
         study = None if self.study is None else read_study(self.study)
@@ -175,7 +182,7 @@ class DistributedMixture(BaseMixture):
     def _result_html(self) -> str | None:
         from dmc_dask.report.notebook import show_run
 
-        return show_run(self.summary_, type(self).__name__) if hasattr(self, "summary_") else None
+        return show_run(self._run(), type(self).__name__) if hasattr(self, "summary_") else None
 
     def label(
         self, sites: Any = None, folder: Location = "labels", replace: bool = False

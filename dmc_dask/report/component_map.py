@@ -5,7 +5,7 @@ The clusters are laid out first. Each local component is then placed by its dist
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +13,17 @@ import numpy as np
 from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release
+from dmc_dask.report.plots import WIDTH, Figure, colour
+from dmc_dask.report.words import percent
 
-_WIDTH = 940
 MAX_CLUSTERS, MAX_SITES, MAX_LOCAL = 100, 100, 400
 _MAX_WORK = 20_000_000  # cells of the local components' records, times clusters that score them
-_MARGIN = 36
+_MARGIN = 22
 _STEPS = 80
 
 
 class Dot(NamedTuple):
-    """cluster: the nearest one. share: of all records, or of its site's."""
+    """cluster: the nearest global component. share: of all records, or of its site's."""
 
     x: float
     y: float
@@ -36,7 +37,7 @@ class ComponentMap(NamedTuple):
     clusters: list[Dot]
     local: list[Dot]
     height: int
-    width: int = _WIDTH
+    width: int = WIDTH
 
 
 def component_map(model: Model, releases: Sequence[Release]) -> ComponentMap:
@@ -63,16 +64,31 @@ def component_map(model: Model, releases: Sequence[Release]) -> ComponentMap:
     unit = (np.median(np.sort(between, axis=1)[:, 1]) if k > 1 else 0) or 1.0
     between, to_clusters = np.arcsinh(between / unit), np.arcsinh(to_clusters / unit)
     centres = _lay_out(between, rng)
-    height = int(np.clip(200 + 100 * np.sqrt(k), 340, 860))
+    height = int(np.clip(170 + 40 * np.sqrt(k), 260, 520))
     places = _fit_to_page(np.vstack([centres, _place(to_clusters, centres, rng)]), height)
 
-    largest = float(np.clip(60 / np.sqrt(k), 10, 22))
-    radii = np.maximum(largest * np.sqrt(shown.weights / shown.weights.max()), 9)
-    small = 2 + 4 * np.sqrt(np.array(weights) / max(weights))
+    largest = float(np.clip(30 / np.sqrt(k), 7, 12))
+    radii = np.maximum(largest * np.sqrt(shown.weights / shown.weights.max()), 7)
+    small = 1.5 + 2.5 * np.sqrt(np.array(weights) / max(weights))
     nearest = to_clusters.argmin(axis=1).tolist()
     clusters = zip(*places[:k].T, radii.round(1), range(k), model.weights[:k], strict=True)
     dots = zip(*places[k:].T, small.round(1), nearest, shares, owners, strict=True)
     return ComponentMap([Dot(*each) for each in clusters], [Dot(*each) for each in dots], height)
+
+
+def draw_map(layout: ComponentMap, model: Model, outlined: Collection[str]) -> Figure:
+    figure, labels = Figure("Map of the global and local components"), model.cluster_of.tolist()
+    figure.height = layout.height
+    figure.add("rect", width=WIDTH, height=layout.height, rx=8, fill="#f8f9fb")
+    for dot in layout.local:
+        end, paint = layout.clusters[dot.cluster], colour(labels[dot.cluster])
+        figure.add("path", d=f"M{dot.x} {dot.y}L{end.x} {end.y}", stroke=paint, opacity=0.2)
+        tip = f"{dot.site}: about {percent(dot.share)} of its records"
+        edge = "#000" if dot.site in outlined else "none"
+        figure.add("circle", tip, cx=dot.x, cy=dot.y, r=dot.radius, fill=paint, stroke=edge)
+    for dot in layout.clusters:
+        figure.badge(dot.x, dot.y, labels[dot.cluster], radius=dot.radius)
+    return figure
 
 
 def _lengths(divergences: np.ndarray) -> np.ndarray:
@@ -121,6 +137,6 @@ def _pulled(
 
 def _fit_to_page(points: np.ndarray, height: int) -> np.ndarray:
     """One scale for both directions, so that distances can be compared."""
-    low, high, page = points.min(axis=0), points.max(axis=0), np.array([_WIDTH, height])
+    low, high, page = points.min(axis=0), points.max(axis=0), np.array([WIDTH, height])
     scale = ((page - 2 * _MARGIN) / np.maximum(high - low, 0.5)).min()
     return ((points - (low + high) / 2) * scale + page / 2).round(1)

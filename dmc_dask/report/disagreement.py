@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmc_dask.io.runs import Run
+from dmc_dask.mixture.model import Model, pool
+from dmc_dask.report.findings import traits
 
 _FACTOR, _LEAST = 2, 0.25  # a site stands out at twice the usual divergence plus this many nats
 _NOTICEABLE = 100  # records; a smaller cluster may be one that other sites were too small to find
@@ -23,14 +25,15 @@ class Disagreement(NamedTuple):
 
 def disagreements(run: Run) -> list[Disagreement]:
     """Those that stand out come first, and otherwise the largest divergence."""
-    names = [release.site for release in run.releases]
+    if not (names := [release.site for release in run.releases]):
+        return []
     sites = [run.summary["sites"][name] for name in names]
     kl, errors, records, components, shares = (
         np.array([site[key] for site in sites], float)
         for key in ("kl", "kl_standard_error", "records", "components", "cluster_shares")
     )
     kl = np.maximum(kl, 0)
-    mix = (shares * np.log(np.maximum(shares, 1e-12) / run.model.weights)).sum(axis=1)
+    mix = (shares * np.log(np.maximum(shares, 1e-12) / run.model.cluster_weights)).sum(axis=1)
 
     # A small site's estimate is noisier. It is allowed what the others' divergences would be at
     # its size, up to what estimation and the gate can explain: a nat per parameter and record.
@@ -44,16 +47,26 @@ def disagreements(run: Run) -> list[Disagreement]:
     return sorted(found, key=lambda each: (not each.stands_out, -each.kl, each.site))
 
 
+def differences(site: Model, everyone: Model) -> list[dict[str, Any]]:
+    """What sets a site's model apart, found as for a cluster: it joins the rest as a tiny one."""
+    both = pool((site, 1e-6), (everyone, 1))[0]
+    return traits(both.grouped(np.arange(both.n_components) >= site.n_components))[0]
+
+
 def own_clusters(run: Run) -> dict[str, list[int]]:
-    """By site, the clusters that are mostly its records, and far more than its size explains."""
-    sites = run.summary["sites"]
-    records = np.array([site["records"] for site in sites.values()])
-    counts = records[:, None] * np.array([site["cluster_shares"] for site in sites.values()])
-    parts = counts / np.maximum(counts.sum(axis=0), 1e-9)
-    owned = parts > np.maximum(2 / 3, 0.5 + records[:, None] / records.sum())
-    owned &= counts >= _NOTICEABLE
+    """By site, the clusters that are mostly its people, and far more than its size explains."""
+    table, everyone = run.tables["sites"], run.summary["sites"] | run.summary["small_sites"]
+    shares = table.pivot(index="site", columns="cluster", values="share").fillna(0)
+    records = np.array([everyone[site]["records"] for site in shares.index])[:, None]
+    counts, total = records * shares.to_numpy(float), run.summary["records"]
+    # Sites without a row are taken to be like the whole.
+    others = (total - records.sum()) * run.model.cluster_weights[shares.columns.to_numpy(int)]
+    parts = counts / np.maximum(counts.sum(axis=0) + others, 1e-9)
+    owned = (parts > np.maximum(2 / 3, 0.5 + records / total)) & (counts >= _NOTICEABLE)
     return {
-        n: np.flatnonzero(row).tolist() for n, row in zip(sites, owned, strict=True) if row.any()
+        name: np.flatnonzero(row).tolist()
+        for name, row in zip(shares.index, owned, strict=True)
+        if row.any()
     }
 
 

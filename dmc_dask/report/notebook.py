@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import release_json
+from dmc_dask.report.findings import traits
 from dmc_dask.report.render import render
+from dmc_dask.report.run import pages_of
 
 
 def show_model(model: Model, title: str = "Model", release: Mapping[str, Any] | None = None) -> str:
-    profiles = model.family.profile(model.components, model.weights, model.schema)
-    clusters = [
-        {"label": label, "weight": weight, "traits": [t._asdict() for t in traits]}
-        for label, (weight, traits) in enumerate(zip(model.weights, profiles, strict=True))
-    ]
-    return render("show_model.html", title=title, model=model, clusters=clusters, release=release)
+    return render(
+        "show_model.html", title=title, model=model, traits=traits(model), release=release
+    )
 
 
 def show_release(release: Release) -> str:
@@ -30,8 +30,8 @@ def show_release(release: Release) -> str:
     return show_model(release.model, f"Release of site {release.site}", facts)
 
 
-def show_run(summary: Mapping[str, Any], title: str) -> str:
-    return render("show_run.html", title=title, run=summary)
+def show_run(run: Run, title: str) -> str:
+    return pages_of(run).page("show_run.html", title=title, run=run.summary)
 
 
 def show_consensus(summary: Mapping[str, Any], title: str) -> str:

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dmc_dask.report.words import clipped, number, printable
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # Paul Tol's "muted" scheme, which is safe for colour-blind readers, and a grey.
 COLOURS = (
@@ -134,7 +137,10 @@ class Axis:
     ticks: Mapping[Any, str]
 
     @classmethod
-    def of(cls, title: str, values: Iterable[float], shares: bool = False) -> Axis:
+    def of(
+        cls, title: str, values: Iterable[float], shares: bool = False, exact: bool = False
+    ) -> Axis:
+        """shares: ticks are percentages. exact: no margin is left around the values."""
         known = [value for value in values if math.isfinite(value)] or [0]
         low, high = min(known), max(known)
         whole = not shares and high - low > 1 and all(value == round(value) for value in known)
@@ -143,9 +149,9 @@ class Axis:
         rough = max((high - low) / 5, whole)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-        margin = (high - low) / 24
+        margin = 0 if exact else (high - low) / 24
         low, high = low - margin, high + margin
-        steps = range(math.ceil(low / step), math.floor(high / step) + 1)
+        steps = range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
         scale, unit = (100, "%") if shares else (1, "")
         ticks = {i * step: _tick(i * step * scale, step * scale) + unit for i in steps}
         return cls(title, low, high, ticks)
@@ -212,9 +218,7 @@ class Plot(Figure):
         points = self._points(xs, ys)
         self.add("polyline", points=points, fill="none", stroke=paint, stroke_width=width, **style)
 
-    def band(
-        self, xs: Sequence[float], lows: Sequence[float], highs: Sequence[float], **style: Any
-    ) -> None:
+    def band(self, xs: np.ndarray, lows: np.ndarray, highs: np.ndarray, **style: Any) -> None:
         self.add("polygon", points=self._points([*xs, *xs[::-1]], [*lows, *highs[::-1]]), **style)
 
     def dot(self, x: float, y: float, paint: str, radius: float, tip: str = "") -> None:
@@ -282,7 +286,7 @@ def _label(drawn: Plot, points: Sequence[Point]) -> None:
         text = clipped(point.label, _MAX_LABEL)
         (x, y), half = drawn.at(point.x, point.y), text_width(text) / 2
         x = min(max(x, _LEFT + half), WIDTH - half)
-        for place in y - 13, y + 13:
+        for place in [y + 13] if drawn.y.part(point.y) > 0.9 else [y - 13, y + 13]:
             if all(abs(x - a) > half + other or abs(place - b) > LINE for a, b, other in placed):
                 placed.append((x, place, half))
                 drawn.write(x, place, text)

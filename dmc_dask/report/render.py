@@ -8,10 +8,21 @@ from typing import Any
 from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
 
 from dmc_dask import __version__
+from dmc_dask.report import words
 from dmc_dask.report.plots import colour
-from dmc_dask.report.words import clipped, counted, listed, number, percent, size, trait_values
 
 MAX_ROWS = 200
+_WORDS = (
+    "clipped",
+    "counted",
+    "fixed",
+    "listed",
+    "number",
+    "percent",
+    "size",
+    "trait_values",
+    "whole",
+)
 
 
 def render(template: str, **values: Any) -> str:
@@ -29,8 +40,8 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for function in colour, number, percent, size, counted, clipped, listed, trait_values:
-        environment.filters[function.__name__] = function
-    environment.filters["whole"] = "{:,.0f}".format
+    environment.filters["colour"] = colour
+    for name in _WORDS:
+        environment.filters[name] = getattr(words, name)
     environment.globals.update(version=__version__, max_rows=MAX_ROWS)
     return environment

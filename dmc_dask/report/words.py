@@ -17,6 +17,14 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
+def fixed(value: float, places: int) -> str:
+    return f"{value:z,.{places}f}" if value == value else NONE
+
+
+def whole(value: float) -> str:
+    return fixed(value, 0)
+
+
 def digits_for(
     values: Iterable[float], spread: float | None = None, least: int = 3
 ) -> Callable[[float], str]:
@@ -47,7 +55,7 @@ def percent(share: float, places: int = 0) -> str:
 def trait_values(trait: Mapping[str, Any]) -> tuple[str, str]:
     """A trait's value in its cluster, and overall."""
     own, overall = trait["value"], trait["overall"]
-    if " = " in trait["name"] and 0 <= own <= 1:
+    if trait["share"]:
         places = int(abs(own - overall) < 0.05)
         return percent(own, places), percent(overall, places)
     shown = digits_for([own, overall])

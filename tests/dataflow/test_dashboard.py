@@ -101,7 +101,7 @@ def test_an_interrupted_run_is_no_failure_and_leaves_no_site_at_work(client):
         progress.board.asked([(Site("a"), release_request())])
         raise KeyboardInterrupt
     (run,) = ended(client)
-    assert run["state"] == "interrupted" and run["states"] == {"not awaited": 1}
+    assert run["state"] == "interrupted" and run["states"] == {"no answer yet": 1}
 
 
 def test_an_absent_site_is_shown_as_lost(client):

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from dmc_dask import DistributedMixture, Site
-from dmc_dask.io.runs import Run
 
 CENTRES = np.array([[0, 0, 0, 0], [9, 0, 0, 0], [40, 0, 9, 0]])
 
@@ -44,4 +43,17 @@ def fit(sites, k=3, **options):
 
 
 def as_run(fitted):
-    return Run(fitted.model_, fitted.mean_model_, fitted.releases_, [], fitted.summary_)
+    return fitted._run()
+
+
+def trial(n, seed):
+    """Records, with outcomes that depend on their cluster."""
+    frame, rng = records(n, seed), np.random.default_rng([1, seed])
+    risk = 0.2 + 0.3 * np.digitize(frame["a"], [4.5, 25])
+    days = rng.exponential(100 / risk).round() + 1
+    return frame.assign(
+        sick=(rng.random(n) < risk) * 1,
+        days=np.minimum(days, 180),
+        died=(days <= 180) * 1,
+        arm=rng.integers(2, size=n),
+    )

@@ -33,6 +33,10 @@ def test_fit_and_merge_write_a_report(dmc, tmp_path):
     dmc("merge fitted/releases/a.json fitted/releases/b.json -k 3 -o merged")
     for run in "fitted", "merged":
         assert text(tmp_path / run / "report.html").startswith("3 clusters in 600 records at 2")
+        assert (tmp_path / run / "figures/profile.svg").read_text().startswith("<svg xmlns=")
+    assert "Replication" in dmc("describe fitted a.csv b.csv -o again")
+    assert "Cluster 0" in text(tmp_path / "again/report.html").split("The clusters")[0]
+    assert (tmp_path / "again/figures/profile.svg").exists()
 
 
 def test_simulate_writes_a_report(dmc, tmp_path):

@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 
@@ -96,12 +97,16 @@ def test_the_map_keeps_the_order_of_the_distances(fitted):
     assert real.tolist() == shown.tolist()
 
 
-@pytest.mark.parametrize("change", [lambda x: x + 2, lambda x: x * 10], ids=["shift", "units"])
-def test_a_site_with_other_measurements_stands_out(change, tmp_path):
-    sites = {f"s{i}": records(600, i) for i in range(5)}
-    fitted = fit(sites | {"odd": change(records(600, 9))}, 4)
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+@pytest.mark.parametrize("change", [lambda x: x + 4, lambda x: x * 10 + 9], ids=["shift", "units"])
+def test_a_site_with_other_measurements_stands_out_in_that_column(change, tmp_path):
+    sites, odd = {f"s{i}": records(600, i) for i in range(5)}, records(600, 9)
+    fitted = fit(sites | {"odd": odd.assign(d=change(odd["d"]))}, allow_difference=["d"])
     assert [each.site for each in disagreements(as_run(fitted)) if each.stands_out] == ["odd"]
-    assert "Site odd disagrees with the rest." in report_of(fitted, tmp_path).text
+    text = report_of(fitted, tmp_path).text
+    assert "Site odd disagrees with the rest, most of all in d" in text
+    own = float(re.search(r"in brackets\): d ↑\s(\S+)", text)[1])
+    assert own == pytest.approx(change(odd["d"]).mean(), rel=0.15)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -132,7 +137,9 @@ def test_the_page_stops_growing_with_the_sites():
         run, first = as_run(fitted), fitted.releases_[0]
         releases = [replace(first, site=f"site {i:04}") for i in range(n_sites)]
         sites = {release.site: run.summary["sites"][first.site] for release in releases}
-        return run_report(replace(run, releases=releases, summary=run.summary | {"sites": sites}))
+        rows = pd.concat(run.tables["sites"].assign(site=name) for name in sites)
+        tables, summary = run.tables | {"sites": rows}, run.summary | {"sites": sites}
+        return run_report(replace(run, releases=releases, summary=summary, tables=tables))
 
     many, more = report(1000), report(3000)
     assert len(more) < 1.01 * len(many) < 500_000

@@ -3,9 +3,10 @@ import pandas as pd
 import pytest
 
 from dmc_dask import Mixed
-from dmc_dask.cli.display import progress_bars, show_run
+from dmc_dask.cli.display import progress_bars
+from dmc_dask.cli.results import show_run
 from dmc_dask.report.words import clipped, digits_for, percent
-from tests.report.pages import fit, report_of
+from tests.report.pages import as_run, fit, report_of
 
 
 @pytest.mark.parametrize(
@@ -53,11 +54,11 @@ def test_traits_read_right_on_the_page_and_in_the_terminal(tmp_path, capsys):
         }
     )
     fitted = fit({"a": frame[:600], "b": frame[600:]}, 2, family=Mixed(categorical=[long]))
-    show_run(fitted.summary_)
+    show_run(as_run(fitted))
     for text in capsys.readouterr().out, report_of(fitted, tmp_path).text:
         text = "".join(text.split()).replace("↑", "").replace("↓", "")
         assert f"{long}=yes" in text and f"{long}=no" in text
-        assert "pH7.39" in text and "pH7.40" in text
+        assert "(0=none)0." in text and "pH7.39" in text and "pH7.40" in text
 
 
 def test_rounds_share_one_line_of_a_log(capsys):

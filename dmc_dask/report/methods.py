@@ -1,0 +1,123 @@
+"""A paragraph of methods. Each sentence follows from what the run did, not from what it might."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dmc_dask.io.runs import Run
+from dmc_dask.mixture.model import Model
+from dmc_dask.report.words import counted, listed, number
+
+_KINDS = {
+    "gaussian": "a Gaussian mixture with {covariance} covariance",
+    "mixed": "a latent class model, with Gaussian numbers ({covariance} covariance) and "
+    "categories that are independent within a class",
+    "tabular": "a finite mixture model with a distribution to suit each column's type",
+    "vmf": "a mixture of von Mises\N{EN DASH}Fisher distributions",
+    "categorical-hmm": "a mixture of hidden Markov models for sequences of states",
+    "gaussian-hmm": "a mixture of hidden Markov models with Gaussian emissions",
+}
+
+
+def methods(run: Run) -> str:
+    summary = run.summary
+    parts = (_model(run.model, summary), _releases(run), _rounds(summary), _ending(summary))
+    return " ".join(sentence for part in parts for sentence in part)
+
+
+def _model(model: Model, summary: Mapping[str, Any]) -> Iterator[str]:
+    family, columns = model.family, model.schema.columns
+    kind = _KINDS.get(family.name, "").format(**vars(family)) or f"a mixture of {family}"
+    records = counted(summary["records"], "sequence" if family.sequential else "record")
+    sites = counted(len(summary["sites"]) + len(summary["small_sites"]), "site")
+    names = (
+        f" ({listed(columns, len(columns))})" if model.schema.named and len(columns) <= 30 else ""
+    )
+    yield f"We clustered {records} from {sites} on {counted(len(columns), 'column')}{names}."
+    yield f"The model was {kind}."
+    yield from model.describe()
+    if family.allows_missing:
+        yield "Any missing values were taken to be missing at random, and were not imputed."
+    asked, k, tried = summary["settings"]["n_components"], model.n_clusters, summary["criterion"]
+    if not isinstance(asked, int):
+        among = (
+            f" among {min(c['k'] for c in tried)} to {max(c['k'] for c in tried)}" if tried else ""
+        )
+        yield f"The number of clusters, {k}, was chosen from the data{among}."
+    else:
+        yield f"The number of clusters was set to {asked}" + (
+            f"; {k} remained." if k < asked else "."
+        )
+
+
+def _releases(run: Run) -> Iterator[str]:
+    summary, policies = run.summary, [release.privacy for release in run.releases]
+    if not policies:
+        yield "No site released a model of its own."
+        return
+    who = f"{len(policies):,} of the sites" if summary["small_sites"] else "Each site"
+    yield f"{who} fitted a mixture to its own records, and released the parameters."
+    private = [policy for policy in policies if policy.epsilon]
+    gated = [policy.min_records for policy in policies if policy.gated and not policy.epsilon]
+    exact = len(policies) - len(private) - len(gated)
+
+    def where(n: int, text: str) -> str:
+        return (
+            f"At {counted(n, 'site')}, {text}" if n < len(policies) else text[0].upper() + text[1:]
+        )
+
+    if gated:
+        yield where(
+            len(gated),
+            f"each released component rested on at least {min(gated)} people, and noise was added.",
+        )
+    if private:
+        epsilons = {policy.epsilon for policy in private}
+        most = f"{'=' if len(epsilons) == 1 else '≤'} {number(max(filter(None, epsilons)))}"
+        delta = max(policy.delta or 0 for policy in private)
+        yield where(
+            len(private), f"each release was differentially private (ε {most}, δ ≤ {delta:g})."
+        )
+    if exact:
+        yield where(exact, "the parameters were released exactly, with no protection.")
+    drawn = counted(summary["n_virtual"], "virtual record")
+    how = f"by EM to {drawn} drawn from" if summary["n_virtual"] else "by merging the components of"
+    yield f"A global model was fitted {how} their weighted mean (the method of Merugu and Ghosh)."
+    if any(
+        abs(s["weight"] * sum(r.n_records for r in run.releases) - s["records"]) > 0.5
+        for s in summary["sites"].values()
+    ):
+        yield "The sites had chosen weights, not ones in proportion to their sizes."
+    if further := len({release.round for release in run.round_releases}):
+        yield f"It was refined in {counted(further, 'further round')}, each a release of its own."
+
+
+def _rounds(summary: Mapping[str, Any]) -> Iterator[str]:
+    rounds = summary["rounds"]
+    if not rounds["convergence"]:
+        return
+    start = "From there, the" if summary["sites"] else "The"
+    end = "until it had settled" if rounds["settled"] else "and had not settled when they ended"
+    yield (
+        f"{start} model was fitted by EM to the summed statistics of "
+        f"{counted(rounds['sites'], 'site')}, in {counted(rounds['exchanges'], 'exchange')}, {end}."
+    )
+    if rounds["masked"]:
+        yield "The sites masked their statistics, so that only the totals could be read."
+    if not rounds["min_records"]:
+        yield "The totals were exact, with no protection."
+    else:
+        yield "Outlying records were clipped, and noise was added to the totals."
+        if rounds["few"]:
+            yield "As the sites were too few to hide each other, people also got random weights."
+
+
+def _ending(summary: Mapping[str, Any]) -> Iterator[str]:
+    if left_out := len(summary["left_out"]):
+        yield f"{counted(left_out, 'further site')} could not take part."
+    if lost := len(summary["lost"]):
+        yield f"{counted(lost, 'site')} dropped out before the end."
+    yield from summary["findings"]["method"]
+    version = summary["versions"]["dmc_dask"]
+    yield f"The analysis used dmc-dask {version}, with seed {summary['seed']}."
