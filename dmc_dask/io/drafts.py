@@ -14,8 +14,10 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.io.columns import Columns
-from dmc_dask.io.examples import grids_of, tally
+from dmc_dask.io.examples import tally
+from dmc_dask.io.grid import Grid
 from dmc_dask.io.suspects import check_keys, named_like_key
+from dmc_dask.io.tables import Grids
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.study_file import MAX_NAME, NO_KEY
 from dmc_dask.records.blocks import Table
@@ -66,7 +68,10 @@ def draft_study(
     outcomes: the columns to describe by cluster, and not to cluster on.
     """
     reading = reading or Reading()
-    grid = next(grids_of(data, reading))
+    return Grids(data, reading).first(lambda grid: _drafted(grid, name, reading, outcomes))
+
+
+def _drafted(grid: Grid, name: str, reading: Reading, outcomes: Sequence[str]) -> str:
     columns = Columns.of(grid, reading)
     columns.refuse_absent()
     described = [str(columns.required(each, "outcome")) for each in outcomes]

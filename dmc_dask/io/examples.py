@@ -3,26 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from dmc_dask.io.arrays import open_in_memory
-from dmc_dask.io.files import find_files
-from dmc_dask.io.grid import Grid
-from dmc_dask.io.stamps import is_path
-from dmc_dask.io.tables import open_grid
 from dmc_dask.records.cells import MISSING, factorize, level_name
-from dmc_dask.records.reading import Reading
-
-
-def grids_of(data: Any, reading: Reading) -> Iterator[Grid]:
-    if not is_path(data):
-        yield open_in_memory(data, reading)
-        return
-    for file in find_files(data):
-        yield file.safely(open_grid, file, reading)
 
 
 def tally(column: Any, decimal: str | None, missing: Collection[str] = ()) -> Counter[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.records.blocks import BLOCK_CELLS, BLOCK_RECORDS
-from dmc_dask.records.cells import as_text, texts
+from dmc_dask.records.cells import as_text, row_number, texts
 from dmc_dask.records.convert import check_names
 
 MAX_COLUMNS = 200_000
@@ -45,24 +45,31 @@ class Batch(NamedTuple):
 
     lines: the line of the file on which each row starts, if the file has lines.
     decimal: the decimal mark of the unparsed cells, if it is known.
+    start: how many records of the file come before it.
     """
 
     columns: Any
     lines: np.ndarray | None = None
     decimal: str | None = None
+    start: int = 0
 
     @property
     def n_rows(self) -> int:
         columns = self.columns
         return columns.matrix.shape[0] if isinstance(columns, Stacked) else len(columns[0])
 
-    def rows(self, rows: slice) -> Batch:
+    def where(self, i: int) -> str:
+        line = "" if self.lines is None else f" (line {self.lines[i]})"
+        return row_number(self.start + i) + line
+
+    def rows(self, rows: Any) -> Batch:
+        """By a slice or a mask."""
         columns, lines = self.columns, None if self.lines is None else self.lines[rows]
         if isinstance(columns, Stacked):
             columns = Stacked(columns.matrix[rows], [column[rows] for column in columns.others])
         else:
             columns = [column[rows] for column in columns]
-        return Batch(columns, lines, self.decimal)
+        return Batch(columns, lines, self.decimal, self.start + (getattr(rows, "start", 0) or 0))
 
     def ids(self, column: Any) -> np.ndarray:
         """Ids as typed, less the apostrophe that keeps one from being a formula in a CSV file."""
@@ -102,6 +109,13 @@ class Grid:
     def __post_init__(self) -> None:
         check_width(len(self.names))
         check_names([name or f"\0{i}" for i, name in enumerate(self.names)])
+
+    def batches(self, chosen: dict[int, bool]) -> Iterator[Batch]:
+        """As `read`, but each batch knows its start."""
+        start = 0
+        for batch in self.read(chosen):
+            yield batch._replace(start=start)
+            start += batch.n_rows
 
 
 def check_width(n_columns: int) -> None:

@@ -20,10 +20,10 @@ def beside(grid: Grid, name: str, cells: Callable[[np.ndarray], Any], spare: boo
     added = len(grid.names)
 
     def read(chosen: dict[int, bool]) -> Iterator[Batch]:
-        own, row = {i: numeric for i, numeric in chosen.items() if i != added}, 0
-        for batch in grid.read(own or {0: False}):
+        own = {i: numeric for i, numeric in chosen.items() if i != added}
+        for batch in grid.batches(own or {0: False}):
             found = dict(zip(own, batch.columns, strict=False))
-            found[added] = cells(np.arange(row, row := row + batch.n_rows))
+            found[added] = cells(batch.start + np.arange(batch.n_rows))
             yield batch._replace(columns=[found[i] for i in chosen])
 
     return replace(
@@ -44,12 +44,11 @@ def spread(grid: Grid, lists: Sequence[int]) -> Grid:
 
     def read(chosen: dict[int, bool]) -> Iterator[Batch]:
         wanted = [places[at] for at in chosen]
-        own, row = {places[at][0]: numeric for at, numeric in chosen.items()}, 0
-        for batch in grid.read(own):
+        own = {places[at][0]: numeric for at, numeric in chosen.items()}
+        for batch in grid.batches(own):
             found = dict(zip(own, batch.columns, strict=True))
             for i in found.keys() & parts.keys():
-                found[i] = as_vectors(grid.names[i], found[i], len(parts[i]), row).T.copy()
-            row += batch.n_rows
+                found[i] = as_vectors(grid.names[i], found[i], len(parts[i]), batch.start).T.copy()
             yield batch._replace(
                 columns=[found[i][j] if i in parts else found[i] for i, j in wanted]
             )

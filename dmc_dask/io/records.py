@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import groupby, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.io.arrays import load_matrix, open_in_memory
+from dmc_dask.io.arrays import load_matrix
 from dmc_dask.io.columns import Columns
-from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Batch, Grid, block_rows
 from dmc_dask.io.sequences import by_row, check_counters, gather, spelled_out, split_cells
 from dmc_dask.io.suspects import check_keys, check_spellings, check_unnamed, refuse_text
-from dmc_dask.io.tables import MATRICES, open_grid, same_columns
+from dmc_dask.io.tables import MATRICES, Grids, same_columns
 from dmc_dask.records.blocks import Block, Table, concatenate
-from dmc_dask.records.cells import MISSING, NotNumbers, check_levels, numbers, row_number, texts
+from dmc_dask.records.cells import MISSING, NotNumbers, check_levels, numbers, texts
 from dmc_dask.records.convert import Conversion, as_block, as_sparse, has_names, model_columns
 from dmc_dask.records.declared import held_to
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,29 +64,44 @@ def read_records(
             "--sequence, --step and --split need --family categorical-hmm (for symbols) or "
             "--family gaussian-hmm (for numbers)."
         )
-    reader = _Reader(family, reading, schema, threads, strict=not one_of_many and schema is None)
-    records = _read(reader, data)
-    if not reading.declared:
-        return records
-    return replace(records, read=records.through(partial(held_to, reading.declared)).read)
+    grids, strict = Grids(data, reading, threads), not one_of_many and schema is None
+    whole = (*MATRICES, ".npy") if family.sequential and not reading.sequence else MATRICES
+    if grids.files and all(file.suffix in whole for file in grids.files):
+        data = _stacked([file.safely(load_matrix, file) for file in grids.files])
+        grids = Grids(data, reading)
+    if grids.files or _is_table(data, family, reading, schema):
+        reader = _Reader(grids, family, reading, schema, strict)
+        source, columns = reader.source(), reader.first.columns
+    else:
+        columns = Columns((), replace(reading, sequence=None, step=None))
+        if strict:
+            columns.refuse_absent()
+        source = Source.of(as_block(data, family, schema))
+    if reading.declared:
+        source = source.through(partial(held_to, reading.declared))
+    return Records(source.read, threads, tuple(columns.absent))
 
 
-def _read(reader: _Reader, data: Any) -> Records:
-    if not isinstance(data, str | os.PathLike):
-        return reader.of_memory(data)
-    files = find_files(data)
-    stacked_sequences = reader.family.sequential and not reader.reading.sequence
-    whole = (*MATRICES, ".npy") if stacked_sequences else MATRICES
-    if all(file.suffix in whole for file in files):
-        return reader.of_memory(_stacked([file.safely(load_matrix, file) for file in files]))
-    return reader.of_files(files)
+def _is_table(data: Any, family: Family, reading: Reading, schema: Schema | None) -> bool:
+    """Blocks, sparse rows without names and lists of sequences have no columns to choose from."""
+    named, codes = reading.names or reading.terms, any("=" not in c for c in reading.missing)
+    if isinstance(data, Block):
+        return False
+    listed = family.sequential and not (has_names(data) or reading.sequence)
+    if not listed and (named or not hasattr(data, "tocsr")):
+        return True
+    if schema is None and (named or codes):
+        raise DataError(
+            "--missing is for tables, and --names and --terms for tables and sparse "
+            "matrices. Leave out what does not apply."
+        )
+    return False
 
 
 def has_column(path: str, reading: Reading, name: str) -> bool:
     """Whether a site's first file is a table with that column."""
     with suppress(DataError):
-        file = find_files(path)[0]
-        return column_key(name) in map(column_key, file.safely(open_grid, file, reading).names)
+        return column_key(name) in Grids(path, reading).first(lambda g: map(column_key, g.names))
     return False
 
 
@@ -114,24 +131,18 @@ class _Plan(NamedTuple):
         numeric = [not (as_text or categorical) for categorical in self.conversion.categorical]
         wanted = dict(zip(self.features, numeric, strict=True))
         wanted |= {name: False for name in (self.key, self.columns.step) if name}
-        return self.grid.read({self.columns.position[n]: kind for n, kind in wanted.items()})
+        return self.grid.batches({self.columns.position[n]: kind for n, kind in wanted.items()})
 
-    def block(self, batch: Batch, first_row: int) -> Any:
-        """Of a batch that has `first_row` records of its file before it."""
+    def block(self, batch: Batch) -> Any:
         width, conversion = len(self.features), self.conversion
         columns = batch.columns[:width]
         ids = batch.ids(batch.columns[width]) if self.key else None
-
-        def where(i: int) -> str:
-            line = f" (line {batch.lines[i]})" if batch.lines is not None else ""
-            return row_number(first_row + i) + line
-
         if self.sparse and hasattr(columns, "tocsr") and not conversion.missing:
             return replace(as_sparse(columns.T, conversion.schema), ids=ids)
         try:
-            return replace(conversion.table(columns, batch.decimal, where), ids=ids)
+            return replace(conversion.table(columns, batch.decimal, batch.where), ids=ids)
         except NotNumbers:
-            if first_row:  # earlier rows held numbers, so this row is to blame
+            if batch.start:  # earlier rows held numbers, so this row is to blame
                 raise
         raise refuse_text(self._text_columns(columns, batch.decimal), self.columns)
 
@@ -147,64 +158,35 @@ class _Plan(NamedTuple):
         return {name: cells for name, known, cells in kinds if not known and is_text(name, cells)}
 
 
-# Runs work(plan) on each of a site's grids in turn, and chains what it yields.
-_Each = Callable[[Callable[[_Plan], Iterator[Any]]], Iterator[Any]]
-
-
-@dataclass(frozen=True)
 class _Reader:
-    family: Family
-    reading: Reading
-    schema: Schema | None
-    threads: int
-    strict: bool
+    """strict: whether every column that an option names must be there."""
 
-    def of_memory(self, data: Any) -> Records:
-        reading, family = self.reading, self.family
-        named = reading.names or reading.terms
-        opaque = isinstance(data, Block) or (hasattr(data, "tocsr") and not named)
-        if opaque or (family.sequential and not (has_names(data) or reading.sequence)):
-            codes = [code for code in reading.missing if "=" not in code]
-            if self.schema is None and (named or codes) and not isinstance(data, Block):
-                raise DataError(
-                    "--missing is for tables, and --names and --terms for tables and sparse "
-                    "matrices. Leave out what does not apply."
-                )
-            columns = Columns((), replace(reading, sequence=None, step=None))
-            if self.strict:
-                columns.refuse_absent()
-            return self._held(as_block(data, family, self.schema), columns)
-        plan = self._plan(open_in_memory(data, reading))
-        if family.sequential:
-            return self._held(self._sequences(plan, lambda work: work(plan)), plan.columns)
-        table = plan.block(next(plan.batches()), 0)
-        self._check(next(table.split()), plan.columns, keys=plan.grid.named)
-        return self._held(table, plan.columns)
+    def __init__(
+        self, grids: Grids, family: Family, reading: Reading, schema: Schema | None, strict: bool
+    ) -> None:
+        self.grids, self.family, self.reading, self.schema = grids, family, reading, schema
+        self.strict = strict
+        self.first = grids.first(self._plan)
 
-    def of_files(self, files: list[File]) -> Records:
-        def open_plan(file: File, first: _Plan | None = None) -> _Plan:
-            return self._plan(open_grid(file, self.reading, self.threads), first)
-
-        first = files[0].safely(open_plan, files[0])
-
-        def each(work: Callable[[_Plan], Iterator[Any]]) -> Iterator[Any]:
-            found = False
-            for file in files:
-                plan = first if file is files[0] else file.safely(open_plan, file, first)
-                for item in file.stream(work(plan)):
-                    found = True
-                    yield item
-            if not found:
-                raise DataError("The file has column names but no records.")
-
+    def source(self) -> Source:
         if self.family.sequential:
-            return self._held(self._sequences(first, each), first.columns)
-        return Records(partial(self._blocks, first, each), self.threads, (*first.columns.absent,))
+            return Source.of(self._sequences())
+        if self.grids.files:
+            return Source(self._blocks)
+        table = self.first.block(next(self.first.batches()))
+        self._check(next(table.split()), {}, keys=self.first.grid.named)
+        return Source.of(table)
 
-    def _held(self, block: Block, columns: Columns) -> Records:
-        return Records(Source.of(block).read, self.threads, tuple(columns.absent))
+    def _each(self, work: Callable[[_Plan], Iterator[T]]) -> Iterator[T]:
+        first, item = self.first, None
+        for item in self.grids.each(lambda grid: work(self._plan(grid, first))):
+            yield item
+        if item is None:
+            raise DataError("The file has column names but no records.")
 
     def _plan(self, grid: Grid, first: _Plan | None = None) -> _Plan:
+        if first and grid.read is first.grid.read:
+            return first
         family, schema = self.family, self.schema
         if grid.split and not family.sequential:
             raise DataError("The file holds sequences, which need --family categorical-hmm.")
@@ -243,58 +225,44 @@ class _Reader:
             return len(own.columns) > 1
         return len(schema.columns) == 1 and (not schema.named or bool(schema.missing_from(own)))
 
-    def _check(self, block: Block, columns: Columns, keys: bool = True) -> None:
-        if self.schema is None and isinstance(block, Table):
-            if keys and len(block):
-                check_keys(block, columns.kept)
-            check_spellings(block.schema.levels, columns.kept)
+    def _check(self, block: Block, seen: dict[str, set[str]], keys: bool) -> None:
+        """seen: the levels of earlier blocks, to which it adds."""
+        kept = self.first.columns.kept
+        if keys and self.schema is None and isinstance(block, Table) and len(block):
+            check_keys(block, kept)
+        for name, levels in block.schema.levels.items():
+            if not seen.setdefault(name, set()).issuperset(levels):
+                seen[name].update(levels)
+                check_levels(name, len(seen[name]))
+                if self.schema is None:
+                    check_spellings({name: seen[name]}, kept)
 
-    def _blocks(self, first: _Plan, each: _Each) -> Iterator[Table]:
+    def _blocks(self) -> Iterator[Table]:
         """Blocks of one length, however the files were batched."""
-        step, done = block_rows(len(first.features)), 0
+        step, done = block_rows(len(self.first.features)), 0
 
-        def pieces(plan: _Plan) -> Iterator[Table]:
+        def pieces(plan: _Plan) -> Iterator[tuple[int, Table]]:
             nonlocal done
-            row = 0
             for batch in plan.batches():
-                start, length = 0, batch.n_rows
-                while start < length:
-                    stop = min(start + step - done % step, length)
-                    done += stop - start
-                    yield plan.block(batch.rows(slice(start, stop)), row + start)
-                    start = stop
-                row += length
-
-        def whole() -> Iterator[Table]:
-            held = []
-            for piece in each(pieces):
-                held.append(piece)
-                if not done % step:
-                    yield concatenate(held)
-                    held = []
-            if held:
-                yield concatenate(held)
+                cuts = sorted({0, *range(-done % step, batch.n_rows, step), batch.n_rows})
+                for start, stop in pairwise(cuts):
+                    yield (done + start) // step, plan.block(batch.rows(slice(start, stop)))
+                done += batch.n_rows
 
         seen: dict[str, set[str]] = {}
-        for i, block in enumerate(whole()):
-            if not i:
-                self._check(block, first.columns)
-            for name, levels in block.schema.levels.items():
-                if not seen.setdefault(name, set()).issuperset(levels):
-                    seen[name].update(levels)
-                    check_levels(name, len(seen[name]))
-                    if self.schema is None:
-                        check_spellings({name: seen[name]}, first.columns.kept)
+        for number, group in groupby(self._each(pieces), itemgetter(0)):
+            block = concatenate([piece for _, piece in group])
+            self._check(block, seen, keys=not number)
             yield block
 
-    def _sequences(self, first: _Plan, each: _Each) -> Block:
+    def _sequences(self) -> Block:
         """Held in memory, since the rows of a sequence may lie anywhere."""
-        conversion, columns = first.conversion, first.columns
+        first, conversion, columns = self.first, self.first.conversion, self.first.columns
         split, wide = self.reading.split or first.grid.split, self._may_be_wide(columns)
         if split and len(first.features) > 1:
             raise DataError("--split needs one column of sequences. Leave others out by --ignore.")
         if split or (conversion.categorical == (True,) and not columns.step):
-            batches = list(each(lambda plan: plan.batches(as_text=True)))
+            batches = list(self._each(lambda plan: plan.batches(as_text=True)))
             cells = np.concatenate([texts(batch.columns[0]) for batch in batches])
             keys = (batch.ids(batch.columns[1]) for batch in batches)
             ids = np.concatenate(list(keys)) if first.key else None
@@ -308,12 +276,9 @@ class _Reader:
             )
 
         def pieces(plan: _Plan) -> Iterator[tuple[Table, np.ndarray]]:
-            row = 0
-            for batch in plan.batches():
-                yield plan.block(batch, row), np.asarray(batch.columns[-1])
-                row += batch.n_rows
+            return ((plan.block(batch), np.asarray(batch.columns[-1])) for batch in plan.batches())
 
-        tables, steps = zip(*each(pieces), strict=True)
+        tables, steps = zip(*self._each(pieces), strict=True)
         if not len(rows := concatenate(tables)):
             raise DataError("There are no sequences.")
         if wide and (rows.ids is None or len(set(rows.ids)) == len(rows)):

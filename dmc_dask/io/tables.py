@@ -1,10 +1,11 @@
-"""Any file as a grid of cells."""
+"""Any file, and any site's data, as grids of cells."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from dmc_dask.errors import DataError
 from dmc_dask.io.arrays import load_matrix, open_in_memory, open_npy, open_store, zarr_grid
 from dmc_dask.io.delimited import open_delimited
 from dmc_dask.io.extras import annotated, delta, fasta, fcs, sql, statistical
-from dmc_dask.io.files import File
+from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.implied import beside
 from dmc_dask.io.parquet import open_parquet
 from dmc_dask.io.sheets import open_sheet
+from dmc_dask.io.stamps import is_path
 from dmc_dask.records.cells import Factored
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
+
+T = TypeVar("T")
 
 
 def _open_zarr(file: File, reading: Reading, threads: int) -> Grid:
@@ -92,6 +96,34 @@ def open_grid(file: File, reading: Reading, threads: int = 1) -> Grid:
 
 def _constant(value: str, rows: np.ndarray) -> Factored:
     return Factored(np.array([value], object), np.zeros_like(rows))
+
+
+class Grids:
+    """A site's data: a grid for each of its files, or else one in memory."""
+
+    def __init__(self, data: Any, reading: Reading, threads: int = 1) -> None:
+        self.data, self.reading, self.threads = data, reading, threads
+        self.files = find_files(data) if is_path(data) else []
+        self._first: Grid | None = None  # It stays open, since every pass starts with it.
+
+    def each(self, work: Callable[[Grid], Iterable[T]]) -> Iterator[T]:
+        """All that work(grid) yields for each grid. No error about a file quotes it."""
+
+        def results(file: File) -> Iterator[T]:
+            if file is not self.files[0]:
+                yield from work(open_grid(file, self.reading, self.threads))
+            else:
+                self._first = self._first or open_grid(file, self.reading, self.threads)
+                yield from work(self._first)
+
+        for file in self.files:
+            yield from file.stream(results(file))
+        if not self.files:
+            self._first = self._first or open_in_memory(self.data, self.reading)
+            yield from work(self._first)
+
+    def first(self, work: Callable[[Grid], T]) -> T:
+        return next(self.each(lambda grid: [work(grid)]))
 
 
 def same_columns(first: list[str], names: list[str]) -> list[str]:

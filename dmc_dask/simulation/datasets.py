@@ -10,13 +10,10 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.families.base import Family
-from dmc_dask.io.arrays import open_in_memory
 from dmc_dask.io.columns import Columns
-from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.records import read_records
-from dmc_dask.io.stamps import is_path
-from dmc_dask.io.tables import MATRICES, open_grid
+from dmc_dask.io.tables import MATRICES, Grids
 from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Block, concatenate
 from dmc_dask.records.cells import MISSING, as_text, factorize, level_name, texts
@@ -88,18 +85,13 @@ def read_column(data: Any, reading: Reading, name: str, option: str) -> np.ndarr
         position = columns.position[str(columns.required(name, option))]
         return (texts(batch.columns[0]) for batch in grid.read({position: False}))
 
-    def of_file(file: File) -> Iterator[np.ndarray]:
-        yield from of_grid(open_grid(file, reading))
-
-    files = find_files(data) if is_path(data) else []
-    if any(file.suffix in MATRICES for file in files) or hasattr(data, "tocsr"):
+    grids = Grids(data, reading)
+    if any(file.suffix in MATRICES for file in grids.files) or hasattr(data, "tocsr"):
         raise DataError(
             f"A matrix has no column {name!r}. Read it from another file with --labels-from, or "
             "in Python pass a value for each record."
         )
-    parts = [part for file in files for part in file.stream(of_file(file))]
-    if not files:
-        parts = list(of_grid(open_in_memory(data, reading)))
+    parts = list(grids.each(of_grid))
     return np.concatenate(parts) if parts else np.empty(0, object)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from dmc_dask.errors import DataError
 from dmc_dask.io.columns import Columns
-from dmc_dask.io.examples import grids_of, tally
+from dmc_dask.io.examples import tally
 from dmc_dask.io.grid import Grid
+from dmc_dask.io.tables import Grids
 from dmc_dask.records.cells import numbers, row_number
 from dmc_dask.records.declared import ANY, Column, declarations
 from dmc_dask.records.reading import Reading
@@ -68,21 +70,23 @@ def inspect(data: Any, reading: Reading) -> list[str]:
     """
     seen: dict[str, _Seen] = {}
     people: Counter[str] = Counter()
-    rows = 0
-    for grid in grids_of(data, reading):
+
+    def looked_through(grid: Grid) -> Iterator[int]:
         columns, declared = _columns(grid, reading)
         person = columns.sequence or columns.id
         wanted = {columns.position[name]: not c.levels for name, c in declared.items()}
-        for batch in grid.read(
+        for batch in grid.batches(
             wanted | {columns.position[person]: False} if person else wanted or {0: False}
         ):
             for (name, column), cells in zip(declared.items(), batch.columns, strict=False):
                 missing = columns.missing.get(name, frozenset()).union(column.missing)
                 found = seen.setdefault(column_key(name), _Seen(column._replace(name=name)))
-                found.add(cells, missing, batch.decimal, rows)
+                found.add(cells, missing, batch.decimal, batch.start)
             if person:
                 people.update(batch.ids(batch.columns[len(declared)]).tolist())
-            rows += batch.n_rows
+            yield batch.n_rows
+
+    rows = sum(Grids(data, reading).each(looked_through))
     if not rows:
         raise DataError("The file has column names but no records.")
     if unlike := [each.finding() for each in seen.values() if 2 * each.strays > each.values]:
