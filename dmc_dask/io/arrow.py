@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import takewhile
@@ -11,67 +12,106 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from dmc_dask.io.grid import Stacked
-from dmc_dask.records.cells import Factored
+from dmc_dask.io.grid import Stacked, check_width
+from dmc_dask.records.cells import MISSING_NUMBER, Factored
 
 
-def parse_cells(data: bytes, separator: str) -> list[str]:
-    """The text of one column."""
-    return _read_csv(data, separator, 1, {0: pa.string()}, 1)[0].to_pylist()
+class Parser:
+    """Arrow's parser, for rows in which \\r stands for a line end within a cell.
 
-
-def parse_csv(
-    separator: str,
-    width: int,
-    chosen: dict[int, bool],
-    missing: Collection[str],
-    decimal: str | None,
-    data: bytes,
-    threads: int,
-) -> Any:
-    """The columns {position: whether it is numeric}; None if a row has another width.
-
-    missing: what stands for NaN in a numeric column. Text is kept as it is.
+    mark: the separator as the one byte that Arrow takes. padding: all that an empty row holds.
+    quoted: finds a quoted cell, and in a second group its closing quote, if that ends the cell.
     """
-    padded = [form.format(code) for code in missing for form in ("{}", " {}", "{} ", " {} ")]
-    options = {"null_values": padded, "decimal_point": decimal or "."}
-    text = pa.dictionary(pa.int32(), pa.string())
-    for number in (pa.float64(), text):  # such as "true" or "1 234", which are for `numbers`
-        with suppress(pa.ArrowInvalid):
+
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        self.mark = separator.encode() if separator.isascii() else b"\x1f"
+        self.padding = self.mark + b' \t"'
+        ends, pad = re.escape(self.mark) + b"\n", b"" if separator == " " else b" *"
+        cell = rb'(?<![^%b])%b("(?:[^"]++|"")*+)("%b(?=[%b]))?' % (ends, pad, pad, ends)
+        self.quoted = re.compile(cell)
+
+    def encode(self, text: str) -> bytes:
+        if self.separator == " ":
+            text = "\n".join(map(" ".join, map(str.split, text.split("\n"))))
+        return text.replace(self.separator, self.mark.decode()).encode()
+
+    def widths(self, data: bytes) -> list[int]:
+        """Each row's number of cells; 1 if its quotes are amiss. The last cell may be cut off."""
+
+        def blotted(cell: re.Match[bytes]) -> bytes:
+            return b"" if cell[2] or cell.end() == len(data) else b"\xff"  # which UTF-8 never has
+
+        rows = (self.quoted.sub(blotted, data) if b'"' in data else data).splitlines()
+        return [1 if b"\xff" in row else row.count(self.mark) + 1 for row in rows]
+
+    def cells(self, rows: list[bytes]) -> list[list[str]]:
+        """The text of rows that may differ in width."""
+        widths = self.widths(b"\n".join([*rows, b""]))
+        check_width(most := max(widths, default=1))
+        padded = (row + self.mark * (most - n) for row, n in zip(rows, widths, strict=True))
+        data = b"\n".join([*padded, b"\n"])
+        batch = self._read(data, most, dict.fromkeys(range(most), pa.string()))
+        cells = self._as_typed(pa.concat_arrays(batch.columns).to_pylist(), data)
+        return [cells[i :: len(batch)][:n] for i, n in enumerate(widths)]
+
+    def columns(
+        self,
+        width: int,
+        chosen: dict[int, bool],
+        missing: Collection[str],
+        decimal: str | None,
+        data: bytes,
+        threads: int,
+    ) -> Any:
+        """The columns {position: whether it is numeric}; None if a row has another width.
+
+        missing: what is likely to stand for NaN in a numeric column. Text is kept as it is.
+        """
+        forms = ("{}", " {}", "{} ", " {} ") if b" " in data else ("{}",)
+        threads, text = 1 if b"\r" in data else threads, pa.dictionary(pa.int32(), pa.string())
+        # What is no plain number, such as "true" or "1 234", is left as text for `numbers`.
+        tries = (pa.float64(), missing), (pa.float64(), MISSING_NUMBER.union(missing)), (text, ())
+        for number, codes in tries:
             types = {i: number if numeric else text for i, numeric in chosen.items()}
-            table = _read_csv(data, separator, width, types, threads, **options)
-            columns = columns_of(table.combine_chunks().to_batches()[0], chosen.values())
-            return list(map(_with_line_ends, columns)) if b"\r" in data else columns
-    return None
+            nulls = [form.format(code) for code in codes for form in forms]
+            with suppress(pa.ArrowInvalid):
+                batch = self._read(
+                    data, width, types, threads, null_values=nulls, decimal_point=decimal or "."
+                )
+                columns = columns_of(batch, chosen.values())
+                for column in getattr(columns, "others", columns):
+                    if isinstance(column, Factored):
+                        column.cells[:] = self._as_typed(column.cells, data)
+                return columns
+        return None
 
+    def _as_typed(self, cells: Any, data: bytes) -> Any:
+        if b"\r" not in data and self.separator.isascii():
+            return cells
+        return [c.replace("\r", "\n").replace(self.mark.decode(), self.separator) for c in cells]
 
-def _read_csv(
-    data: bytes, separator: str, width: int, types: dict[int, Any], threads: int, **options: Any
-) -> pa.Table:
-    # Arrow's threads may outlast an error, and abort an ending Python if they hold its memory.
-    (copy := pa.BufferOutputStream()).write(data)
-    threads = 1 if b"\r" in data else threads
-    return pa.csv.read_csv(
-        copy.getvalue(),
-        pa.csv.ReadOptions(
-            column_names=list(map(str, range(width))),
-            use_threads=threads > 1,
-            block_size=len(data) // threads + 1,
-        ),
-        pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-        pa.csv.ConvertOptions(
-            include_columns=list(map(str, types)),
-            column_types={str(i): kind for i, kind in types.items()},
-            check_utf8=False,
-            **options,
-        ),
-    )
-
-
-def _with_line_ends(column: Any) -> Any:
-    if not isinstance(column, Factored):
-        return column
-    return Factored(np.array([c.replace("\r", "\n") for c in column.cells], object), column.codes)
+    def _read(
+        self, data: bytes, width: int, types: dict[int, Any], threads: int = 1, **options: Any
+    ) -> pa.RecordBatch:
+        # Arrow's threads may outlast an error, and abort an ending Python if they hold its memory.
+        (copy := pa.BufferOutputStream()).write(data)
+        table = pa.csv.read_csv(
+            copy.getvalue(),
+            pa.csv.ReadOptions(
+                column_names=list(map(str, range(width))),
+                use_threads=threads > 1,
+                block_size=len(data) // threads + 1,
+            ),
+            pa.csv.ParseOptions(delimiter=self.mark.decode(), ignore_empty_lines=False),
+            pa.csv.ConvertOptions(
+                include_columns=list(map(str, types)),
+                column_types={str(i): kind for i, kind in types.items()},
+                check_utf8=False,
+                **options,
+            ),
+        )
+        return table.combine_chunks().to_batches()[0]
 
 
 def columns_of(batch: pa.RecordBatch, numeric: Collection[bool]) -> Any:
@@ -85,7 +125,9 @@ def columns_of(batch: pa.RecordBatch, numeric: Collection[bool]) -> Any:
     others = [_column(batch[i], wanted) for i, wanted in list(enumerate(numeric))[width:]]
     if not width:
         return others
-    return Stacked(batch.select(range(width)).to_tensor(null_to_nan=True).to_numpy(), others)
+    # Beside other columns, they will be taken one at a time.
+    matrix = batch.select(range(width)).to_tensor(null_to_nan=True, row_major=not others)
+    return Stacked(matrix.to_numpy(), others)
 
 
 def holds_vectors(kind: pa.DataType) -> bool:

@@ -1,18 +1,17 @@
 """Delimited text, which Arrow parses in chunks of whole rows.
 
-Arrow wants rows of equal width, and says neither where a row stands nor whether its quotes are
-sound. So the rows that are no records are taken out of a chunk first, and the rest are mended.
+In a chunk, \\n ends each row, and a line end within a cell has become \\r. So rows can be counted,
+and those that are no records found, without parsing them.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import compress, islice
-from typing import Any
+from functools import partial
+from itertools import chain, compress, islice
+from typing import Any, AnyStr, NamedTuple
 
 import numpy as np
 
@@ -27,142 +26,114 @@ MAX_LINE = 1 << 24
 HEAD = 1 << 17  # characters, after which a few rows of a wide table will do
 CHUNK = 1 << 20  # per thread, which stays in its cache
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
-_QUOTED = r'"[^"]*+(?:""[^"]*+)*+'  # up to the closing quote
+_UNCLOSED = (
+    "Line {} has a double quote that is not closed where its cell ends. "
+    "Close it, and double any quote inside a cell."
+)
 
 
 def open_delimited(file: File, reading: Reading, threads: int) -> Grid:
+    from dmc_dask.io.arrow import Parser
+
     with file.open_text(reading.encoding) as stream:
-        lines, size, count = [], 0, HEAD_ROWS + (reading.header or 0)
-        for line in islice(_lines(stream), count):
-            lines.append(line)
-            if (size := size + len(line)) > HEAD and len(lines) > count - HEAD_ROWS + 10:
-                break
-        separator = _separator(lines, file, reading)
-        chunk = _Chunk("".join(lines), separator, 1, _lines(stream))
-    head = chunk.cells()
+        lines = _head(_pieces(stream, 1), reading)
+        parser = Parser(_separator(lines, file, reading))
+        chunks = _chunks(chain(["".join(lines)], _pieces(stream, HEAD)), parser, 1)
+        rows = _head((row for chunk in chunks for row in chunk.rows()), reading)
+    starts = np.cumsum([1, *(1 + row.count(b"\r") for row in rows)])
+    head = list(map(Row, starts.tolist(), parser.cells(rows)))
     layout = find_layout(head, reading)
-    start = int(chunk.lines[chunk.lines >= layout.start][0])  # A heading may span lines.
-    text = _Text(file, reading, threads, separator, layout, head, start)
+    start = int(starts[starts >= layout.start][0])  # A heading may span lines.
+    text = _Text(file, reading, threads, parser, layout, head, start)
     return Grid(layout.names, text.read, unnamed=layout.unnamed)
 
 
-def _lines(stream: Any) -> Iterator[str]:
-    return iter(partial(_whole, stream), "")
+def _head(rows: Iterator[AnyStr], reading: Reading) -> list[AnyStr]:
+    head, size, titles = [], 0, reading.header or 0
+    for row in islice(rows, titles + HEAD_ROWS):
+        head.append(row)
+        if (size := size + len(row)) > HEAD and len(head) > titles + 10:
+            break
+    return head
 
 
-def _whole(stream: Any, size: int = 0) -> str:
-    """That many characters, and the rest of their last line."""
-    text = stream.read(size) + stream.readline(MAX_LINE)
-    if len(text) - text.rfind("\n", 0, -1) > MAX_LINE:
-        raise DataError(f"A line has over {MAX_LINE:,} characters. Check that this is a table.")
-    return text
+def _pieces(stream: Any, size: int) -> Iterator[str]:
+    """That many characters at a time, and the rest of their last line."""
+    while text := stream.read(size):
+        text += stream.readline(MAX_LINE) if text[-1] != "\n" else ""
+        if len(text) - text.rfind("\n", 0, -1) > MAX_LINE:
+            raise DataError(f"A line has over {MAX_LINE:,} characters. Check that this is a table.")
+        yield text if text.endswith("\n") else text + "\n"
 
 
-class _Chunk:
-    """Whole rows. In `data` each ends with \\n, and a line end within a cell has become \\r.
+class _Chunk(NamedTuple):
+    """bounds, lines: the byte and the line at which each row starts, and then the next chunk."""
 
-    lines: the line on which each row starts, and then the next line.
-    more: further lines, of which a quoted cell that runs on takes as many as it needs.
-    """
-
-    def __init__(self, text: str, separator: str, line: int, more: Iterator[str]) -> None:
-        if separator == " ":
-            text = "\n".join(" ".join(row.split()) for row in text.split("\n"))
-        text = text if text.endswith("\n") else text + "\n"
-        self.separator = separator
-        if not separator.isascii():  # Arrow takes one byte.
-            quoted = f'(?<![^{separator}\n])({_QUOTED}")'
-            parts = re.split(quoted, self._requoted(text, line, more))
-            parts[::2] = [part.replace(separator, "\x1f") for part in parts[::2]]
-            self.separator, text = "\x1f", "".join(parts)
-        self._hold(text)
-        if '"' in text and not self._plainly_quoted():
-            self._hold(self._requoted(text, line, more))
-        self.lines = line + np.arange(len(self.bounds))
-        if b"\r" in self.data:
-            self.lines += np.searchsorted(np.flatnonzero(self.bytes == ord("\r")), self.bounds)
-
-    def _hold(self, text: str) -> None:
-        self.data = text.encode()
-        self.bytes = np.frombuffer(self.data, np.uint8)
-        self.bounds = np.append(0, np.flatnonzero(self.bytes == ord("\n")) + 1)
+    data: bytes
+    bounds: np.ndarray
+    lines: np.ndarray
 
     def rows(self) -> list[bytes]:
         return self.data.split(b"\n")[:-1]
 
-    def cells(self) -> list[Row]:
-        """Arrow parses the rows' cells as one column, since the rows differ in width."""
-        from dmc_dask.io.arrow import parse_cells
+    def row(self, i: int) -> bytes:
+        return self.data[self.bounds[i] : self.bounds[i + 1] - 1]
 
-        columns = [self.as_column(row) for row in self.rows()]
-        cells = iter(parse_cells(b"".join(columns), self.separator))
-        pairs = zip(self.lines.tolist(), columns, strict=False)
-        return [Row(line, list(islice(cells, column.count(b"\n")))) for line, column in pairs]
-
-    def as_column(self, row: bytes) -> bytes:
-        """A line for each of a row's cells."""
-        quoted = f'(?<![^{re.escape(self.separator)}])({_QUOTED}")'.encode()
-        parts = re.split(quoted, row) if b'"' in row else [row]
-        parts[::2] = [part.replace(self.separator.encode(), b"\n") for part in parts[::2]]
-        return b"".join(parts) + b"\n"
-
-    def equal_to(self, text: str, padding: str) -> np.ndarray:
-        """Which rows are `text` but for padding. Their two ends rule out nearly all, quickly."""
-        pad, bounds, (first, last) = padding.encode(), self.bounds, self._ends
-        wanted, ending = text.encode().translate(None, pad), np.zeros(256, bool)
-        ending[[*wanted[:1], *wanted[-1:], *pad]] = True
-        found = np.zeros(len(first), bool) if wanted else np.diff(bounds) == 1
-        for i in np.flatnonzero(ending.take(first) & ending.take(last) & ~found).tolist():
-            found[i] = self.data[bounds[i] : bounds[i + 1] - 1].translate(None, pad) == wanted
-        return found
-
-    @cached_property
-    def _ends(self) -> list[np.ndarray]:
-        """Each row's first and last byte, within any quotes."""
-        ends = [(self.bounds[:-1], 1), (self.bounds[1:] - 2, -1)]
-        if b'"' in self.data:
-            ends = [(at + inward * (self.bytes.take(at) == ord('"')), 0) for at, inward in ends]
-        return [self.bytes.take(at, mode="clip") for at, _ in ends]
-
-    def _plainly_quoted(self) -> bool:
-        """Whether quotes enclose whole cells, within one line."""
-        quotes = np.flatnonzero(self.bytes == ord('"'))
-        outside = self.bytes[np.append(quotes[::2] - 1, quotes[1::2] + 1)]
-        plain = (outside == ord(self.separator)) | (outside == ord("\n")) | (outside == ord('"'))
-        return bool(plain.all()) and not (np.searchsorted(quotes, self.bounds) % 2).any()
-
-    def _requoted(self, text: str, line: int, more: Iterator[str]) -> str:
-        """Without padding round quoted cells. Arrow would read "1"2 as 12, so that is refused."""
-        mark, pad = re.escape(self.separator), "" if self.separator == " " else " *"
-        pattern = re.compile(rf'(?<![^{mark}\n]){pad}({_QUOTED})("{pad}(?=[{mark}\n]))?')
-        parts, done = [], 0
-        while cell := pattern.search(text, done):
-            if cell[2]:
-                parts += [text[done : cell.start()], cell[1].replace("\n", "\r"), '"']
-                done = cell.end()
-            elif cell.end() == len(text) and len(cell[1]) < MAX_LINE and (rest := _run_on(more)):
-                text += rest
-            else:
-                line += text.count("\n", 0, cell.start())
-                raise DataError(
-                    f"Line {line} has a double quote that is not closed where its cell ends. "
-                    "Close it, and double any quote inside a cell."
-                )
-        return "".join(parts) + text[done:]
+    def starting_like(self, text: bytes, padding: bytes) -> list[int]:
+        """The rows that may be padding, or `text` within padding, by their first eight bytes."""
+        data, at = np.frombuffer(self.data, np.uint8), self.bounds[:-1]
+        fits = np.zeros(256, bool)
+        for i in range(8):
+            fits[[*padding, *text[: i + 1]]], fits[ord("\n")] = True, i > 0
+            at = at[fits.take(data.take(at))]
+            at += data.take(at) != ord("\n")
+        return (np.searchsorted(self.bounds, at, "right") - 1).tolist()
 
 
-def _run_on(more: Iterator[str]) -> str:
-    """The lines up to one that may close a quoted cell."""
-    text = ""
-    for line in more:
-        text += line.removesuffix("\n") + "\n"
-        if '"' in line.replace('""', "") or len(text) > MAX_LINE:
-            break
-    return text
+def _chunks(pieces: Iterable[str], parser: Any, line: int) -> Iterator[_Chunk]:
+    """A row whose quote is still open waits for the next chunk.
+
+    So do any empty rows at the end, since what they mean depends on what follows.
+    """
+    held = b""
+    for piece in chain(pieces, [""]):
+        data = _requoted(held + parser.encode(piece), parser, line)
+        end = data.rfind(b"\n") + 1
+        filled = len(data[:end].rstrip(parser.padding + b"\n"))
+        if piece and end - filled < MAX_LINE:
+            end = filled and data.index(b"\n", filled) + 1
+        if end:
+            text = np.frombuffer(data, np.uint8, end)
+            bounds = np.append(0, np.flatnonzero(text == ord("\n")) + 1)
+            lines = np.arange(line, line + len(bounds))
+            if b"\r" in data:
+                lines += np.searchsorted(np.flatnonzero(text == ord("\r")), bounds)
+            yield _Chunk(data[:end], bounds, lines)
+            line = lines[-1]
+        if len(held := data[end:]) > (2 * MAX_LINE if piece else 0):
+            raise DataError(_UNCLOSED.format(line))
+
+
+def _requoted(data: bytes, parser: Any, line: int) -> bytes:
+    """Without padding round quoted cells. Arrow would read "1"2 as 12, so that is refused."""
+    ends = re.escape(parser.mark) + b"\n"
+    plain = rb'(?:[^"]*+(?<![^%b])(?:"[^"\n]*+")++[%b])*+[^"]*+' % (ends, ends)
+    if b'"' not in data or re.fullmatch(plain, data):
+        return data
+
+    def mended(cell: re.Match[bytes]) -> bytes:
+        if not cell[2] and cell.end() < len(data):
+            before = data[: cell.start()]
+            raise DataError(_UNCLOSED.format(line + before.count(b"\n") + before.count(b"\r")))
+        return cell[1].replace(b"\n", b"\r") + (b'"' if cell[2] else b"")
+
+    return parser.quoted.sub(mended, data)
 
 
 def _separator(lines: list[str], file: File, reading: Reading) -> str:
     """The one that gives the most rows the same number of cells."""
+    from dmc_dask.io.arrow import Parser
+
     if reading.separator:
         separator = _SEPARATORS.get(reading.separator, reading.separator)
         if len(separator) != 1 or separator in '"\r\n':
@@ -172,11 +143,10 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
     sample = sample[: 1 if reading.by_header else 60]
 
     def support(separator: str) -> int:
-        widths = []
-        if 2 * sum(separator in line for line in sample) >= min(len(sample), 10) > 0:
-            with suppress(DataError):  # The sample may end within a quoted cell, so one is closed.
-                chunk = _Chunk("".join(sample), separator, 1, iter(['"']))
-                widths = [chunk.as_column(row).count(b"\n") for row in chunk.rows()]
+        if 2 * sum(separator in line for line in sample) < min(len(sample), 10):
+            return 0
+        parser = Parser(separator)
+        widths = parser.widths(parser.encode("".join(sample)))
         if 2 * sum(width > 1 for width in widths) <= len(widths):
             return 0
         width, count = usual_width(widths)
@@ -189,8 +159,11 @@ def _separator(lines: list[str], file: File, reading: Reading) -> str:
     return " " if (has_numbers or file.suffix != ".csv") and support(" ") else ","
 
 
-def _decimal_mark(cells: str, separator: str) -> str | None:
-    """The comma if some cell proves it, and else None: a point, with no grouping of digits."""
+def _decimal_mark(cells: str, separator: str) -> tuple[str | None, bool]:
+    """The comma if some cell proves it, and else None: a point, with no grouping of digits.
+
+    Also whether that is settled. Among semicolons, it takes a number with a mark.
+    """
 
     def found(pattern: str) -> list[str]:
         return re.findall(rf"(?m)^ *[-+]?({pattern})(?:[eE][-+]?\d+)? *$", cells)
@@ -201,16 +174,16 @@ def _decimal_mark(cells: str, separator: str) -> str | None:
         )
 
     if "," not in cells and separator != ";":
-        return None
+        return None, True
     points, commas = found(r"\d*\.\d+"), found(r"[\d. \xa0\u202f]*,\d+")
     if proof(commas) and (not points or any("." in number for number in commas)):
-        return None if proof(points) else ","
+        return None if proof(points) else ",", True
     if points and not proof(points) and separator == ";":
         raise DataError(
             "Every point in the numbers stands before three digits, so it may group thousands. "
             "Give the decimal mark: --decimal , or --decimal ."
         )
-    return None
+    return None, separator != ";" or bool(re.search(r"[.,]\d", cells))
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,86 +191,76 @@ class _Text:
     file: File
     reading: Reading
     threads: int
-    separator: str
+    parser: Any
     layout: Layout
     head: list[Row]
     start: int
 
     def read(self, chosen: dict[int, bool]) -> Iterator[Batch]:
-        """The head shows the decimal mark; among semicolons, the first chunk with a mark does."""
-        from dmc_dask.io.arrow import parse_csv
-
-        codes = MISSING_NUMBER.union(code for code in self.reading.missing if code.isalpha())
-        width = len(self.layout.names)
-        decimal, undecided, last = self.reading.decimal, False, None
-
-        def judge(cells: str) -> tuple[str | None, bool]:
-            no_mark = self.separator == ";" and not re.search(r"[.,]\d", cells)
-            return _decimal_mark(cells, self.separator), no_mark
-
+        parser, width, last = self.parser, len(self.layout.names), None
+        numeric = [chosen.get(i) for i in range(width)]
+        body = (compress(row.cells, numeric) for row in self.head if row.line >= self.start)
+        seen, decimal, settled = set(chain(*body)), self.reading.decimal, True
         if not decimal:
-            body = [row.cells for row in self.head if row.line >= self.start]
-            numeric = list(compress(chosen, chosen.values()))
-            decimal, undecided = judge("\n".join(r[i] for r in body for i in numeric if i < len(r)))
+            decimal, settled = _decimal_mark("\n".join(seen), parser.separator)
+        # To look for a code that starts as numbers do slows Arrow by a tenth.
+        codes = [code for code in MISSING_NUMBER if code in seen or not code.startswith(("-", "."))]
+        codes += filter(str.isalpha, self.reading.missing)
         for chunk in self._chunks():
-            data, lines = self._records(chunk)
-            if not len(lines):
+            kept, empty = self._records(chunk)
+            if not kept.any():
                 continue
-            as_text = undecided and (b"." in data or b"," in data)
+            as_text = not settled and (b"." in chunk.data or b"," in chunk.data)
             kinds = dict.fromkeys(chosen, False) if as_text else chosen
-            parse = partial(parse_csv, chunk.separator, width, kinds, codes, decimal)
-            if (columns := parse(data, self.threads)) is None:
+            parse = partial(parser.columns, width, kinds, codes, decimal)
+            if (columns := parse(chunk.data, self.threads)) is None:
                 # On one thread, since a row may also have been too long for a thread's share.
-                columns = parse(self._evened(chunk, data, lines), 1)
+                columns = parse(self._evened(chunk, kept & ~empty), 1)
+            batch = Batch(columns, chunk.lines[:-1])
+            batch = batch if kept.all() else batch.rows(kept)
             if as_text:
-                cells = (factorize(column)[0] for column in compress(columns, chosen.values()))
-                decimal, undecided = judge("\n".join(map("\n".join, cells)))
-            yield Batch(columns, lines, decimal)
-            last = data[data.rfind(b"\n", 0, -1) + 1 :].decode(), int(lines[-1])
-        if last and re.search("(?i)total|sum", last[0]):
-            (row,) = _Chunk(last[0], chunk.separator, last[1], iter(())).cells()
-            check_last_row(row, self.head)
+                cells = (factorize(c)[0] for c in compress(batch.columns, chosen.values()))
+                decimal, settled = _decimal_mark("\n".join(chain(*cells)), parser.separator)
+            yield batch._replace(decimal=decimal)
+            at = len(kept) - 1 - int(kept[::-1].argmax())
+            last = int(chunk.lines[at]), chunk.row(at)
+        if last and re.search(b"(?i)total|sum", last[1]):
+            check_last_row(Row(last[0], parser.cells([last[1]])[0]), self.head)
 
     def _chunks(self) -> Iterator[_Chunk]:
-        """Only the last ends in empty rows, since what they mean depends on what follows."""
         # Each column of a chunk has a fixed price, so a wide table takes larger ones.
-        size, line = max(CHUNK, 1000 * len(self.layout.names)), self.start
-        size = min(size, 4 * MAX_LINE) * min(self.threads, 4)
-
-        def ends_empty(text: str) -> bool:
-            return not text[text.rfind("\n", 0, -1) + 1 :].strip(f'{self.separator} \t"\n')
-
+        size = min(max(CHUNK, 4000 * len(self.layout.names)), 4 * MAX_LINE) * min(self.threads, 4)
         with self.file.open_text(self.reading.encoding) as stream:
             for _ in range(self.start - 1):
                 stream.readline()
-            while more := (text := _whole(stream, size)):
-                while more and len(text) < size + MAX_LINE and ends_empty(text):
-                    text += (more := _whole(stream, size // 64))
-                yield (chunk := _Chunk(text, self.separator, line, _lines(stream)))
-                line = chunk.lines[-1]
+            yield from _chunks(_pieces(stream, size), self.parser, self.start)
 
-    def _records(self, chunk: _Chunk) -> tuple[bytes, np.ndarray]:
-        """The rows that are records, and their lines."""
-        empty = chunk.equal_to("", f'{chunk.separator} \t"')
-        blank = chunk.equal_to("", " \t".replace(self.separator, "")) if empty.any() else empty
-        kept = self.layout.records(chunk.lines, empty, blank, self.reading)
-        if self.layout.may_recur:
-            kept &= ~chunk.equal_to(chunk.separator.join(self.layout.header), ' "')
-        if kept.all() and not empty.any():
-            return chunk.data, chunk.lines[:-1]
-        rows = np.where(empty, b"", np.array(chunk.rows(), object))[kept]
-        return b"\n".join([*rows, b""]), chunk.lines[:-1][kept]
+    def _records(self, chunk: _Chunk) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows are records, and which are empty."""
+        parser, layout = self.parser, self.layout
+        header = parser.encode(parser.separator.join(layout.header)).translate(None, b' "')
+        header = header.replace(b"\n", b"\r") if layout.may_recur else b""
+        blank = np.diff(chunk.bounds) == 1
+        empty, repeated = blank.copy(), np.zeros_like(blank)
+        for i in chunk.starting_like(header, parser.padding):
+            row = chunk.row(i)
+            empty[i] = not row.strip(parser.padding)
+            blank[i] = not row.strip(b" \t".replace(parser.mark, b""))
+            repeated[i] = not empty[i] and row.translate(None, b' "') == header
+        return layout.records(chunk.lines, empty, blank, self.reading) & ~repeated, empty
 
-    def _evened(self, chunk: _Chunk, data: bytes, lines: np.ndarray) -> bytes:
+    def _evened(self, chunk: _Chunk, filled: np.ndarray) -> bytes:
         """Rows may differ in their number of empty cells beyond the last column, and no more."""
-        width, least, rows = len(self.layout.names), self.layout.least_width, []
-        for row, line in zip(data.split(b"\n"), lines, strict=False):
-            cells = chunk.as_column(row).split(b"\n")[:-1]
-            if (row and len(cells) < least) or b"".join(cells[width:]).strip(b' "'):
+        width, least, mark = len(self.layout.names), self.layout.least_width, self.parser.mark
+        rows, widths = chunk.rows(), self.parser.widths(chunk.data)
+        evened = [b"\n"] * len(rows)
+        for i in np.flatnonzero(filled).tolist():
+            row, *spare = rows[i].rsplit(mark, max(widths[i] - width, 0))
+            if widths[i] < least or not {cell.strip() for cell in spare} <= {b"", b'""'}:
                 raise DataError(
-                    f"Line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but there are "
-                    f"{least} columns. Complete or remove the line, quote any cell that holds the "
-                    "separator, or check the --separator."
+                    f"Line {chunk.lines[i]} has {widths[i]} cell{'s' * (widths[i] > 1)}, but there "
+                    f"are {least} columns. Complete or remove the line, quote any cell that holds "
+                    "the separator, or check the --separator."
                 )
-            rows.append(chunk.separator.encode().join((cells + [b""] * width)[:width]) + b"\n")
-        return b"".join(rows)
+            evened[i] = row + mark * (width - widths[i]) + b"\n"
+        return b"".join(evened)

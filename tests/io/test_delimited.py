@@ -272,3 +272,14 @@ def test_a_separator_beyond_ascii(write, read):
 def test_one_long_row_on_several_threads(write, read):
     path = write("a,note\n1.5," + "x" * 9999 + "\n")
     assert read(path, ignore="note", threads=4).values.tolist() == [[1.5]]
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+def test_a_faulty_quote_in_the_head_does_not_hide_the_separator(separator, write, refusal):
+    text = "id,a\n" + "x,1\n" * 5 + 'y,"4242"5\n' + "z,2\n" * 5
+    assert "Line 7 has a double quote" in refusal(write(text.replace(",", separator)), id="id")
+
+
+def test_a_dash_for_a_gap_may_first_come_late(write, read):
+    block = read(write("a,b\n" + "-1.5,.5\n" * 300 + "-,.\n"))
+    np.testing.assert_array_equal(block.values[-2:], [[-1.5, 0.5], [np.nan, np.nan]])
