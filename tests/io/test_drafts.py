@@ -83,3 +83,9 @@ def test_records_are_held_to_the_study():
     np.testing.assert_array_equal(block.values, expected)
     assert block.schema.levels == {"sex": ("F", "M")}
     assert block.codes.ravel().tolist() == [0, 2, 0, -1]
+
+
+def test_a_file_that_breaks_after_its_head_gets_the_readers_message(write):
+    path = write(b"a,b\n" + b"1.5,2\n" * 9000 + b"secr\xe9t,3\n")
+    with pytest.raises(DmcError, match="--encoding"):
+        draft_study(path)
