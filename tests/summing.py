@@ -22,13 +22,27 @@ from dmc_dask.site.local import LocalSite
 from dmc_dask.site.shelf import Shelf
 
 
+def stored(path, data):
+    """An array goes into a file, since only a file's answers can be repeated in another run."""
+    if not isinstance(data, np.ndarray):
+        return data
+    path.parent.mkdir(exist_ok=True)
+    np.save(path, data)
+    return str(path)
+
+
 class Owners(Route):
     """Each site restarts before each request. silent: the number of the sum that a site misses."""
 
     def __init__(self, folder, data, silent=(), **settings):
         settings = {"policy": Privacy()} | settings
         self.sites = {
-            name: LocalSite(name, own, ledger=Ledger.within(folder / name), **settings)
+            name: LocalSite(
+                name,
+                stored(folder / f"{name}.npy", own),
+                ledger=Ledger.within(folder / name),
+                **settings,
+            )
             for name, own in data.items()
         }
         self.silent, self.n_sums, self.seen = dict(silent), 0, []

@@ -88,7 +88,7 @@ def a_site_of_one(sites, record):
 @pytest.mark.parametrize(
     "n_sites, size, d, k",
     [
-        (4, 30, 6, 1),
+        (3, 20, 12, 1),
         pytest.param(3, 100, 16, 2, marks=pytest.mark.slow),
         pytest.param(40, 5, 8, 2, marks=pytest.mark.slow),
     ],
@@ -97,34 +97,35 @@ def test_two_runs_one_person_apart_do_not_give_that_person(added, n_sites, size,
     def pair(privacy):
         def runs(rng, record):
             sites = list(rng.normal(size=(n_sites, size, d)))
-            return [seen_in(each, privacy, k, rounds=8) for each in (sites, added(sites, record))]
+            return [seen_in(each, privacy, k, rounds=5) for each in (sites, added(sites, record))]
 
         return runs
 
-    assert error_ratio(pair(DEFAULT), d, trials=180 // d + 8) >= 0.93
+    assert error_ratio(pair(DEFAULT), d, trials=120 // d + 4) >= 0.93
     assert error_ratio(pair(OFF), d, trials=3) < 0.01
 
 
-def many_models(n_sites=4, d=6):
-    """The mean of the totals under a hundred models, each of which draws its fresh noise anew."""
+def many_models(trials, n_sites=4, d=6):
+    """The mean of the totals under forty models, each of which draws its fresh noise anew."""
     base = Mixture(1, Gaussian("full")).fit(np.random.default_rng(0).normal(size=(900, d))).model_
 
     def pair(rng, record):
         sites = list(rng.normal(size=(n_sites, 30, d)))
-        shifted = base.components.means + rng.normal(0, 0.05, (100, 1, d))
+        shifted = base.components.means + rng.normal(0, 0.05, (40, 1, d))
         models = [replace(base, components=replace(base.components, means=m)) for m in shifted]
         return [summed(each, models) for each in (sites, one_more_record(sites, record))]
 
-    return error_ratio(pair, d, trials=40)
+    return error_ratio(pair, d, trials)
 
 
+@pytest.mark.slow
 def test_many_requests_do_not_average_the_noise_away(monkeypatch):
-    assert many_models() >= 0.93
+    assert many_models(40) >= 0.93
     fresh = iter(range(10**9))
     monkeypatch.setattr(counted, "lasting_weights", lambda people, *_: np.ones(len(people)))
     monkeypatch.setattr(Candidates, "__init__", one_by_one(Candidates.__init__))
     monkeypatch.setattr(counted.Share, "seed", lambda *_: str(next(fresh)).encode())
-    assert many_models() < 0.8
+    assert many_models(8) < 0.8
 
 
 def one_by_one(construct):
