@@ -162,7 +162,7 @@ def synthetic(trials=10):
             truth = random_truth(family, 5, rng)
             sequences, fresh = draw(truth, [30] * n, rng), draw(truth, [30] * 3000, rng)
             sites = [sequences[i::n_sites] for i in range(n_sites)]
-            fitted = DistributedMixture(5, family, random_state=seed).fit(sites)
+            fitted = DistributedMixture(5, family, rounds=0, random_state=seed).fit(sites)
             scores = [
                 fitted.score(fresh),
                 max(release.model.score(fresh) for release in fitted.releases_),
@@ -186,7 +186,7 @@ def compare(family, k, sequences, labels, n_sites, seeds):
         for name, owners in splits.items():
             sites = [[sequences[i] for i in np.flatnonzero(owners == s)] for s in np.unique(owners)]
             began = time.perf_counter()
-            fitted = DistributedMixture(k, family, random_state=seed).fit(sites)
+            fitted = DistributedMixture(k, family, rounds=0, random_state=seed).fit(sites)
             row[f"{name} seconds"] = time.perf_counter() - began
             row[name] = nmi(labels, fitted.predict(sequences))
             local = [nmi(labels, release.model.predict(sequences)) for release in fitted.releases_]

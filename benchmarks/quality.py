@@ -1,4 +1,4 @@
-"""One round with the defaults against pooling, on public data, for Gaussian mixtures."""
+"""The papers' single round (rounds=0) against pooling, on public data, for Gaussian mixtures."""
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ def compare(
     rows = []
     for seed in range(seeds):
         home = partition(labels, np.random.default_rng(seed))
-        ours = DistributedMixture(k, Gaussian(covariance), random_state=seed)
+        ours = DistributedMixture(k, Gaussian(covariance), rounds=0, random_state=seed)
         ours.fit([records[home == site] for site in np.unique(home)])
         models = ours, peer(seed).fit(records)
         rows.append([(m.score(records), metric(labels, m.predict(records))) for m in models])

@@ -49,11 +49,11 @@ DATA_SETS = {
 
 
 def ours(sites, k, seed, _):
-    return DistributedMixture(k, random_state=seed).fit(sites)
+    return DistributedMixture(k, rounds=0, random_state=seed).fit(sites)
 
 
 def ungated(sites, k, seed, _):
-    return DistributedMixture(k, privacy=Privacy.off(), random_state=seed).fit(sites)
+    return DistributedMixture(k, rounds=0, privacy=Privacy.off(), random_state=seed).fit(sites)
 
 
 def pooled(sites, k, seed, _):
@@ -63,7 +63,9 @@ def pooled(sites, k, seed, _):
 def algorithm_1(sites, k, seed, _):
     """Merugu and Ghosh: k components at each site, and as many virtual records as real ones."""
     plain = {"local_components": k, "n_virtual": sum(map(len, sites)), "init": "sample"}
-    return DistributedMixture(k, privacy=Privacy.off(), random_state=seed, **plain).fit(sites)
+    return DistributedMixture(k, rounds=0, privacy=Privacy.off(), random_state=seed, **plain).fit(
+        sites
+    )
 
 
 class Normals:

@@ -1,18 +1,20 @@
 """Summed rounds against pooling on real centres, and what their masks cost.
 
-DMC_DATA=... python benchmarks/rounds.py [tables] [others] [masks] [--seeds 5]
+DMC_DATA=... PYTHONPATH=. python benchmarks/rounds.py [tables] [others] [masks] [large] [--seeds 5]
 """
 
 import argparse
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from gaussian import overlapping
 from hmm import read_vowels
 from sklearn.metrics import normalized_mutual_info_score as nmi
-from timing import data_folder
+from sklearn.mixture import GaussianMixture
+from timing import data_folder, seconds
 from vmf import TEXT_SETS, text_set
 
 from dmc_dask import (
@@ -100,9 +102,22 @@ def masks(_):
         )
 
 
+def large(_):
+    records, held_out = np.split(overlapping(2_100_000, 16, 10), [2_000_000])
+    peer = GaussianMixture(10, random_state=0)
+    theirs = seconds(lambda: peer.fit(records), 1)
+    print("2,000,000 x 16, k=10, four sites. Mean log-likelihood of the records, and of others")
+    print(f"  scikit-learn: {theirs:.1f} s, {peer.score(records):.5f}, {peer.score(held_out):.5f}")
+    for rounds in 0, "auto":
+        ours = DistributedMixture(10, Gaussian("full"), rounds=rounds)
+        taken = seconds(partial(ours.fit, np.split(records, 4)))
+        scores = f"{ours.score(records):.5f}, {ours.score(held_out):.5f}"
+        print(f"  rounds={rounds}: {taken:.2f} s ({theirs / taken:.1f}x), {scores}")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (tables, others, masks)}
+    parts = {part.__name__: part for part in (tables, others, masks, large)}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=5)

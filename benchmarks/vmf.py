@@ -128,7 +128,7 @@ def text_trial(X, labels, k, family, seed):
         "skewed": dirichlet(labels, rng, N_SITES),
     }.items():
         sites = [X[owners == site] for site in np.unique(owners)]
-        fitted = DistributedMixture(k, family, random_state=seed).fit(sites)
+        fitted = DistributedMixture(k, family, rounds=0, random_state=seed).fit(sites)
         row[split] = nmi(labels, fitted.predict(X))
         row[f"{split} site"] = np.mean([nmi(labels, r.model.predict(X)) for r in fitted.releases_])
         if split == "even":
@@ -159,7 +159,7 @@ def synthetic():
         sample, log_density = known_mixture(100, rng.uniform(40, 120, 5), rng)
         X, fresh = sample(5000), sample(20_000)
         sites, family = np.split(X, N_SITES), VonMisesFisher()
-        fitted = DistributedMixture(5, family, random_state=seed).fit(sites)
+        fitted = DistributedMixture(5, family, rounds=0, random_state=seed).fit(sites)
         scores = {
             "pooled": Mixture(5, family).fit(X).score(fresh),
             "global": fitted.score(fresh),

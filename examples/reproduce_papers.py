@@ -48,7 +48,7 @@ N_DIGITS = 10_992
 
 def plain(data, k, n_real, trials, family=None, **options):
     """The paper's Algorithm 1: no gate, k local components, as many virtual records as real."""
-    settings = {"local_components": k, "n_virtual": n_real, "init": "sample"}
+    settings = {"local_components": k, "n_virtual": n_real, "init": "sample", "rounds": 0}
     return simulate(data, k, family, privacy=Privacy.off(), trials=trials, **settings, **options)
 
 

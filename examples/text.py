@@ -36,5 +36,5 @@ for cluster, traits in enumerate(family.profile(model.components, model.weights,
     print(f"{model.weights[cluster]:5.0%}  {commonest:25}  {words}")
 
 pooled = Mixture(13, family).fit_predict(counts)
-for title, found in {"one round": labels, "pooled": pooled}.items():
+for title, found in {"across the sites": labels, "pooled": pooled}.items():
     print(f"NMI with the topics, {title}: {nmi(topics, found):.2f}")

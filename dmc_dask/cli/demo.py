@@ -33,7 +33,7 @@ def demo(
     say(
         "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin).\n"
         "Sites north and east get mostly benign cases, and south mostly malignant ones.\n"
-        "Each fits its own file and releases only parameters; the diagnosis is left out of the fit."
+        "Each sends only parameters and sums; the diagnosis is left out of the fit."
     )
     data = load_breast_cancer()
     records = data.data[:, [list(data.feature_names).index(name) for name in COLUMNS]]
@@ -44,11 +44,11 @@ def demo(
         files = [Path(folder, f"{name}.csv") for name in CLINICS]
         for i, file in enumerate(files):
             np.savetxt(file, records[home == i], "%g", ",", header=",".join(COLUMNS), comments="")
-        settings = Settings(2, Gaussian(), Gaussian())
+        settings = Settings(2, Gaussian(), Gaussian(), rounds="auto")
         run = fit_and_label(as_sites(files), settings, output or f"{folder}/run", force)
 
     models = {
-        "One round, nothing pooled": run.model,
+        "Across the sites": run.model,
         "All records pooled": Mixture(2).fit(records),
         **{
             f"Site {name} alone": Mixture(2).fit(records[home == i])

@@ -1,4 +1,4 @@
-"""Attacks on everything that a run's sums tell the coordinator. Each succeeds without the policy."""
+"""Attacks on all that a run's sums tell the coordinator. Each succeeds without the policy."""
 
 from dataclasses import replace
 

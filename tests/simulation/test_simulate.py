@@ -133,9 +133,11 @@ def test_a_site_gains_nothing_by_lacking_a_column():
 
 
 def test_sites_too_small_to_release_are_noted():
-    found = simulate(CASE.data, "auto", by=np.minimum(np.arange(900) // 5, 2), **QUICK)
+    by = np.minimum(np.arange(900) // 5, 2)
+    found = simulate(CASE.data, "auto", by=by, rounds=0, **QUICK)
     assert "Up to 2 of the sites" in found.summary["notes"][0]
     assert found.wide().loc["global", "nmi_pooled"] > 0.9
+    assert not simulate(CASE.data, 3, by=by, **QUICK).summary["notes"]  # They join the sums.
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_sites_too_small_to_release_are_noted():
         ({"sweep": {"k": [1]}}, "one of n_virtual"),
         ({"sweep": {"sites": [2, 2]}}, "different values"),
         ({"sweep": {"sites": [2, 0]}}, "sites must be"),
-        ({"sites": 500}, "No site has anything to release"),
+        ({"sites": 500, "rounds": 0}, "No site has anything to release"),
         ({"held_out": 1}, "between 0 and 1"),
         ({"held_out": 1e-4}, "too few"),
         ({"trials": 0}, "trials must be"),
