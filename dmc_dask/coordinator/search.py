@@ -24,7 +24,7 @@ _NUMBERS = 1 << 19  # parameters in one request, beyond which it holds a single 
 _TOLERANCE = 4e-4  # nats per record
 _FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring it level.
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
-_USUAL_LENGTH = 1.7  # of a lone step; near an optimum, any length below 2 is a gain
+_USUAL_LENGTH = 1.5  # of a lone step; near an optimum, any length below 2 is a gain
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
 _TERMS = 100  # in a usual document
 _MANY_SITES = 500  # with more, each one's work on its answer counts, and it gets fewer candidates
@@ -120,7 +120,7 @@ class Search:
         self._lines.sort(key=lambda line: self._rank(line.best), reverse=True)
         size, score = self._rank(leader.best)
         if former and self._rank(self.leader) > (size, score + _WORTHWHILE * self._tolerance):
-            self._moves = max(self._moves, self._allowed_moves // 3)  # It has new neighbours.
+            self._moves = max(self._moves, self._allowed_moves // 2)  # It has new neighbours.
         smaller = self._smaller()
         ended = [x for x in self._lines[1:] if x is not smaller and not self._is_promising(x)]
         self._lines = [line for line in self._lines if line not in ended]
@@ -171,7 +171,7 @@ class Search:
         """A long step upsets what had settled, so a short one is always among several."""
         shortest = min(line.length, 1.0)
         if count == 1:
-            return [_USUAL_LENGTH if line.gains and line.length >= 1 else shortest]
+            return [_USUAL_LENGTH if line.length >= 1 else shortest]
         return list(np.geomspace(shortest, shortest * max(2 ** (count - 1), 2.5), count))
 
     def _add_moves(self, model: Model, far: np.ndarray) -> None:
@@ -203,11 +203,17 @@ class Search:
     def _tolerance(self) -> float:
         model = self.leader.model
         least = model.family.tolerance(model.components, _TOLERANCE * (1 if self._roomy else 2.5))
-        # A gain of under a nat in all is no evidence, and is as large as the noise on it.
-        return max(least, bool(self.least) / max(self.leader.people, 1))
+        # Chance alone gives half a nat for each parameter, and the noise on a score is one nat.
+        nats = max(model.n_parameters / 100, bool(self.least))
+        return max(least, nats / max(self.leader.people, 1))
 
     def _is_settled(self, line: _Line) -> bool:
-        return self._viable(line.best) and line.pace(2 if self._roomy else 1) < self._tolerance
+        if not self._viable(line.best):
+            return False
+        if self._roomy:
+            return line.pace(2) < self._tolerance
+        # `model` takes one more step anyway, so an exchange that would only confirm it is spared.
+        return min(line.pace(1), line.best.expected_gain) < self._tolerance
 
     def _is_promising(self, line: _Line) -> bool:
         (ours, score), (theirs, top) = self._rank(line.best), self._rank(self.leader)

@@ -33,28 +33,40 @@ def moved(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.G
     labels = in_proportion(chances, size, rng)
     drawn = family.sample(model.components, model.schema, labels, rng)
     drawn = drawn.reweighted((weights / chances)[labels] * people / size)
-    rows, parents = one_hot(labels, len(weights)), np.arange(len(weights))
+    rows, seeds = one_hot(labels, len(weights)), [model[np.array([j])] for j in range(len(weights))]
     wanted = weights + np.maximum(far, 0) / max(np.maximum(far, 0).sum(), 10)
     if model.n_components >= k:
         kept, gone = _closest(model, drawn, rows, rng)
         rows[kept] += rows[gone]
         wanted[kept] /= 4  # To split it again would mostly undo the merge.
-        rows, parents, wanted = (np.delete(a, gone, axis=0) for a in (rows, parents, wanted))
+        rows, wanted = np.delete(rows, gone, axis=0), np.delete(wanted, gone)
+        del seeds[gone]
     while (lacking := k - len(rows)) > 0:
         j, kind = rng.choice(len(rows), p=wanted / wanted.sum()), rng.random()
+        new = [seeds[j]] * 2
         if kind < 0.25:
             parts = np.array([rows[j], np.full(size, _BROAD)])
-        elif kind < 0.5:
-            parts = _by_density(model[parents[[j]]], drawn, rows[j])
+        elif kind < 0.5 and not family.sequential:  # A sequence's density tells mostly its length.
+            parts = _by_density(seeds[j], drawn, rows[j])
         else:
             n_parts = 1 + int(rng.integers(-(-lacking // 2), lacking + 1))
-            parts = _by_place(model[parents[[j]]], drawn, rows[j], n_parts, rng)
+            divided = _by_place(seeds[j], drawn, rows[j], n_parts, rng)
+            parts = divided.posterior(drawn)[0] * rows[j]
+            # Hidden states that were shared out among the parts would leave each with too few.
+            new = [
+                divided[np.array([i])] if family.sequential else seeds[j] for i in range(len(parts))
+            ]
         if len(parts) < 2:
             break
-        rows = np.vstack([np.delete(rows, j, axis=0), parts])
-        parents = np.append(np.delete(parents, j), [parents[j]] * len(parts))
+        rows, seeds = (
+            np.vstack([np.delete(rows, j, axis=0), parts]),
+            seeds[:j] + seeds[j + 1 :] + new,
+        )
         wanted = np.append(np.delete(wanted, j), [wanted[j] / len(parts)] * len(parts))
-    seed = model[parents]
+    components = model.components.pool(
+        [s.components for s in seeds], np.eye(len(seeds))[0].tolist()
+    )
+    seed = Model.of_counts(family, model.schema, np.ones(len(seeds)), components)
     return m_step(seed, tally(seed, drawn, rows))
 
 
@@ -79,8 +91,8 @@ def _by_density(component: Model, drawn: Block, row: np.ndarray) -> np.ndarray:
 
 def _by_place(
     component: Model, drawn: Block, row: np.ndarray, n_parts: int, rng: np.random.Generator
-) -> np.ndarray:
+) -> Model:
     """As the family's own start divides the component's records."""
     own = np.flatnonzero(row)
     sample = component.family.excerpt(drawn[rng.permutation(own)[:1000]], n_parts, rng)
-    return np.asarray(start(component, sample, n_parts, rng).posterior(drawn)[0] * row)
+    return start(component, sample, n_parts, rng)

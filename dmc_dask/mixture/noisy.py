@@ -83,6 +83,18 @@ class NoisyTotals:
         weights = before * growth * np.clip(growth ** (length - 1), 0.5, 2)
         return replace(moved, weights=weights / weights.sum())
 
+    @cached_property
+    def expected_gain(self) -> float:
+        """About the least that one EM step adds to the score; infinite without a closed form."""
+        if not self.model.family.closed_form:
+            return np.inf
+        kept, shares = (
+            np.ones(len(self.sizes), bool),
+            np.fmax(self.sizes / self.sizes.sum(), _TRACE),
+        )
+        divergences = self._divergences(self._maximised(self._damping, kept), kept)
+        return float(shares @ (divergences + np.log(shares / self.model.weights)))
+
     def _maximised(self, lengths: np.ndarray, kept: np.ndarray) -> Model:
         counts, statistics, model = self._counts, self._cleaned, self.model[kept]
         if (lengths != 1).any():
