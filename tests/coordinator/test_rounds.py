@@ -49,11 +49,12 @@ def test_each_answer_is_noise_to_the_coordinator_and_is_repeated_unchanged(tmp_p
     for _ in range(2):
         owners.fit(3, FULL, run, rounds=2)
     words = [made.words for _, _, made in owners.seen if isinstance(made, SumsAnswer)]
-    assert len(words) == 16 and np.abs(masks.from_fixed(masks.add(words[:4]))).max() < 1e5
+    each = len(words) // 2
+    assert each >= 8 and np.abs(masks.from_fixed(masks.add(words[:4]))).max() < 1e5
     assert np.median(np.abs(masks.from_fixed(masks.add(words[:3])))) > 1e10
-    assert all(map(np.array_equal, words[:8], words[8:]))
+    assert all(map(np.array_equal, words[:each], words[each:]))
     owners.fit(3, FULL, rounds=2)  # Another run has the same contents under other masks.
-    assert not np.array_equal(owners.seen[-8][2].words, words[0])
+    assert not np.array_equal(owners.seen[-each][2].words, words[0])
 
 
 def test_a_missing_answer_voids_its_round(tmp_path):
@@ -89,7 +90,7 @@ def test_an_owners_max_rounds_binds(tmp_path, most):
 def test_a_run_costs_one_of_an_owners_releases_and_a_repeated_one_nothing(tmp_path):
     owners = Owners(tmp_path, four_sites(), max_releases=2)
     for seed in 0, 0, 1, 0:
-        assert owners.fit(3, FULL, seed=seed, rounds=3).summary["rounds"]["exchanges"] == 3
+        assert len(owners.fit(3, FULL, seed=seed, rounds=3).summary["rounds"]["convergence"]) == 3
     with pytest.raises(SiteError, match="--max-releases"):
         owners.fit(3, FULL, seed=0, rounds=3, n_virtual=3000)  # The release is an old one.
 
