@@ -15,7 +15,7 @@ from scipy.sparse import load_npz
 from sklearn.metrics import roc_auc_score
 from timing import data_folder
 
-from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, VonMisesFisher
+from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, Tabular, VonMisesFisher
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.records.convert import as_block
@@ -54,6 +54,9 @@ def text(name):
 
 # The records, the family, a site's size and k
 ROWS = {
+    "tabular-mixed": (mixed, Tabular(range(15, 25)), 300, 3),
+    "tabular-kar": (lambda: table("mfeat/kar.csv"), Tabular(), 400, 10),
+    "tabular-wide": (lambda: blobs(200), Tabular(), 100, 3),
     "mixed": (mixed, Mixed(range(15, 25)), 300, 3),
     "kar": (lambda: table("mfeat/kar.csv"), Gaussian(), 400, 10),
     "kar-diag": (lambda: table("mfeat/kar.csv"), Gaussian("diag"), 400, 10),
@@ -106,4 +109,4 @@ if __name__ == "__main__":
     privacy = Privacy(max_auc=1) if "--open" in sys.argv else Privacy()
     for name in [name for name in ROWS if name in sys.argv] or ROWS:
         make, family, n, k = ROWS[name]
-        print(f"{name:12} {n:5} {measure(make(), family, n, k, privacy)}", flush=True)
+        print(f"{name:14} {n:5} {measure(make(), family, n, k, privacy)}", flush=True)

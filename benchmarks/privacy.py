@@ -1,6 +1,6 @@
 """What releases reveal, what differential privacy costs, and how long the gate takes.
 
-Name any of membership, subtraction, differential and gate_time to run only those.
+Name any of subtraction, differential and gate_time to run only those. See also membership.py.
 """
 
 import sys
@@ -20,7 +20,6 @@ from dmc_dask import (
     Privacy,
     Reading,
     VonMisesFisher,
-    audit,
 )
 from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.protocol.messages import ReleaseRequest, new_run
@@ -61,50 +60,11 @@ def release(records, request):
     return fit_and_release("site", Source.of(records), request)[0]
 
 
-def show(title, tests):
-    """tests: for each site, its membership tests."""
-    aucs = np.array([[test.auc for test in site] for site in tests]).T
-    cells = [f"{column.mean():.3f} ({column.min():.3f} to {column.max():.3f})" for column in aucs]
-    print(f"{title:34}", "   ".join(cells), flush=True)
-
-
-def dealt(title, records, request, n_sites=5):
-    """Records dealt evenly, so that the other sites' serve as held-out ones."""
-    records = block(records, request.family)
-    home, tests = np.random.default_rng(0).permutation(len(records)) % n_sites, []
-    for site in range(n_sites):
-        own, others = records[home == site], records[home != site]
-        made = release(own, request)
-        tests.append([audit(made, own).membership, audit(made, own, others).membership])
-    show(title, tests)
-
-
-def membership():
-    print("Membership AUC, mean (range) over sites: by refitting, and against held-out records")
-    for covariance in "full", "spherical":
-        request = Request(Gaussian(covariance), 10)
-        sites = [block(features(frame), request.family) for frame in laboratories()]
-        show(
-            f"cytometry, {covariance}", [[audit(release(s, request), s).membership] for s in sites]
-        )
-        dealt(f"pendigits, {covariance}", features(table("pendigits")), request)
-    exact = Request(Gaussian(), 10, 30, Privacy.off())
-    dealt("pendigits, 30 full, no gate", features(table("pendigits")), exact)
-    wide = features(pd.read_csv(data_folder() / "mfeat/kar.csv"))
-    dealt("mfeat kar, full", wide, Request(Gaussian(), 10))
-    dealt("mfeat kar, one full component", wide, Request(Gaussian(), 10, 1))
-    dealt("mfeat kar, diag", wide, Request(Gaussian("diag"), 10))
-    for name, k in ("classic4", 4), ("re0", 13), ("yahoo_k1", 20):
-        dealt(f"{name}, tf-idf", text(name), Request(VonMisesFisher(tfidf=True), k))
-    dealt("mvad", sequences("mvad"), Request(CategoricalHMM(5), 4), n_sites=3)
-    dealt("japanese_vowels", sequences("japanese_vowels"), Request(GaussianHMM(5), 9), n_sites=3)
-
-
 def averaged(records, columns):
     """The mean and covariance of the first columns, over one release for each choice of them."""
     found = []
     for i, chosen in enumerate(columns):
-        request = Request(Gaussian(), 1, 1, Privacy(max_rounds=i))  # any setting changes the noise
+        request = Request(Gaussian(), 1, 1, Privacy(max_rounds=i, max_auc=1))
         made = release(block(records[:, chosen], Gaussian()), request).model.components
         found.append(np.vstack([made.means[0], made.covariances[0]])[:-1, :-1])
     mean = np.mean(found, axis=0)
@@ -180,6 +140,6 @@ def gate_time():
 
 
 if __name__ == "__main__":
-    for benchmark in membership, subtraction, differential, gate_time:
+    for benchmark in subtraction, differential, gate_time:
         if benchmark.__name__ in sys.argv or len(sys.argv) == 1:
             benchmark()

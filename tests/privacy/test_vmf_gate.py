@@ -133,8 +133,12 @@ def test_subtraction_gives_little_where_many_columns_vary_together():
 
 @pytest.mark.parametrize("kappa", [50, 1e6])
 def test_a_direction_gets_about_one_standard_error_of_noise(kappa):
-    X = draw(np.eye(1, 200), np.array([kappa]), np.zeros(500, int), np.random.default_rng(0))
-    exact, blurred = normalize([X.mean(axis=0)])[0], released(X, k=1).components
-    noise, error = (np.linalg.norm(exact - to) for to in (blurred.directions[0], np.eye(200)[0]))
-    assert 0.75 < noise / error < 1.3
-    assert blurred.concentrations[0] == pytest.approx(kappa, rel=0.25)
+    rng, found = np.random.default_rng(0), []
+    for _ in range(8):
+        X = draw(np.eye(1, 200), np.array([kappa]), np.zeros(500, int), rng)
+        exact, noisy = normalize([X.mean(axis=0)])[0], released(X, k=1).components
+        noise, error = (np.linalg.norm(exact - to) for to in (noisy.directions[0], np.eye(200)[0]))
+        found.append([noise / error, noisy.concentrations[0]])
+    ratio, concentration = np.mean(found, axis=0)
+    assert 0.75 < ratio < 1.3
+    assert concentration == pytest.approx(kappa, rel=0.25)
