@@ -22,6 +22,7 @@ _FEWEST_DRAWS = 2  # one virtual record would show no spread
 _CELLS_EACH = 2  # virtual cells for each parameter; with one, a covariance would be singular
 _DOCUMENTS = 20  # in a smaller group hardly any term stands out from the noise
 _STEPS_WITH_GAPS = 10  # missing cells enter a fit at their expectations, which settle slowly
+_SIZES = np.unique(np.geomspace(1, 1e9, 1000).round())  # exact up to 50, and then to 2%
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +54,18 @@ class Ladder:
         one, two = self._counts.T[:, :, None]
         return two - one + 1 + (2 * one - two) * shares
 
-    def draws(self, sizes: np.ndarray) -> np.ndarray:
+    def draws(self, sizes: np.ndarray, k: int | None = None) -> np.ndarray:
         """(rungs, groups): how many virtual records may stand for a group; 0 if too few to fit.
 
         The fit to n / s^2 of them has s standard errors of noise, beside the lasting weights.
+        k: take each size for that of k equal groups, and not for one group of a site.
         """
         if self.base.family.has_terms(self.base.components):  # Their noise is sized term by term.
             return np.atleast_2d(sizes * (sizes * min(self.leak, 1) >= _DOCUMENTS * 0.18))
         sizes = np.maximum(sizes, 1e-9)
-        parameters = self.parameters(sizes / sizes.sum())
+        parameters = self.parameters(
+            sizes / sizes.sum() if k is None else np.full(len(sizes), 1 / k)
+        )
         draws = np.floor(
             sizes / np.maximum(parameters / (sizes * self.leak) - 1 - LASTING, _FRESH) + 1e-6
         )
@@ -72,11 +76,8 @@ class Ladder:
 
     def smallest(self, k: int, rung: int) -> int:
         """The least size at which k equal groups can each be described by a rung."""
-        low, high = 0, 1 << 30
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self.draws(np.full(k, middle))[rung, 0] else (middle, high)
-        return high
+        allowed = self.draws(_SIZES, k)[rung] > 0
+        return int(_SIZES[allowed.argmax() if allowed.any() else -1])
 
     def fit(self, block: Block, groups: np.ndarray, rungs: np.ndarray) -> Model:
         """Group j's component under rung rungs[j], from nothing but these records and the base."""
