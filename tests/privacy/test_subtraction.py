@@ -37,9 +37,10 @@ def error_ratio(answers, covariance, n, d, privacy=OPEN, trials=150):
     rng, records, clues = np.random.default_rng(n + d), [], []
     for _ in range(trials):
         data = rng.normal(size=(n + 1, d))
+        moved = rng.permutation(data)  # Else one row's lasting weight would serve in every trial.
         try:
             old, new = (
-                m.components for m in answers(data[:n], data, Gaussian(covariance), privacy)
+                m.components for m in answers(data[:n], moved, Gaussian(covariance), privacy)
             )
         except TooFewRecords:  # A group of eleven has no record to spare.
             continue
@@ -92,7 +93,7 @@ def test_many_requests_do_not_average_the_noise_away(covariance, n, d, monkeypat
 
 
 def test_it_is_the_gate_that_stops_the_estimate():
-    assert error_ratio(first_releases, "full", 15, 6, trials=80) >= 0.95
+    assert error_ratio(first_releases, "full", 15, 6, trials=150) >= 0.95
     assert error_ratio(first_releases, "full", 15, 6, Privacy.off(), trials=10) < 0.01
 
 
