@@ -13,7 +13,7 @@ import numpy as np
 from dmc_dask.consensus.labelings import Coded, as_matrix, as_weights, encode
 from dmc_dask.consensus.plan import Verdict, add, count, judge, label, solve
 from dmc_dask.consensus.settings import Settings
-from dmc_dask.consensus.survey import Survey, draw_sample, join
+from dmc_dask.consensus.survey import SAMPLE, Survey, canonical_order, draw_sample, join
 from dmc_dask.coordinator.progress import Progress
 from dmc_dask.coordinator.runner import FAN_IN, Future, Runner
 from dmc_dask.io.atomic import Location, refuse_credentials, staged
@@ -30,6 +30,7 @@ from dmc_dask.io.labels import (
 CHUNK_CELLS = 1 << 20  # of an array in memory
 LAZY_CELLS = 1 << 22  # of a zarr or Dask array, whose chunks cost more to fetch
 _MAX_CELLS = 1 << 24
+_SORTED_CELLS = 1 << 26  # To sort an array takes two copies of it.
 
 
 class Outcome(NamedTuple):
@@ -52,14 +53,19 @@ def combine(
     matrix, names = (joined.codes, joined.names) if joined else _matrix(labelings)
     refuse_credentials(matrix)
     weights = as_weights(weights, names)
+    order = None
+    in_memory = not joined and isinstance(matrix, np.ndarray) and matrix.size <= _SORTED_CELLS
+    if in_memory and len(matrix) > SAMPLE:  # The rows' own order would decide which are drawn.
+        codes = encode(matrix, names).codes
+        matrix = codes.take(order := canonical_order(codes), axis=0)
     chunks = _Chunks(runner, matrix, names)
     with progress.stage("Comparing the candidates"):
         verdict = _decide(chunks, weights, settings)
         summary = runner.submit("summarise", getattr, verdict, "summary").result()
     progress.board.combined(summary)
-    if output is not None and _is_zarr(output) and not joined:
+    if output is not None and _is_zarr(output) and not joined and order is None:
         return Outcome(summary, _stream(chunks, verdict, summary, output, replace))
-    labelled = _collect(chunks, verdict)
+    labelled = _collect(chunks, verdict, order)
     if joined:
         labelled = joined.in_given_order(labelled)
         summary["notes"] += joined.notes
@@ -68,6 +74,8 @@ def combine(
             write_labels(draft, [labelled], id_name=joined.id_name if joined else None)
             if _is_zarr(output):
                 store_summary(draft, summary)
+        if _is_zarr(output) and not joined:
+            labelled = _stored(output)
     return Outcome(summary, labelled)
 
 
@@ -97,17 +105,23 @@ def _stream(
         chunks.runner.gather(list(chunks.map("label", _write, verdict, draft)))
         store_summary(draft, summary)
         finish_store(draft)
+    return _stored(output)
+
+
+def _stored(output: Location) -> Labelled:
     store = open_labels(output)
     return Labelled(store["labels"], store["confidence"])
 
 
-def _collect(chunks: _Chunks, verdict: Future) -> Labelled:
+def _collect(chunks: _Chunks, verdict: Future, order: np.ndarray | None) -> Labelled:
+    """order: the object in each row of the chunks, if they were sorted."""
     labels = np.empty(chunks.n_objects, np.int32)
     confidence = np.empty(chunks.n_objects, np.float32)
     pending = list(chunks.map("label", _label, verdict))[::-1]
     for start in chunks.starts:
         span = slice(start, start + chunks.step)
-        labels[span], confidence[span] = pending.pop().result()
+        rows = span if order is None else order[span]
+        labels[rows], confidence[rows] = pending.pop().result()
     return Labelled(labels, confidence)
 
 

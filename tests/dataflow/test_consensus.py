@@ -105,3 +105,12 @@ def test_a_failed_write_leaves_nothing_and_harms_nothing(tmp_path, monkeypatch, 
         run_consensus(labelings, Settings(3), output=target, replace=True)
     np.testing.assert_array_equal(open_labels(target)["labels"][:], first)
     assert list(tmp_path.iterdir()) == [target]
+
+
+def test_the_order_of_more_objects_than_the_sample_does_not_matter(tmp_path):
+    rng = np.random.default_rng(0)
+    truth, order = rng.integers(6, size=(30_000, 1)), rng.permutation(30_000)
+    table = np.where(rng.random((30_000, 6)) < 0.7, rng.integers(6, size=(30_000, 6)), truth)
+    first = run_consensus(table, Settings(6)).labelled.labels
+    again = run_consensus(table[order], Settings(6), None, tmp_path / "a.zarr").labelled.labels[:]
+    assert len(set(zip(first[order], again, strict=True))) == len(set(first)) == len(set(again))
