@@ -12,6 +12,7 @@ from dmc_dask.families.base import Family
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol import files, validation
+from dmc_dask.records.schema import Position
 
 
 def carried(kind: type, read: Callable[[Any, Any], Any]) -> PlainValidator:
@@ -19,10 +20,18 @@ def carried(kind: type, read: Callable[[Any, Any], Any]) -> PlainValidator:
     return PlainValidator(lambda v, info: v if isinstance(v, kind) else read(v, info.context))
 
 
+def _requested(family: Family) -> dict[str, Any]:
+    """A position stays a number, or a site would take it for the name of a column."""
+    fields = files.family_fields(family)
+    if given := fields.get("categorical"):
+        fields["categorical"] = [int(c[1:]) if isinstance(c, Position) else c for c in given]
+    return fields
+
+
 AnyFamily = Annotated[
     Family,
     carried(Family, lambda document, _: validation.as_family(document)),
-    PlainSerializer(files.family_fields),
+    PlainSerializer(_requested),
 ]
 Policy = Annotated[
     Privacy,

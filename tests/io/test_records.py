@@ -23,6 +23,7 @@ from dmc_dask.errors import DataError
 from dmc_dask.io import files
 from dmc_dask.io.files import find_files, site_name
 from dmc_dask.io.records import read_records, refuse_absent
+from dmc_dask.protocol.messages import ReleaseRequest, new_run, read_request
 from dmc_dask.records import cells
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.reading import Reading
@@ -365,3 +366,11 @@ def test_a_position_is_not_taken_for_a_name(read):
         assert read(data, family).schema.levels == {"x3": ("3", "7")}
     with pytest.raises(DataError, match="position 3"):
         as_block(pd.DataFrame(values, columns=["x1", "x2", "x3", "x4"]), family)
+
+
+def test_a_position_is_still_one_at_a_remote_site(refusal):
+    family = read_request(ReleaseRequest(run=new_run(), family=Mixed([3]), clusters=2).text).family
+    assert family == Mixed([3])
+    assert "position 3" in refusal(
+        pd.DataFrame(np.eye(4), columns=["x1", "x2", "x3", "x4"]), family
+    )
