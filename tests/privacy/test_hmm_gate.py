@@ -71,8 +71,8 @@ def test_copies_in_different_blocks_count_once(sampled, monkeypatch):
         made, _ = fit_and_release("site", Source(lambda: blocks), Request(SYMBOLS, 1, 1, OPEN))
         return backwards(made.model)
 
-    with_it, without = ([released(seed, copies) for seed in range(8)] for copies in (1, 0))
-    assert max(with_it) < 3 * max(without)
+    with_it, without = ([released(seed, copies) for seed in range(20)] for copies in (1, 0))
+    assert np.mean(with_it) < 2 * np.mean(without)
 
 
 def test_copies_do_not_name_a_symbol():

@@ -29,7 +29,7 @@ def attack(data, family, n, k, privacy, n_releases):
 
 
 @pytest.mark.parametrize(
-    "family, n, d", [(Gaussian(), 400, 24), (Gaussian(), 150, 200), (Tabular(), 200, 20)], ids=str
+    "family, n, d", [(Gaussian(), 400, 24), (Gaussian(), 150, 200), (Tabular(), 120, 20)], ids=str
 )
 def test_the_limit_holds_and_is_what_holds_it(family, n, d):
     rng = np.random.default_rng(0)
