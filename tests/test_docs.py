@@ -18,14 +18,14 @@ import typer
 import zarr
 from typer.testing import CliRunner
 
-from dmc_dask import Mixture
+from dmc_dask import DmcError, Mixture
 from dmc_dask.cli import app
 from tests.clusters import Processes
 from tests.studies import patients
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-STUDIES = ROOT / "docs/studies.md"
+STUDIES, STROKE = ROOT / "docs/studies.md", ROOT / "docs/stroke.md"
 HEART = [
     "age",
     "sex",
@@ -117,12 +117,17 @@ def run_command(line):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if p != STUDIES], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in (STUDIES, STROKE)], ids=lambda page: page.stem
+)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     write_files()
-    names = given(page.stem)
+    run_page(page, given(page.stem))
+
+
+def run_page(page, names):
     try:
         for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
             if language == "sh":
@@ -169,6 +174,21 @@ def test_the_paths_through_a_study(tmp_path, monkeypatch):
     assert Path("by-hand/report.html").exists() and len([*Path("north/labels").iterdir()]) == 2
     exec(blocks["python"], names := {})
     assert names["joint"].summary_["records"] == 400
+
+
+@pytest.mark.slow
+def test_the_worked_study_finds_what_its_page_says(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(STROKE, names := {})
+    dead, effects = names["dead"]["all"], names["effects"]
+    assert dead.max() > 0.5 and dead.min() < 0.12 and effects["estimate"].abs().max() < 0.06
+    assert (pd.read_csv("validation/tables/sizes.csv")["replication"] > 0.6).all()
+    there = pd.read_csv("validation/tables/outcomes.csv").query(
+        "outcome == 'OCCODE' and level == 1"
+    )
+    assert np.nanargmax(there["estimate"]) == dead.idxmax()
+    with pytest.raises(DmcError, match=r"'OCCODE' is 9 .* 'NETH'"):
+        run_command("dmc check sites/*.csv --outcome OCCODE,TD:DIED --treatment RXASP")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

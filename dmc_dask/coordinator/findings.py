@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _STABILITY = (
     "Stability is a cluster's mean Jaccard index with its best match in {} refits to bootstrap "
-    "samples of virtual people, who were drawn from the sites' models."
+    "samples of virtual people, who were drawn from the fitted models."
 )
 
 
@@ -120,7 +120,9 @@ def with_findings(
 ) -> Run:
     """The run with its tables. counts: or why there are none. others: the fits for other k."""
     summary, model, reason = run.summary, run.model, counts if isinstance(counts, str) else ""
-    finer = run.mean_model if run.mean_model.n_components > model.n_components else model
+    # Releases that are coarser than the fit would blur its clusters, however many they are.
+    detail = sum(r.model.n_components * r.n_records for r in run.releases) / summary["records"]
+    finer = run.mean_model if detail > model.n_components else model
     if isinstance(counts, str):
         others = [other.conform(model.schema) for other in others]
         counts = expected_counts(_by_records(model, summary), summary["records"], others, finer)

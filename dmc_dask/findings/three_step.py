@@ -186,6 +186,10 @@ class Arm:
         found = _with_interval(curves, errors, np.where(known, entering, np.nan))
         one = np.where(known[:, :1], 1.0, np.nan)
         start = one, one, one, 0 * one, found.n[:, :1]
+        # At an interval's end, those of its events that fall on that very time are still at risk.
+        last = np.where(widths > each.step, each.step / widths, 1)
+        staying = found.n * 0 + entering - events * (1 - last) - weighted[:, t : 2 * t]
+        found = found._replace(n=np.where(staying < self._least, np.nan, staying.round()))
         return Estimates(*(np.hstack(pair).T for pair in zip(start, found, strict=True)))
 
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from dmc_dask import DmcError
 from dmc_dask.cli import app
+from tests.studies import serving, write_study
 from tests.trials import COLUMNS, DEATHS, dealt, trial
 
 FILES = ["north.csv", "south.csv", "east.csv"]
@@ -100,3 +101,24 @@ def test_check_finds_the_cholesterol_of_zero_in_zurich():
     ):
         dmc("check", *hospitals)
     assert "No mismatch" in dmc("check", *hospitals, "--missing", "chol=0")
+
+
+@pytest.mark.slow
+def test_check_fit_and_describe_go_through_a_mailbox_by_hand(tmp_path):
+    write_study(tmp_path, sizes := {"north": 300, "south": 300, "east": 5})
+
+    def by_hand(*words):
+        mailed = ("--study", "study.toml", "--home", "hub", "--mailbox", "mail", "--once")
+        for trips in range(20):
+            if "Waiting for" not in (said := dmc(*words, *mailed)):
+                return trips, said
+            for site in sizes:
+                dmc(*serving(site), "--once")
+
+    trips, said = by_hand("check")
+    assert trips == 1 and "No mismatch was found among 2 sites" in said
+    assert by_hand("fit", "-k", "2", "--rounds", "2", "-o", "run")[0] == 5
+    assert by_hand("describe", "run", "--rounds", "0", "-o", "again")[0] == 2
+    for folder in "run", "again":
+        deaths = pd.read_csv(f"{folder}/tables/outcomes.csv").query("level == 1")["estimate"]
+        np.testing.assert_allclose(np.sort(deaths), [0.1, 0.6], atol=0.08)

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from statsmodels.duration.survfunc import SurvfuncRight
+
+from dmc_dask import DistributedMixture, DmcError, Gaussian, Outcome, Privacy, Reading, describe
+from dmc_dask.findings.outcomes import Outcomes
+from tests.summing import Owners
+from tests.trials import COLUMNS, DEATHS, LIVES, OUTCOMES, STAYS, dealt, tables, trial, true_model
+
+OFF = Privacy.off()
+TRUTHS = {"died": DEATHS, "stay": STAYS, "days": np.exp(-200 / LIVES)}
+
+
+def headline(outcomes):
+    return outcomes[(outcomes["treatment"] == "") & outcomes["level"].isin(["1", "", "200"])]
+
+
+def test_with_certain_clusters_the_curves_are_kaplan_meier_with_greenwoods_errors():
+    frame, truth = trial(900, 40)
+    found = tables(true_model(40), dealt(frame), outcomes=OUTCOMES, treatment="arm", privacy=OFF)
+    own = frame[(truth == 1) & (frame["arm"] == "drug")]
+    oracle = SurvfuncRight(own["days"], own["event"])
+    curve = found["survival"].query("cluster == 1 and treatment == 'drug'").groupby("time").last()
+    early = oracle.surv_times <= 200
+    expected = np.array([oracle.surv_prob, oracle.surv_prob_se, oracle.n_risk]).T[early]
+    np.testing.assert_allclose(
+        curve.loc[oracle.surv_times[early], ["estimate", "se", "at_risk"]], expected, 1e-5
+    )
+    deaths = frame[truth == 1].groupby("arm")["died"].mean()
+    effect = found["effects"].query("outcome == 'died' and level == '1' and cluster == 1")
+    assert effect["estimate"].item() == pytest.approx(deaths["placebo"] - deaths["drug"], abs=1e-6)
+
+
+def test_the_correction_undoes_the_mixing_of_overlapping_clusters():
+    model, frame = true_model(2), trial(40_000, 2)[0]
+    found = headline(tables(model, dealt(frame), outcomes=OUTCOMES)["outcomes"])
+    for name, rows in found.groupby("outcome"):
+        assert (np.abs(rows["estimate"] - TRUTHS[name]) < 3.5 * rows["se"]).all()
+    naive = frame.groupby(model.predict(frame[COLUMNS]))["stay"].mean()
+    assert abs(naive[2] - STAYS[2]) > 10 * found.query("outcome == 'stay'")["se"].max()
+
+
+@pytest.mark.slow
+def test_intervals_cover_in_90_to_98_percent_of_200_studies():
+    covered = []
+    for seed in range(200):
+        frame = trial(900, 4, seed)[0].drop(columns="arm")
+        fitted = DistributedMixture(3, Gaussian("diag"), outcomes=OUTCOMES, n_init=1).fit(
+            dealt(frame, 3)
+        )
+        rows, which = headline(fitted.tables_["outcomes"]), fitted.means_.argmax(axis=1)
+        truths = np.concatenate([truth[which] for truth in TRUTHS.values()])
+        covered.append(((rows["low"] <= truths) & (truths <= rows["high"])).to_numpy())
+    rates = np.reshape(covered, (-1, 3, 3)).mean(axis=(0, 2))
+    print(rates)
+    assert ((rates >= 0.9) & (rates <= 0.98)).all()
+
+
+def test_outcomes_never_influence_the_clusters():
+    frame = trial(900)[0]
+    options = {"outcomes": OUTCOMES, "treatment": "arm"}
+    described = DistributedMixture(3, Gaussian("diag"), **options).fit(dealt(frame))
+    alone = DistributedMixture(3, Gaussian("diag")).fit(dealt(frame[COLUMNS]))
+    np.testing.assert_array_equal(described.means_, alone.means_)
+    assert described.summary_["rounds"]["exchanges"] == alone.summary_["rounds"]["exchanges"]
+
+
+def test_types_and_levels_come_from_totals_where_every_site_is_tiny():
+    frame = trial(1200, 8)[0].assign(
+        fate=lambda f: np.where(f["died"], "dead", "alive"),
+        ph=lambda f: 7.4 + (f["stay"] - 11) / 100,
+        visits=lambda f: f["stay"].round().clip(0),
+    )
+    sites = dealt(frame[[*COLUMNS, "fate", "ph", "visits"]], 120)
+    rows = describe(true_model(8), sites, outcomes=["fate", "ph", "visits"]).tables["outcomes"]
+    assert set(rows.query("outcome == 'fate'")["level"]) == {"alive", "dead"}
+    np.testing.assert_allclose(rows.query("level == 'dead'")["estimate"], DEATHS, atol=0.08)
+    np.testing.assert_allclose(
+        rows.query("outcome == 'ph'")["estimate"], 7.29 + STAYS / 100, atol=0.004
+    )
+    np.testing.assert_allclose(rows.query("outcome == 'visits'")["estimate"], STAYS, atol=0.4)
+
+
+def test_a_column_that_the_owner_keeps_back_is_no_outcome(tmp_path):
+    frame = trial(900, 8)[0][[*COLUMNS, "died", "stay"]].assign(who=lambda f: f.index // 2 * 1.5)
+    data = dict(zip("xyz", dealt(frame, 3), strict=True))
+    owners = Owners(tmp_path, data, reading=Reading(id="who", ignore="died"))
+    for name in "died", "who", "absent":
+        with pytest.raises(DmcError, match=f"No site offers the outcome '{name}'"):
+            owners.fit(3, Gaussian("diag"), outcomes=Outcomes.of([name], None))
+    said = {c.name for *_, answer in owners.seen for c in answer.introduction.summary}
+    assert said == {*COLUMNS, "stay"}
+    rows = owners.fit(3, Gaussian("diag"), outcomes=Outcomes.of("stay", None)).tables["outcomes"]
+    np.testing.assert_allclose(np.sort(rows["estimate"]), STAYS, atol=0.5)
+
+
+def test_an_event_column_that_is_not_yes_or_no_needs_its_level():
+    frame = trial(900, 8)[0].assign(event=lambda f: f["event"] + 1)
+    with pytest.raises(DmcError, match="days:event=2"):
+        tables(true_model(8), dealt(frame), outcomes="days:event")
+    rows = headline(tables(true_model(8), dealt(frame), outcomes="days:event=2:200")["outcomes"])
+    np.testing.assert_allclose(rows["estimate"], TRUTHS["days"], atol=0.1)
+
+
+@pytest.mark.parametrize("text", ["", "days:", "days:event:soon", "days:event:-1", "a:b:1:2"])
+def test_a_malformed_outcome_is_named(text):
+    with pytest.raises(DmcError, match=r"[Oo]utcome"):
+        Outcome.of(text)
