@@ -77,7 +77,7 @@ for command in (
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # imports make many objects, and next to no garbage
+    gc.set_threshold(500_000)  # more objects than imports make, which leave next to no garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds like Ctrl-C
     try:
         app(_arguments())

@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 import numpy as np
-from scipy.special import ndtr
 
 from dmc_dask.families import Components, one_hot
 from dmc_dask.families.hmm.parameters import Chains
@@ -93,6 +92,8 @@ def _noisy_terms(
 
     Only the sums that stand clear of it are kept. leaks: what a group's members may leak in all.
     """
+    from scipy.special import ndtr  # Few commands need it, and it is slow to import.
+
     assert isinstance(members, Table | SparseRows)
     model, responsibilities = base[np.zeros(len(leaks), np.intp)], one_hot(groups, len(leaks))
     totals = tally(model, members, responsibilities)
