@@ -1,6 +1,6 @@
 """Consensus beside ccHBGF (pip install ccHBGF), on one thread, and from zarr to zarr at scale.
 
-python benchmarks/consensus.py [speed] [pools] [noise] [scale]
+python benchmarks/consensus.py [speed] [pools] [noise] [many] [scale]
 """
 
 import sys
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 from timing import data_folder, seconds
 
@@ -88,6 +89,31 @@ def noise():
             print(f"{name:>7} sizes, {missing:>4} missing per labeling: NMI {min(scores):.3f}")
 
 
+def many(n=200_000, width=12):
+    """Processor time as k grows, beside a majority vote by one who knows the labels' meaning."""
+    ours("auto")(np.random.default_rng(0).integers(400, size=(4000, 8)), 400)  # compiles
+    ours("auto")(noisy(30_000)[0], 10)
+    times = {}
+    for k in (200, 2000):
+        rng = np.random.default_rng(k)
+        sizes = rng.uniform(1, 3, k)
+        truth = rng.choice(k, n, p=sizes / sizes.sum())
+        random = rng.integers(k, size=(n, width))
+        copies = np.where(rng.random((n, width)) < 0.35, random, truth[:, None])
+        labelings = np.column_stack([rng.permutation(k)[copy] for copy in copies.T])
+        agreeing = (copies[:, :, None] == copies[:, None]).sum(axis=2)
+        majority = copies[np.arange(n), agreeing.argmax(axis=1)]
+        start = time.process_time()
+        labels = ours("auto")(labelings, k)
+        times[k] = time.process_time() - start
+        print(
+            f"k={k:,}: {times[k]:.2f} s, {times[k] / times[200]:.1f} times k=200; "
+            f"ARI {adjusted_rand_score(truth, labels):.4f}, "
+            f"majority {adjusted_rand_score(truth, majority):.4f}",
+            flush=True,
+        )
+
+
 def scale(sizes=(5_000_000, 50_000_000), chunk=250_000):
     import psutil
     import zarr
@@ -119,7 +145,7 @@ def scale(sizes=(5_000_000, 50_000_000), chunk=250_000):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, pools, noise, scale)}
+    parts = {part.__name__: part for part in (speed, pools, noise, many, scale)}
     with threadpool_limits(1):
         for name in sys.argv[1:] or parts:
             parts[name]()

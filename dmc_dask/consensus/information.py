@@ -1,4 +1,4 @@
-"""Mutual information between a clustering and each labeling, from their table of counts."""
+"""Mutual information between a clustering and each labeling, from their contingency table."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 
+from dmc_dask.consensus.contingency import Arrays, arrays
 from dmc_dask.consensus.problem import Inputs
 from dmc_dask.kernels.jit import kernel
 
@@ -24,46 +26,48 @@ _SMALL_TERMS = xlogx(np.arange(256.0))  # most cells of a table
 class Information:
     """One entry per labeling, each over the objects that it labels.
 
-    shares: its part in an average: its weight times its objects, summing to 1.
-    theirs, ours: the entropies of the labeling and of the clustering.
+    weights: its part in an average: its weight times its objects, summing to 1.
+    input_entropy, entropy: of the labeling, and of the clustering.
     """
 
     objects: np.ndarray
-    shares: np.ndarray
+    weights: np.ndarray
     mutual: np.ndarray
-    theirs: np.ndarray
-    ours: np.ndarray
+    input_entropy: np.ndarray
+    entropy: np.ndarray
 
     @classmethod
-    def of(cls, inputs: Inputs, table: np.ndarray) -> Information:
-        sizes, terms, totals = _margins(table, inputs.owners)
+    def of(cls, inputs: Inputs, table: csr_array) -> Information:
+        sizes, terms, totals = margins(inputs, table)
         objects = inputs.by_labeling(sizes)
 
-        def entropy(terms: np.ndarray) -> np.ndarray:
+        def entropy_of(terms: np.ndarray) -> np.ndarray:
             value = (xlogx(objects) - terms) / np.maximum(objects, 1)
             return np.where(value > _NO_ENTROPY, value, 0)
 
-        theirs = entropy(inputs.by_labeling(xlogx(sizes)))
-        ours = entropy(xlogx(totals).sum(axis=1))
-        joint = entropy(inputs.by_labeling(terms))
-        mutual = np.clip(theirs + ours - joint, 0, np.minimum(theirs, ours))
-        shares = inputs.weights * objects
-        return cls(objects, shares / shares.sum(), mutual, theirs, ours)
+        input_entropy = entropy_of(inputs.by_labeling(xlogx(sizes)))
+        entropy = entropy_of(xlogx(totals).sum(axis=1))
+        joint = entropy_of(inputs.by_labeling(terms))
+        mutual = np.clip(input_entropy + entropy - joint, 0, np.minimum(input_entropy, entropy))
+        weights = inputs.weights * objects
+        return cls(objects, weights / weights.sum(), mutual, input_entropy, entropy)
 
     @property
     def nmi(self) -> np.ndarray:
         """Normalised by the geometric mean; 1 where both sides have a single cluster."""
-        alike = self.theirs + self.ours == 0
-        return np.where(alike, 1.0, ratio(self.mutual, np.sqrt(self.theirs * self.ours)))
+        alike = self.input_entropy + self.entropy == 0
+        return np.where(alike, 1.0, ratio(self.mutual, np.sqrt(self.input_entropy * self.entropy)))
 
     @cached_property
     def anmi(self) -> float:
-        return min(float(self.shares @ self.nmi), 1.0)
+        return min(float(self.weights @ self.nmi), 1.0)
 
     @property
     def nesting(self) -> float:
         """As ANMI, but 1 also if one side only subdivides the other's clusters."""
-        return float(self.shares @ ratio(self.mutual, np.minimum(self.theirs, self.ours)))
+        return float(
+            self.weights @ ratio(self.mutual, np.minimum(self.input_entropy, self.entropy))
+        )
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
@@ -71,17 +75,24 @@ def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return above / np.where(below > 0, below, np.inf)
 
 
-@kernel
-def _margins(table: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def margins(inputs: Inputs, table: csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's sum and sum of n log n, and each labeling's sum of rows. Counts are whole."""
-    sizes, terms = np.zeros(len(table)), np.zeros(len(table))
-    totals = np.zeros((owners[-1] + 1, table.shape[1]))
-    for h in range(len(table)):
-        row, total, size, term = table[h], totals[owners[h]], 0.0, 0.0
-        for c in range(len(row)):
-            count = row[c]
+    return _margins(arrays(table), table.shape[1], inputs.owners)
+
+
+@kernel
+def _margins(
+    table: Arrays, k: int, owners: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    starts, columns, cells = table
+    sizes, terms = np.zeros(len(owners)), np.zeros(len(owners))
+    totals = np.zeros((owners[-1] + 1, k))
+    for h in range(len(owners)):
+        q, size, term = owners[h], 0.0, 0.0
+        for at in range(np.uint64(starts[h]), np.uint64(starts[h + 1])):
+            count = cells[at]
             size += count
-            total[c] += count
+            totals[q, np.uint64(columns[at])] += count
             small = count < len(_SMALL_TERMS)
             term += _SMALL_TERMS[np.uint32(count)] if small else count * np.log(count)
         sizes[h], terms[h] = size, term

@@ -9,14 +9,14 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from dmc_dask.consensus.information import ratio, xlogx
-from dmc_dask.consensus.problem import Problem, compact
+from dmc_dask.consensus.problem import Problem, argmax, compact
 from dmc_dask.consensus.votes import completed
 from dmc_dask.kernels.jit import kernel
 
 MAX_NODES = 3000  # of a graph held as a matrix, which then takes 36 MB
 _THETA = 0.4  # as published
 _ROWS = 64  # of the matrix at a time, so that they stay in the cache
-_JUDGES = 32  # labelings enough to measure a cluster's reliability
+_REFERENCES = 32  # labelings enough to measure a cluster's reliability
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +59,14 @@ def components(pairs: np.ndarray, n: int) -> np.ndarray:
 def reliability(problem: Problem) -> np.ndarray:
     """For each input cluster: 1 if no labeling divides it, less the more they do."""
     inputs, members = problem.inputs, problem.incidence()
-    judges = min(_JUDGES, len(inputs.weights))
-    shared = (members.T * problem.counts).tocsr() @ members[:, : inputs.starts[judges]]
-    by_judge = np.eye(judges)[inputs.owners[: shared.shape[1]]]
-    judged = shared @ by_judge
+    n_references = min(_REFERENCES, len(inputs.weights))
+    shared = (members.T * problem.counts).tocsr() @ members[:, : inputs.starts[n_references]]
+    by_reference = np.eye(n_references)[inputs.owners[: shared.shape[1]]]
+    compared = shared @ by_reference
     shared.data = xlogx(shared.data)
-    bits = (xlogx(judged) - shared @ by_judge) / np.log(2)
-    weights = inputs.weights[:judges]
-    return np.exp(-ratio(bits @ weights, judged @ weights) / _THETA)
+    bits = (xlogx(compared) - shared @ by_reference) / np.log(2)
+    weights = inputs.weights[:n_references]
+    return np.exp(-ratio(bits @ weights, compared @ weights) / _THETA)
 
 
 def co_association(problem: Problem, worth: np.ndarray) -> np.ndarray:
@@ -109,47 +109,36 @@ def _link(similarity: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.nda
     """
     n = len(sizes)
     pairs, heights = np.empty((n - 1, 2), np.uint32), np.empty(n - 1)
-    shares, seen = np.empty(n - 1, np.float32), np.zeros(n, np.int64)
+    fractions, seen = np.empty(n - 1, np.float32), np.zeros(n, np.int64)
     chain, chained, length = np.zeros(n, np.int64), np.zeros(n, np.bool_), 1
     for step in range(n - 1):
         while True:
             a, b = chain[length - 1], chain[max(length - 2, 0)]
             for node in a, b:
-                _catch_up(similarity[node], pairs[seen[node] : step], shares[seen[node] : step])
+                _catch_up(similarity[node], pairs[seen[node] : step], fractions[seen[node] : step])
                 similarity[node, node], seen[node], chained[node] = -1, step, True
-            nearest = _largest(similarity[a])
+            nearest = argmax(similarity[a])
             # Only rounding can lead back into the chain further down than b.
             if chained[nearest] or similarity[a, nearest] <= similarity[a, b]:
                 break
             chain[length] = nearest
             length += 1
-        kept, gone, share = (
+        kept, gone, fraction = (
             similarity[b],
             similarity[a],
             np.float32(sizes[a] / (sizes[a] + sizes[b])),
         )
-        pairs[step, 0], pairs[step, 1], heights[step], shares[step] = b, a, gone[b], share
+        pairs[step, 0], pairs[step, 1], heights[step], fractions[step] = b, a, gone[b], fraction
         for j in range(n):
-            kept[j] += share * (gone[j] - kept[j])
+            kept[j] += fraction * (gone[j] - kept[j])
         sizes[b] += sizes[a]
         chained[b], length = False, max(length - 2, 1)
     return pairs, heights
 
 
 @kernel
-def _catch_up(row: np.ndarray, pairs: np.ndarray, shares: np.ndarray) -> None:
-    for step in range(len(shares)):
+def _catch_up(row: np.ndarray, pairs: np.ndarray, fractions: np.ndarray) -> None:
+    for step in range(len(fractions)):
         kept, gone = pairs[step, 0], pairs[step, 1]
-        row[kept] += shares[step] * (row[gone] - row[kept])
+        row[kept] += fractions[step] * (row[gone] - row[kept])
         row[gone] = -1
-
-
-@kernel
-def _largest(row: np.ndarray) -> int:
-    """argmax, in a form that vectorises: floats from 0 up are in the order of their bits."""
-    bits, top, first = row.view(np.int32), np.int32(0), np.int32(len(row) - 1)
-    for j in range(len(bits)):
-        top = max(top, bits[j])
-    for j in range(len(bits)):
-        first = min(first, np.int32(j) if bits[j] == top else np.int32(len(row) - 1))
-    return int(first)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dmc_dask.consensus.contingency import row_sums
 from dmc_dask.consensus.information import Information
 from dmc_dask.consensus.labelings import as_matrix, as_weights, encode
 from dmc_dask.consensus.problem import Inputs, Problem
@@ -30,7 +31,7 @@ def anmi(labelings: Any, labels: Any, weights: Any = None) -> float:
     rows = np.where(coded.codes < 0, -1, coded.codes + starts[:-1]).astype(np.int32)
     inputs = Inputs(starts, as_weights(weights, names))
     table = Problem(inputs, rows, np.ones(len(rows))).table(ours)
-    if not table[inputs.weights[inputs.owners] > 0].any():
+    if not row_sums(table) @ inputs.weights[inputs.owners]:
         raise DataError("No object is labelled on both sides, so there is nothing to compare.")
     return Information.of(inputs, table).anmi
 

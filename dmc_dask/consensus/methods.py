@@ -7,20 +7,21 @@ from collections.abc import Mapping
 import numpy as np
 
 from dmc_dask.consensus.information import Information
-from dmc_dask.consensus.linkage import Tree
+from dmc_dask.consensus.linkage import MAX_NODES, Tree
 from dmc_dask.consensus.partition import cspa, hgpa, mcla
 from dmc_dask.consensus.problem import Inputs, Problem
 from dmc_dask.consensus.refine import coarsen, refine
 from dmc_dask.consensus.settings import MAX_K, Settings
-from dmc_dask.consensus.spectral import hbgf
+from dmc_dask.consensus.spectral import MAX_AXES, hbgf
 from dmc_dask.consensus.votes import revote
 from dmc_dask.errors import DmcError
 from dmc_dask.kernels.seeds import generator
 
-MAX_TABLE = 50_000_000  # input clusters times clusters
+MAX_TABLE = 50_000_000  # input clusters times singular vectors
 _CUTS = {"cspa": cspa, "hgpa": hgpa, "mcla": mcla}
 _MAX_SPARE = 200  # clusters beyond k in a start that is merged down
-_SHAKES = 8
+_PERTURBATIONS = 8
+_LEAVES = 10  # per cluster; a linkage of fewer patterns misses clusters
 _NESTED = 0.7  # the nesting from which fine labelings count as subdividing a clustering
 _ALIKE = 0.95  # the Jaccard similarity of two clusters that count as one
 _SAME = 2e-5  # an ANMI this close means that the search came back to the same optimum
@@ -30,10 +31,10 @@ _PRICE = 0.02  # doubling k must raise ANMI by 1.4%
 def candidates(problem: Problem, settings: Settings) -> dict[str, np.ndarray]:
     """Each candidate's label for each pattern."""
     width = settings.k or int(problem.inputs.widths.max())
-    if problem.inputs.n_clusters * width > MAX_TABLE:
+    if problem.inputs.n_clusters > (limit := MAX_TABLE // min(width, MAX_AXES)):
         raise DmcError(
-            f"{problem.inputs.n_clusters:,} input clusters times {width:,} clusters is above the "
-            f"limit of {MAX_TABLE:,}. Use fewer labelings, or ask for fewer clusters."
+            f"{problem.inputs.n_clusters:,} input clusters are above the limit of {limit:,} for "
+            f"{width:,} clusters. Use fewer labelings."
         )
     k, method, seed = (
         settings.k or _choose_k(problem, settings.seed),
@@ -73,6 +74,9 @@ def _run(problem: Problem, method: str, k: int, seed: int) -> np.ndarray:
 
 def _search(problem: Problem, k: int, seed: int) -> dict[str, np.ndarray]:
     """The candidates of "auto". It stops as soon as the answer is plain."""
+    if not _linkable(problem, k):
+        greedy = _greedy(problem, _run(problem, "hbgf", _finer_k(k), seed), k, None, seed)
+        return {"greedy": greedy, "greedy+vote": revote(problem, greedy)}
     finer = _finer(problem.inputs, k)
     tree = Tree.grow(problem) if finer else Tree.grow(problem, max(400, 25 * k))
     linked = tree.cut(k)
@@ -88,17 +92,26 @@ def _search(problem: Problem, k: int, seed: int) -> dict[str, np.ndarray]:
         if _alike(voted, found["small-lwea"], problem.counts, k):
             return found | {"hbgf+refine+vote": voted}
     rival = max(found.values(), key=lambda labels: _score(problem, labels).anmi)
-    greedy = _greedy(tree, k, rival, seed)
+    greedy = _greedy(problem, tree.cut(_finer_k(k)), k, rival, seed)
     return found | {"greedy": greedy, "greedy+vote": revote(problem, greedy)}
 
 
-def _greedy(tree: Tree, k: int, rival: np.ndarray, seed: int) -> np.ndarray:
-    """A search for the highest ANMI: coarsen a fine linkage, then random splits of the best."""
-    problem, rng = tree.problem, generator(seed, "greedy")
-    best = coarsen(problem, tree.cut(k + min(3 * k, _MAX_SPARE)), k)
-    top, rivals = _score(problem, best).anmi, _score(problem, rival).anmi
-    other = rivals
-    for _ in range(_SHAKES):
+def _linkable(problem: Problem, k: int) -> bool:
+    return min(len(problem), _LEAVES * k) <= MAX_NODES
+
+
+def _finer_k(k: int) -> int:
+    return k + min(3 * k, _MAX_SPARE)
+
+
+def _greedy(
+    problem: Problem, fine: np.ndarray, k: int, rival: np.ndarray | None, seed: int
+) -> np.ndarray:
+    """An iterated local search for the highest ANMI: coarsen `fine`, then splits of the best."""
+    rng, best = generator(seed, "greedy"), coarsen(problem, fine, k)
+    top = _score(problem, best).anmi
+    other = rivals = -1.0 if rival is None else _score(problem, rival).anmi
+    for _ in range(_PERTURBATIONS):
         if abs(top - other) < _SAME:
             break
         split = (rng.permutation(k) < _MAX_SPARE)[best] & (rng.random(len(best)) < 0.5)
@@ -106,7 +119,7 @@ def _greedy(tree: Tree, k: int, rival: np.ndarray, seed: int) -> np.ndarray:
         other = _score(problem, tried).anmi
         if other > top:
             best, top, other = tried, other, top
-    return best if top >= rivals else rival
+    return best if rival is None or top >= rivals else rival
 
 
 def _choose_k(problem: Problem, seed: int) -> int:
@@ -118,7 +131,11 @@ def _choose_k(problem: Problem, seed: int) -> int:
     if widest == 1 or len(problem) == 1:
         return 1
     tree = Tree.grow(problem)
-    labels = _greedy(tree, widest, _run(problem, "hbgf", widest, seed), seed)
+    if _linkable(problem, widest):
+        fine, rival = tree.cut(_finer_k(widest)), _run(problem, "hbgf", widest, seed)
+    else:
+        fine, rival = _run(problem, "hbgf", _finer_k(widest), seed), None
+    labels = _greedy(problem, fine, widest, rival, seed)
     curve = {}
     while (k := len(np.unique(labels))) > 1:
         curve[k] = _score(problem, labels).anmi

@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from dmc_dask.consensus.information import Information, ratio
+from dmc_dask.consensus.contingency import Arrays, arrays, contingency, row_of_cells, row_sums
+from dmc_dask.consensus.information import Information
 from dmc_dask.consensus.labelings import Coded
 from dmc_dask.consensus.methods import candidates, choose
-from dmc_dask.consensus.problem import add_counts, compact, first_members, ranks
+from dmc_dask.consensus.problem import compact, first_members, ranks
 from dmc_dask.consensus.settings import Settings
 from dmc_dask.consensus.survey import Catalogue, Survey, pose
 from dmc_dask.consensus.votes import Votes
@@ -47,12 +49,12 @@ class Plan:
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """A rule's clusters: their table against the input clusters, sizes and first members.
+    """A rule's clusters: their contingency table with the input clusters, sizes and first members.
 
     Counts are whole numbers, so their sum is exact in any order.
     """
 
-    table: np.ndarray
+    table: csr_array
     sizes: np.ndarray
     firsts: np.ndarray
 
@@ -65,13 +67,13 @@ class Tally:
 class Verdict:
     """The chosen rule.
 
-    shares: (input clusters, k), the part of each input cluster that went to each of its clusters.
+    fractions: (input clusters, k), the part of each input cluster that went to each cluster.
     numbers: the final label of each of its clusters, by first member, then -1.
     """
 
     catalogue: Catalogue
     rule: Rule
-    shares: np.ndarray
+    fractions: csr_array
     numbers: np.ndarray
     summary: dict[str, Any]
 
@@ -97,8 +99,9 @@ def count(coded: Coded, start: int, plan: Plan) -> list[Tally]:
     places, ones, tallies = plan.catalogue.find(rows), np.ones(len(rows)), []
     for rule in plan.rules:
         labels = rule.apply(rows, places)
-        table = np.zeros((plan.catalogue.inputs.n_clusters, rule.k))
-        add_counts(table, rows, ones, labels)
+        table = contingency(rows, ones, labels, (plan.catalogue.inputs.n_clusters, rule.k))
+        table.eliminate_zeros()
+        table.sort_indices()  # so that sums over it do not depend on the chunks
         sizes = np.bincount(labels + 1, minlength=rule.k + 1)[1:]
         tallies.append(Tally(table, sizes, first_members(labels, rule.k) + start))
     return tallies
@@ -143,9 +146,10 @@ def judge(
         "sizes": sizes.tolist(),
         "notes": _notes(sizes, n_objects, settings.k),
     }
-    shares = ratio(tally.table, tally.table.sum(axis=1, keepdims=True))
+    fractions = tally.table.copy()
+    fractions.data /= row_sums(fractions)[row_of_cells(fractions)]
     numbers = np.append(ranks(tally.firsts), np.int32(-1))
-    return Verdict(catalogue, plan.rules[index], shares, numbers, summary)
+    return Verdict(catalogue, plan.rules[index], fractions, numbers, summary)
 
 
 def _notes(sizes: np.ndarray, n_objects: int, k: int | None) -> list[str]:
@@ -167,21 +171,32 @@ def label(coded: Coded, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
     """
     rows = verdict.catalogue.rows(coded)
     labels = verdict.rule.apply(rows, verdict.catalogue.find(rows))
-    confidence = _confidence(rows, labels, verdict.shares, verdict.catalogue.inputs.weights)
+    fractions, weights = arrays(verdict.fractions), verdict.catalogue.inputs.weights
+    confidence = _confidence(rows, labels, fractions, verdict.rule.k, weights)
     return verdict.numbers[labels], confidence
 
 
 @kernel
 def _confidence(
-    rows: np.ndarray, labels: np.ndarray, shares: np.ndarray, weights: np.ndarray
+    rows: np.ndarray, labels: np.ndarray, fractions: Arrays, k: int, weights: np.ndarray
 ) -> np.ndarray:
-    confidence = np.zeros(len(rows), np.float32)
+    """The columns of `fractions` are sorted, and it has a cell for every object."""
+    (starts, columns, cells), confidence = fractions, np.zeros(len(rows), np.float32)
     for i in range(len(rows)):
         if labels[i] >= 0:
-            total, weight, label = 0.0, 0.0, np.uint32(labels[i])
+            total, weight, label = 0.0, 0.0, labels[i]
             for q in range(rows.shape[1]):
-                if rows[i, q] >= 0:
-                    total += weights[q] * shares[np.uint32(rows[i, q]), label]
+                h = rows[i, q]
+                if h >= 0:
+                    at = starts[np.uint32(h)]
+                    length = starts[np.uint32(h + 1)] - at
+                    if length == k:
+                        at, length = at + label, 1
+                    while length > 1:  # a binary search
+                        half = length >> 1
+                        at += half * (columns[np.uint64(at + half)] <= label)
+                        length -= half
+                    total += weights[q] * cells[np.uint64(at)]
                     weight += weights[q]
             confidence[i] = total / weight
     return confidence

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
+from dmc_dask.consensus.contingency import contingency
 from dmc_dask.kernels.jit import kernel
 
 NEVER = 1 << 62  # a position beyond every object
@@ -39,8 +40,6 @@ class Inputs:
 
     def by_labeling(self, values: np.ndarray) -> np.ndarray:
         """Sums over each labeling's clusters, along the first axis."""
-        if values.size > 100_000 and values.ndim > 1:  # reduceat would go column by column
-            return np.array([part.sum(axis=0) for part in np.split(values, self.starts[1:-1])])
         return np.add.reduceat(values, self.starts[:-1], axis=0)
 
 
@@ -65,13 +64,12 @@ class Problem:
     @cached_property
     def sizes(self) -> np.ndarray:
         """How many objects each input cluster holds."""
-        return self.table(np.zeros(len(self), np.int32))[:, 0]
+        return self.table(np.zeros(len(self), np.int32)).toarray()[:, 0]
 
-    def table(self, labels: np.ndarray) -> np.ndarray:
+    def table(self, labels: np.ndarray) -> csr_array:
         """How many objects each input cluster shares with each cluster of `labels`."""
-        table = np.zeros((self.inputs.n_clusters, int(labels.max()) + 1))
-        add_counts(table, self.patterns, self.counts, labels.astype(np.int32))
-        return table
+        shape = self.inputs.n_clusters, int(labels.max()) + 1
+        return contingency(self.patterns, self.counts, labels, shape)
 
     def overlaps(self) -> np.ndarray:
         """How many objects each two input clusters share."""
@@ -116,14 +114,15 @@ def ranks(values: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def add_counts(table: np.ndarray, rows: np.ndarray, counts: np.ndarray, labels: np.ndarray) -> None:
-    for i in range(len(rows)):
-        label, count = labels[i], counts[i]
-        if label >= 0:
-            for q in range(rows.shape[1]):
-                cluster = rows[i, q]
-                if cluster >= 0:
-                    table[cluster, label] += count
+def argmax(row: np.ndarray) -> int:
+    """For float32, in a form that vectorises: it compares integers that are in the same order."""
+    bits, top, first = row.view(np.int32), np.int32(-(1 << 31)), np.int32(len(row) - 1)
+    for j in range(len(bits)):
+        top = max(top, np.int32(bits[j] ^ ((bits[j] >> 31) & 0x7FFFFFFF)))
+    top = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF))
+    for j in range(len(bits)):
+        first = min(first, np.int32(j) if bits[j] == top else np.int32(len(row) - 1))
+    return int(first)
 
 
 @kernel

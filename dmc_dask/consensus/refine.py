@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.consensus.information import Information, ratio, xlogx
-from dmc_dask.consensus.problem import Problem, compact
+from dmc_dask.consensus.contingency import Arrays, arrays, find_slot
+from dmc_dask.consensus.information import Information, margins, ratio, xlogx
+from dmc_dask.consensus.problem import Problem, argmax, compact
 from dmc_dask.kernels.jit import kernel
 
-_SWEEPS = 30
+_MAX_PASSES = 30
 _ENOUGH = 1e-4  # a pass of the local search that gains less ANMI is the last
 _ROUGHLY = 1e-3  # the same, for clusters that are about to be merged
 
@@ -19,11 +20,11 @@ def refine(problem: Problem, labels: np.ndarray, enough: float = _ENOUGH) -> np.
     if not labels.any():  # nowhere to move
         return labels
     table, counts = problem.table(labels), problem.counts.astype(np.int64)
-    now, totals = Information.of(inputs, table), inputs.by_labeling(table)
+    now, totals = Information.of(inputs, table), margins(inputs, table)[2]
     terms = xlogx(np.arange(problem.counts.sum() + 2))
-    for _ in range(_SWEEPS):
+    for _ in range(_MAX_PASSES):
         moved = labels.copy()
-        _move_objects(moved, problem.patterns, counts, table, totals, *_slopes(now), terms)
+        _move_objects(moved, problem.patterns, counts, arrays(table), totals, *_slopes(now), terms)
         before, now = now, Information.of(inputs, table)
         if now.anmi > before.anmi:
             labels = moved
@@ -45,40 +46,83 @@ def merge_down(problem: Problem, labels: np.ndarray, k: int) -> np.ndarray:
     inputs, labels = problem.inputs, compact(labels)
     table = problem.table(labels)
     per_cell, per_total = _slopes(Information.of(inputs, table))
-    slopes = np.concatenate([per_cell[inputs.owners], -per_total])
-    counts = np.vstack([table, inputs.by_labeling(table)]).astype(np.uint32)
-    terms = xlogx(np.arange(2 * problem.counts.sum() + 1))
-    n = counts.shape[1]
-    gains = np.array([_merge_gains(counts, a, slopes, terms) for a in range(n)])
-    into = np.arange(n)
+    n, totals = table.shape[1], margins(inputs, table)[2]
+    by_column = table.tocsc()
+    by_column.eliminate_zeros()
+    touched = np.split(by_column.indices.astype(np.int64), by_column.indptr[1:-1])
+    terms, cells = xlogx(np.arange(2 * problem.counts.sum() + 1)), arrays(table)
+    slopes = per_cell[inputs.owners], per_total
+
+    def gains_with(a: int) -> np.ndarray:
+        return _merge_gains(cells, totals, a, touched[a], *slopes, terms)
+
+    gains, into = np.array([gains_with(a) for a in range(n)]), np.arange(n)
+    bounds = gains.max(axis=1)  # never below a row's largest gain, which spares reading all rows
     for _ in range(n - k):
-        a, b = divmod(int(gains.argmax()), n)
-        counts[:, a] += counts[:, b]
-        counts[:, b] = 0
+        while gains[a := int(bounds.argmax())].max() < bounds[a]:
+            bounds[a] = gains[a].max()
+        b = int(gains[a].argmax())
+        touched[a] = _merge_columns(cells, totals, a, b, touched[a], touched[b])
         into[into == b] = a
         gains[b] = gains[:, b] = -np.inf
-        row = np.where(into == np.arange(n), _merge_gains(counts, a, slopes, terms), -np.inf)
+        row = np.where(into == np.arange(n), gains_with(a), -np.inf)
         gains[a] = gains[:, a] = row
+        bounds = np.maximum(bounds, row)
+        bounds[a] = row.max()
     return compact(into[labels])
 
 
 def _slopes(now: Information) -> tuple[np.ndarray, np.ndarray]:
     """Per labeling, how ANMI rises with n log n of a cell, and falls with that of a total."""
-    per_cell = ratio(now.shares, now.objects * np.sqrt(now.theirs * now.ours))
-    return per_cell, per_cell * (1 - ratio(now.mutual, 2 * now.ours))
+    per_cell = ratio(now.weights, now.objects * np.sqrt(now.input_entropy * now.entropy))
+    return per_cell, per_cell * (1 - ratio(now.mutual, 2 * now.entropy))
 
 
 @kernel
-def _merge_gains(counts: np.ndarray, a: int, slopes: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    gains = np.zeros(counts.shape[1])
-    for j in range(len(counts)):
-        row, x, slope = counts[j], counts[j, a], slopes[j]
-        if x:
-            alone = terms[x]
-            for b in range(len(gains)):
-                gains[b] += slope * (terms[x + row[b]] - alone - terms[row[b]])
+def _merge_gains(
+    table: Arrays,
+    totals: np.ndarray,
+    a: int,
+    touched: np.ndarray,
+    per_cell: np.ndarray,
+    per_total: np.ndarray,
+    terms: np.ndarray,
+) -> np.ndarray:
+    """The rise in ANMI if each cluster joined a, which has objects in the rows `touched`."""
+    (starts, columns, cells), k = table, totals.shape[1]
+    gains = np.zeros(k)
+    for h in touched:
+        x = cells[starts[h] + a if starts[h + 1] - starts[h] == k else find_slot(table, h, a)]
+        for at in range(np.uint64(starts[h]), np.uint64(starts[h + 1])):
+            if cells[at]:
+                gains[np.uint64(columns[at])] += per_cell[h] * _union(terms, x, cells[at])
+    for q in range(len(totals)):
+        for b in range(k):
+            gains[b] -= per_total[q] * _union(terms, totals[q, a], totals[q, b])
     gains[a] = -np.inf
     return gains
+
+
+@kernel
+def _merge_columns(
+    table: Arrays, totals: np.ndarray, a: int, b: int, rows_a: np.ndarray, rows_b: np.ndarray
+) -> np.ndarray:
+    """Move b's counts to a, and return the rows in which a then has objects."""
+    (starts, columns, cells), k = table, totals.shape[1]
+    touched, n = np.empty(len(rows_a) + len(rows_b), np.int64), len(rows_a)
+    for j in range(n):
+        touched[j] = rows_a[j]
+    for h in rows_b:
+        full = starts[h + 1] - starts[h] == k
+        at = starts[h] + b if full else find_slot(table, h, b)
+        count, cells[at] = cells[at], 0
+        at = starts[h] + a if full else find_slot(table, h, a)
+        touched[n] = h
+        n += cells[at] == 0
+        columns[at], cells[at] = a, cells[at] + count
+    for q in range(len(totals)):
+        totals[q, a], totals[q, b] = totals[q, a] + totals[q, b], 0
+    return touched[:n]
 
 
 @kernel
@@ -86,22 +130,30 @@ def _move_objects(
     labels: np.ndarray,
     rows: np.ndarray,
     counts: np.ndarray,
-    cells: np.ndarray,
+    table: Arrays,
     totals: np.ndarray,
     per_cell: np.ndarray,
     per_total: np.ndarray,
     terms: np.ndarray,
 ) -> None:
-    """One pass over the patterns, which updates labels, cells and totals."""
-    k = cells.shape[1]
+    """One pass of the local search, which updates labels, table and totals."""
+    (starts, columns, cells), k = table, totals.shape[1]
     steps = np.empty(len(terms) - 1, np.float32)  # what one more object adds to n log n
     for n in range(len(steps)):
         steps[n] = terms[n + 1] - terms[n]
-    pull, push = np.empty(cells.shape, np.float32), np.empty(totals.shape, np.float32)
-    for slopes, table in (pull, cells), (push, totals):
-        for h in range(len(table)):
-            for c in range(k):
-                slopes[h, c] = steps[np.uint32(table[h, c])]
+    cell_steps, total_steps = np.empty(len(cells), np.float32), np.empty(totals.shape, np.float32)
+    ends = starts[1:].copy()  # no slot from here on has been in use
+    for h in range(len(ends)):
+        for slot in range(np.uint64(starts[h]), np.uint64(ends[h])):
+            cell_steps[slot] = steps[np.uint32(cells[slot])]
+        if ends[h] - starts[h] < k:
+            while ends[h] > starts[h] and cells[ends[h] - 1] == 0:
+                ends[h] -= 1
+    costs = np.zeros(k)  # of joining each cluster, for an object that every labeling labels
+    for q in range(len(totals)):
+        for c in range(k):
+            total_steps[q, c] = per_total[q] * steps[np.uint32(totals[q, c])]
+            costs[c] += total_steps[q, c]
     members, scores = np.zeros(k, np.int64), np.empty(k, np.float32)
     for label in labels:
         members[label] += 1
@@ -110,30 +162,57 @@ def _move_objects(
         old, count = np.int64(labels[i]), counts[i]
         if members[old] == 1:
             continue
-        scores[:] = 0
+        for c in range(k):
+            scores[c] = -costs[c]
         for q in range(rows.shape[1]):
-            h, up, down = rows[i, q], np.float32(per_cell[q]), np.float32(per_total[q])
-            if h >= 0:
+            h, slope = rows[i, q], np.float32(per_cell[q])
+            if h < 0:
                 for c in range(k):
-                    scores[c] += up * pull[h, c] - down * push[q, c]
+                    scores[c] += total_steps[q, c]
+                continue
+            first, last = np.uint64(starts[np.uint32(h)]), np.uint64(ends[np.uint32(h)])
+            if last - first == k:
+                for c in range(k):
+                    scores[c] += slope * cell_steps[first + np.uint64(c)]
+            else:
+                for slot in range(first, last):
+                    scores[np.uint64(columns[slot])] += slope * cell_steps[slot]
         scores[old] = -np.inf
-        new, gain = scores.argmax(), 0.0
+        new, gain = np.int64(argmax(scores)), 0.0
         for q in range(rows.shape[1]):
             h = rows[i, q]
-            if h >= 0:
-                gain += per_cell[q] * _change(terms, cells[h, old], cells[h, new], count)
-                gain -= per_total[q] * _change(terms, totals[q, old], totals[q, new], count)
+            if h < 0:
+                continue
+            first, last = np.uint64(starts[np.uint32(h)]), np.uint64(ends[np.uint32(h)])
+            if last - first == k:
+                source, target = cells[first + np.uint64(old)], cells[first + np.uint64(new)]
+            else:
+                source = target = 0.0
+                for slot in range(first, last):
+                    source += cells[slot] * (columns[slot] == old)
+                    target += cells[slot] * (columns[slot] == new)
+            gain += per_cell[q] * _change(terms, source, target, count)
+            gain -= per_total[q] * _change(terms, totals[q, old], totals[q, new], count)
         if gain <= 1e-12:
             continue
         labels[i] = new
-        for c, sign in ((int(old), -1), (int(new), 1)):
+        for c, sign in ((old, -1), (new, 1)):
             members[c] += sign
             for q in range(rows.shape[1]):
                 h = rows[i, q]
                 if h >= 0:
-                    cells[h, c] += sign * count
+                    at = starts[h] + c if starts[h + 1] - starts[h] == k else find_slot(table, h, c)
+                    columns[at], cells[at] = c, cells[at] + sign * count
                     totals[q, c] += sign * count
-                    pull[h, c], push[q, c] = steps[int(cells[h, c])], steps[int(totals[q, c])]
+                    cell_steps[at], ends[h] = steps[int(cells[at])], max(ends[h], at + 1)
+                    costs[c] -= total_steps[q, c]
+                    total_steps[q, c] = per_total[q] * steps[int(totals[q, c])]
+                    costs[c] += total_steps[q, c]
+
+
+@kernel
+def _union(terms: np.ndarray, x: float, y: float) -> float:
+    return terms[np.uint32(x + y)] - terms[np.uint32(x)] - terms[np.uint32(y)]
 
 
 @kernel

@@ -1,4 +1,8 @@
-"""HBGF (Fern and Brodley, 2004): a spectral cut of the graph of objects and input clusters."""
+"""HBGF (Fern and Brodley, 2004): a spectral cut of the graph of objects and input clusters.
+
+k singular vectors cost k^3. For many clusters, the same subspace iteration runs on fewer vectors.
+These span a random part of the leading ones, and a random projection keeps the clusters apart.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,9 @@ from dmc_dask.kernels.simd import LANES, load, splat, store
 _DENSE_CLUSTERS = 300  # up to here, the clusters x clusters matrix is decomposed exactly
 _STRIP = 2 * LANES  # vectors that the kernel multiplies at a time
 _LLOYD_STEPS = 5
+MAX_AXES = 300  # the largest k that gets k singular vectors
+_PROJECTED_AXES = 7 * _STRIP  # among 2,000 random directions in so many, cosines stay below 0.5
+_ROWS = 1024  # points compared with all the centres at a time
 
 
 def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -24,14 +31,29 @@ def hbgf(problem: Problem, k: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    scores = points @ centres.T
-    scores -= (centres**2).sum(axis=1) / 2
-    return scores.argmax(axis=1)
+    offsets, nearest = (centres**2).sum(axis=1) / 2, []
+    for start in range(0, len(points), _ROWS):
+        scores = points[start : start + _ROWS] @ centres.T
+        scores -= offsets
+        nearest.append(scores.argmax(axis=1))
+    return np.concatenate(nearest)
+
+
+def _seeds(points: np.ndarray, k: int) -> np.ndarray:
+    """The positions of k unit vectors that lie far apart. Random starts would miss clusters."""
+    if k <= MAX_AXES:
+        return np.asarray(qr(points.T, mode="r", pivoting=True)[1][:k])
+    # A pivoted QR finds only as many as there are axes, so this is a farthest-first traversal.
+    seeds, cosines = [0], np.full(len(points), -1, np.float32)
+    for _ in range(k - 1):
+        np.maximum(cosines, points @ points[seeds[-1]], out=cosines)
+        seeds.append(int(cosines.argmin()))
+    return np.array(seeds)
 
 
 def _centres(points: np.ndarray, counts: np.ndarray, k: int) -> np.ndarray:
-    """k-means from the points that a pivoted QR takes first. Random starts would miss clusters."""
-    centres = points[qr(points.T, mode="r", pivoting=True)[1][:k]]
+    """By k-means."""
+    centres = points[_seeds(points, k)]
     for _ in range(_LLOYD_STEPS):
         groups = compact(_nearest(points, centres))
         members = csr_array((counts, (groups, np.arange(len(groups)))))
@@ -46,7 +68,7 @@ def _cluster_vectors(problem: Problem, k: int, rng: np.random.Generator) -> np.n
     scale = np.sqrt(ratio(weights, problem.sizes))
     # Dividing by each object's degree keeps the much-labelled ones from dominating.
     mass = problem.counts / problem.sums(weights[:, None])[:, 0]
-    width = -(-(k + min(k, 20)) // _STRIP) * _STRIP
+    width = -(-(k + min(k, 20)) // _STRIP) * _STRIP if k <= MAX_AXES else _PROJECTED_AXES
     if n <= max(_DENSE_CLUSTERS, width):
         gram = Problem(inputs, problem.patterns, mass).overlaps() * scale * scale[:, None]
         values, vectors = np.linalg.eigh(gram)  # SciPy's for a subset fails on some ties

@@ -9,6 +9,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.datasets import make_blobs
+from sklearn.metrics import adjusted_rand_score
 
 from dmc_dask import Consensus, DmcError
 from dmc_dask.consensus.settings import METHODS
@@ -175,6 +176,18 @@ def test_a_cluster_too_small_for_the_cheap_linkage_is_found():
 def test_hbgf_finds_many_clusters():
     labelings, truth = noisy(2400, [1 / 120] * 120, width=10, noise=0.25)
     assert reference_nmi(Consensus(120, method="hbgf").fit(labelings).labels_, truth) > 0.995
+
+
+def test_hundreds_of_clusters_are_found_through_noise_and_gaps():
+    labelings, truth = noisy(12_000, [1 / 600] * 600, width=10, noise=0.2)
+    labelings[:, 5:][np.random.default_rng(0).random((12_000, 5)) < 0.3] = -1
+    fitted = Consensus(600).fit(labelings)
+    assert adjusted_rand_score(truth, fitted.labels_) > 0.99
+    assert fitted.anmi_ == pytest.approx(reference_anmi(labelings, fitted.labels_))
+    for i in range(0, 12_000, 500):
+        companions = (labelings == labelings[i])[:, labelings[i] >= 0]
+        kept = companions[fitted.labels_ == fitted.labels_[i]].sum(axis=0) / companions.sum(axis=0)
+        assert fitted.confidence_[i] == pytest.approx(kept.mean())
 
 
 def test_owners_who_share_few_objects():
