@@ -1,22 +1,33 @@
 """Gaussian EM beside scikit-learn and, where it is installed, pomegranate.
 
-python benchmarks/gaussian.py [iteration] [missing] [whole]
+python benchmarks/gaussian.py [iteration] [missing] [sparse] [whole]
+
+All but the last measure processor time on one thread.
 """
 
 import sys
+import time
 import tracemalloc
 import warnings
 from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
+from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 from timing import geometric_mean, seconds, seconds_per_iteration
 
 from dmc_dask import DistributedMixture, Gaussian, Mixture
 
-SHAPES = [(200_000, 8, 5), (200_000, 16, 10), (100_000, 64, 20), (100_000, 16, 100)]
+SHAPES = [
+    (200_000, 8, 5),
+    (200_000, 16, 10),
+    (100_000, 50, 15),
+    (100_000, 64, 20),
+    (100_000, 16, 100),
+]
+per_iteration = partial(seconds_per_iteration, clock=time.process_time)
 
 
 def overlapping(n, d, k, seed=0):
@@ -53,15 +64,15 @@ def pomegranate(records, k, covariance, n_iter):
 @threadpool_limits.wrap(1)
 def iteration():
     square = np.ones((1500, 1500))
-    peak = 2 * 1500**3 / seconds(lambda: square @ square)
+    peak = 2 * 1500**3 / seconds(lambda: square @ square, clock=time.process_time)
     print(f"One iteration, one thread. Matrix products reach {peak / 1e9:.0f} GFLOP/s.")
     peers = [scikit_learn] + [pomegranate] * bool(find_spec("pomegranate"))
     for covariance in "full", "diag":
         ratios = []
         for n, d, k in SHAPES:
             task = overlapping(n, d, k), k, covariance
-            own = seconds_per_iteration(partial(ours, *task), 2, 12 if d * k > 200 else 42)
-            theirs = [seconds_per_iteration(partial(peer, *task), 1, 3, 2) for peer in peers]
+            own = per_iteration(partial(ours, *task), 2, 12 if d * k > 200 else 42)
+            theirs = [per_iteration(partial(peer, *task), 1, 3, 2) for peer in peers]
             ratios.append(theirs[0] / own)
             flops = n * k * (2 * d * (d + 1) if covariance == "full" else 8 * d)
             versus = (
@@ -82,10 +93,30 @@ def missing():
     gappy = np.where(np.random.default_rng(0).random(records.shape) < 0.1, np.nan, records)
     for covariance in "full", "diag":
         complete, incomplete = (
-            seconds_per_iteration(partial(ours, data, 10, covariance), 2, 12)
-            for data in (records, gappy)
+            per_iteration(partial(ours, data, 10, covariance), 2, 12) for data in (records, gappy)
         )
         print(f"{covariance}: a tenth of cells missing costs {incomplete / complete:.1f}x")
+
+
+@threadpool_limits.wrap(1)
+def sparse(n=20_000, d=50, k=5):
+    """Whole fits with 60% of the cells missing. Correlations then take EM many iterations."""
+    rng = np.random.default_rng(1)
+    labels, noise = rng.integers(k, size=n), rng.normal(size=(n, d))
+    centres, loadings = 2 * rng.normal(size=(k, d)), rng.normal(size=(k, 5, d)) / 3
+    shared = np.einsum("nf,nfd->nd", rng.normal(size=(n, 5)), loadings[labels])
+    gaps, model = rng.random((n, d)) < 0.6, Mixture(k, Gaussian(), random_state=0)
+    for name, spread in ("independent", noise), ("correlated", noise + shared):
+        records, times = centres[labels] + spread, []
+        for data in records, np.where(gaps, np.nan, records):
+            model.fit(data[:100])  # compiles
+            times.append(seconds(partial(model.fit, data), 1, time.process_time))
+            print(
+                f"{name} columns, {np.isnan(data).mean():.0%} missing: {times[-1]:.2f} s, "
+                f"{times[-1] / times[0]:.1f}x the complete fit; {model.n_iter_} iterations, "
+                f"ARI {adjusted_rand_score(labels, model.predict(data)):.3f}",
+                flush=True,
+            )
 
 
 def whole():
@@ -108,5 +139,6 @@ def whole():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for name in sys.argv[1:] or ["iteration", "missing", "whole"]:
-        {"iteration": iteration, "missing": missing, "whole": whole}[name]()
+    parts = {part.__name__: part for part in (iteration, missing, sparse, whole)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

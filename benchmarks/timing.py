@@ -13,19 +13,20 @@ def data_folder():
     return Path(os.environ["DMC_DATA"])
 
 
-def seconds(function, repeats=3):
-    """The shortest wall time of several calls, which leaves out compilation."""
+def seconds(function, repeats=3, clock=time.perf_counter):
+    """The shortest time of several calls, which leaves out compilation."""
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         function()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 
-def seconds_per_iteration(fit, few=2, many=8, repeats=3):
+def seconds_per_iteration(fit, few=2, many=8, repeats=3, clock=time.perf_counter):
     """fit(n) runs n EM iterations; the difference cancels the cost of starting."""
-    return (seconds(lambda: fit(many), repeats) - seconds(lambda: fit(few), repeats)) / (many - few)
+    longer = seconds(lambda: fit(many), repeats, clock)
+    return (longer - seconds(lambda: fit(few), repeats, clock)) / (many - few)
 
 
 def geometric_mean(values):

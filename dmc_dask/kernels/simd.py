@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
@@ -17,6 +17,9 @@ from numba.extending import models, overload, register_model
 intrinsic: Any = extending.intrinsic  # its annotations count the typing context as an argument
 
 LANES = 8
+# With AVX-512, 32 vectors fit in the registers, and it takes eight running sums to keep the
+# processor busy. Elsewhere a vector takes several registers, and more than four sums would spill.
+EIGHT_SUMS = bool(binding.get_host_cpu_features().get("avx512f"))
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(64), LANES)
 

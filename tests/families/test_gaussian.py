@@ -6,6 +6,7 @@ from scipy.stats import multivariate_normal
 from sklearn.mixture import GaussianMixture
 
 from dmc_dask import Gaussian, Mixture
+from dmc_dask.families.gaussian import marginals
 from dmc_dask.families.gaussian.kernels import TILE
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.mixture.em import expect, m_step
@@ -74,6 +75,54 @@ def test_statistics_agree_with_a_centred_reference(covariance, missing, k, d, ap
     expected = products.diagonal(0, 1, 2) if covariance == "diag" else products
     np.testing.assert_allclose(totals.statistics.second, expected, **close)
     np.testing.assert_allclose(totals.statistics.observed, shares @ ~np.isnan(records), **close)
+
+
+@pytest.mark.parametrize(
+    ("k", "d", "apart"), [(1, 20, 1), (3, 21, 1e6), (4, 50, 0.3), (5, 22, 1), (11, 23, 0.3)]
+)
+def test_rows_with_any_share_of_gaps_agree_with_the_reference(k, d, apart):
+    rng = np.random.default_rng(d)
+    model, matrices = random_model("full", k, d, apart, rng)
+    records, weights = model.draw(201, rng)[0].values, rng.uniform(0, 2, 201)
+    records[rng.random(records.shape) < rng.uniform(-0.1, 1.1, (201, 1))] = np.nan
+    records[40:45] = np.where(np.arange(d) < 3, 0.5, np.nan) + model.components.means[0]
+    assert 100 < len(marginals.suited(records)) < 170
+    block, close = Table.of_values(records).reweighted(weights), {"rtol": 1e-8, "atol": 1e-8}
+    scores, first, second = reference(model, matrices, records)
+    np.testing.assert_allclose(model.family.log_density(model.components, block), scores, **close)
+
+    joint = scores + model.log_weights[:, None]
+    likelihoods = np.logaddexp.reduce(joint, axis=0)
+    weighted, totals = np.exp(joint - likelihoods) * weights, expect(model, block)
+    assert totals.log_likelihood == pytest.approx(likelihoods @ weights, rel=1e-10)
+    np.testing.assert_allclose(totals.counts, weighted.sum(axis=1), **close)
+    for found in totals.statistics, model.family.statistics(model.components, block, weighted):
+        np.testing.assert_allclose(found.first, np.einsum("kn,kni->ki", weighted, first), **close)
+        products = np.einsum("kn,knij->kij", weighted, second)
+        np.testing.assert_allclose(found.second, products, **close)
+        np.testing.assert_allclose(found.observed, weighted @ ~np.isnan(records), **close)
+
+
+def test_many_gaps_in_nearly_collinear_columns_of_any_units():
+    rng, units = np.random.default_rng(0), np.logspace(-6, 6, 24)
+    factors = rng.normal(size=(24, 4))
+    matrix = factors @ factors.T + 1e-6 * np.eye(24)
+    records = rng.multivariate_normal(np.zeros(24), matrix, 120)
+    records[rng.random(records.shape) < 0.6] = np.nan
+    stored = (matrix * units * units[:, None])[None]
+    components = GaussianComponents(np.zeros((1, 24)), stored, np.zeros(24), np.zeros(24))
+    model = Model(Gaussian(), Schema.positional(24), np.ones(1), components)
+    assert len(marginals.suited(records)) > 100
+    totals, density = expect(model, Table.of_values(records * units)), 0
+    for record, seen in zip(records, ~np.isnan(records), strict=True):
+        density += multivariate_normal(cov=matrix[np.ix_(seen, seen)]).logpdf(record[seen])
+        density -= np.log(units[seen]).sum()
+    assert totals.log_likelihood == pytest.approx(density, abs=1e-5)
+    # In whitened columns, an error in the narrow directions shows as plainly as in the wide ones.
+    whitener = np.linalg.inv(np.linalg.cholesky(matrix))
+    found = totals.statistics.second[0] / units / units[:, None]
+    error = found - reference(model, [matrix], records)[2][0].sum(axis=0)
+    assert np.abs(whitener @ error @ whitener.T).max() < 1e-6 * len(records)
 
 
 @pytest.mark.parametrize("n", [1, *(TILE + more for more in (-1, 0, 1, 7, 8, TILE)), 1000 * TILE])

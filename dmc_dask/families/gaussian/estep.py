@@ -4,39 +4,36 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from dmc_dask.families.gaussian import gaps, kernels
-from dmc_dask.families.gaussian.kernels import NEGLIGIBLE, TILE
+from dmc_dask.families.gaussian import gaps, kernels, marginals
+from dmc_dask.families.gaussian.kernels import NEGLIGIBLE, TILE, aligned_zeros
+from dmc_dask.families.gaussian.marginals import BOTH, SCORE, TALLY, Arrays
 from dmc_dask.families.gaussian.parameters import GaussianComponents, Moments
 from dmc_dask.families.posterior import normalise
 from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.simd import LANES, item, load, splat, store, total
 from dmc_dask.records.blocks import Table
 
-_SCORE, _TALLY, _BOTH = range(3)
-_NO_SHARES, _NO_WEIGHTS = np.empty((0, 0)), np.empty(0)
-
-Arrays = tuple[np.ndarray, ...]
+_NO_RESPONSIBILITIES, _NO_WEIGHTS = np.empty((0, 0)), np.empty(0)
 
 
 def score(components: GaussianComponents, block: Table) -> np.ndarray:
     scores = np.empty((len(components), len(block)))
-    _run(_SCORE, components, block, _NO_WEIGHTS, scores)
+    _run(SCORE, components, block, _NO_WEIGHTS, scores)
     return scores
 
 
 def tally(components: GaussianComponents, block: Table, responsibilities: np.ndarray) -> Moments:
-    responsibilities = plain(responsibilities)
-    return _moments(components, *_run(_TALLY, components, block, _NO_WEIGHTS, responsibilities)[1:])
+    return _run(TALLY, components, block, _NO_WEIGHTS, plain(responsibilities))[2]
 
 
 def expect(
     components: GaussianComponents, log_weights: np.ndarray, block: Table
 ) -> tuple[np.ndarray, float, Moments]:
-    log_likelihood, sums, missing = _run(_BOTH, components, block, log_weights, _NO_SHARES)
-    return sums[0], log_likelihood, _moments(components, sums, missing)
+    return _run(BOTH, components, block, log_weights, _NO_RESPONSIBILITIES)
 
 
 def _run(
@@ -44,25 +41,48 @@ def _run(
     components: GaussianComponents,
     block: Table,
     log_weights: np.ndarray,
-    responsibilities: np.ndarray,
-) -> tuple[float, Arrays, Arrays | None]:
-    """The log-likelihood, the padded sums, and what the missing cells add to them."""
+    outside: np.ndarray,
+) -> tuple[np.ndarray, float, Any]:
+    """Counts, log-likelihood and, unless only scoring, moments. Each row takes its cheapest way.
+
+    outside: (components, records); it receives the scores or supplies the responsibilities.
+    """
     (k, d), correlated, model = components.means.shape, components.correlated, components.packed
     width, n_lanes = model[0].shape[1], k + -k % LANES
-    n_products = width * width if correlated and mode != _SCORE else width
+    n_products = width * width if correlated and mode != SCORE else width
     values = plain(block.values)
     weights = _NO_WEIGHTS if block.weights is None else plain(block.weights)
 
-    def attempt(missing: Arrays | None) -> tuple[float, Arrays, Arrays | None]:
+    def in_tiles(
+        values: np.ndarray, weights: np.ndarray, outside: np.ndarray, missing: Arrays | None
+    ) -> tuple[np.ndarray, float, Any]:
         sums = (np.zeros(k), np.zeros((k, width)), np.zeros((k, n_products)))
-        given = (mode, correlated, values, weights, model, log_weights, responsibilities)
-        return _sweep(*given, sums, missing), sums, missing
+        given = (mode, correlated, values, weights, model, log_weights, outside)
+        log_likelihood = _pass(*given, sums, missing)
+        return (
+            sums[0],
+            log_likelihood,
+            None if mode == SCORE else _moments(components, sums, missing),
+        )
 
     # Scores show a gap at once, where looking for one would cost a pass over the records.
-    if (mode != _TALLY or block.complete) and not math.isnan((complete := attempt(None))[0]):
-        return complete
+    if mode != TALLY or block.complete:
+        complete = in_tiles(values, weights, outside, None)
+        if not math.isnan(complete[1]):
+            return complete
     spreads = np.zeros((d, d if correlated else 1, n_lanes))
-    return attempt((*components.by_lane, spreads, np.zeros((d, n_lanes))))
+    missing = (*components.by_lane, spreads, np.zeros((d, n_lanes)))
+    if not correlated or not len(sparse := marginals.suited(values)):
+        return in_tiles(values, weights, outside, missing)
+
+    first = marginals.run(mode, components, values, weights, sparse, log_weights, outside)
+    rest = np.delete(np.arange(len(values)), sparse)
+    part = outside if mode == BOTH else outside.take(rest, axis=1)
+    second = in_tiles(values[rest], weights[rest] if len(weights) else weights, part, missing)
+    if mode == SCORE:
+        outside[:, rest] = part
+        return second
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2]
 
 
 @lru_cache(maxsize=8)
@@ -85,7 +105,7 @@ def _moments(components: GaussianComponents, sums: Arrays, missing: Arrays | Non
 
 
 @kernel
-def _sweep(
+def _pass(
     mode: int,
     correlated: bool,
     values: np.ndarray,
@@ -96,15 +116,19 @@ def _sweep(
     sums: Arrays,
     missing: Arrays | None,
 ) -> float:
-    """`outside` receives the scores or supplies the shares.
+    """The log-likelihood. It adds to the padded `sums`, and the missing cells to `missing`.
 
     Without `missing`, no gap code is compiled, and the first score of a gap ends the pass with NaN.
     """
     means, (k, width), d = model[0], model[0].shape, values.shape[1]
-    lanes, copied = np.zeros((TILE // LANES, width + 1, LANES)), np.zeros((TILE, width))
-    responsibilities = np.zeros((k, TILE))
+    lanes = aligned_zeros(TILE * (width + 1)).reshape(TILE // LANES, width + 1, LANES)
+    copied, responsibilities = np.zeros((TILE, width)), aligned_zeros(k * TILE).reshape(k, TILE)
     own, least, per_record = np.zeros(TILE), np.zeros(TILE), np.zeros(TILE)
-    scratch = (np.zeros(TILE + LANES, np.int64), np.zeros(TILE + LANES), np.zeros(TILE * width))
+    scratch = (
+        np.zeros(TILE + LANES, np.int64),
+        np.zeros(TILE + LANES),
+        aligned_zeros(TILE * width),
+    )
     step, log_likelihood = k, 0.0
     if missing is not None:  # each component fills the gaps in its own way
         step, found = 1, np.empty((TILE * d + 1, 5), np.int64)
@@ -120,7 +144,7 @@ def _sweep(
             cells = found[:n_cells]
             fills, spreads, extra = gaps.condition(rows, cells, n_entries, missing[0], missing[1])
 
-        for c in range(0, 0 if mode == _TALLY else k, step):
+        for c in range(0, 0 if mode == TALLY else k, step):
             if missing is not None:
                 gaps.fill_tile(cells, fills, c, lanes, rows)
             if correlated:
@@ -140,7 +164,7 @@ def _sweep(
                 first_scores += responsibilities[0, i]
             if np.isnan(first_scores):
                 return np.nan
-        if mode == _SCORE:
+        if mode == SCORE:
             for c in range(k):
                 for i in range(n):
                     outside[c, np.uint64(start + i)] = responsibilities[c, i]
@@ -152,7 +176,7 @@ def _sweep(
             own[i] = item(weights, start + i)
         for i in range(TILE):
             least[i] = NEGLIGIBLE * own[i]
-        if mode == _BOTH:
+        if mode == BOTH:
             normalise(responsibilities, log_weights, per_record)
             for i in range(n):
                 log_likelihood += own[i] * per_record[i]

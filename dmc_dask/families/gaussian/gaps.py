@@ -1,4 +1,4 @@
-"""Missing cells, exactly.
+"""Missing cells, exactly. Rows that lack many go to `marginals` instead.
 
 Under each component, a row's missing cells have a conditional mean and covariance. With the mean
 filled in, the kernels for complete rows give the right answer up to a term in that covariance.

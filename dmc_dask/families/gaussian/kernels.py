@@ -13,6 +13,7 @@ import numpy as np
 
 from dmc_dask.kernels.jit import kernel
 from dmc_dask.kernels.simd import (
+    EIGHT_SUMS,
     LANES,
     fold,
     gather,
@@ -30,6 +31,14 @@ TILE = 96
 NEGLIGIBLE = 1e-13  # a responsibility this far below its record's weight cannot move a sum
 
 Packed = tuple[np.ndarray, np.ndarray, np.ndarray]  # as `GaussianComponents.packed`
+
+
+@kernel
+def aligned_zeros(size: int) -> np.ndarray:
+    """Zeros that start at a cache line. A vector that straddles two costs twice as much to load."""
+    spare = np.zeros(size + LANES)
+    first = -(np.int64(spare.ctypes.data) // 8) % LANES
+    return spare[first : first + size]
 
 
 @kernel
@@ -54,35 +63,50 @@ def load_lanes(rows: np.ndarray, start: int, d: int, lanes: np.ndarray) -> None:
 def score_correlated(
     lanes: np.ndarray, d: int, model: Packed, some: range, ahead: int, out: np.ndarray
 ) -> None:
-    """out = peak - |W (x - mean)|^2, for lower-triangular W packed four rows at a time."""
-    means, whiteners, peaks = model
+    """out = peak - |W (x - mean)|^2, for lower-triangular W packed four rows at a time.
+
+    The sums `y` are those of the next vector of records. Unless they are stored, they compile away.
+    """
+    (means, whiteners, peaks), step = model, 2 if EIGHT_SUMS else 1
+    stride = lanes.shape[1] * LANES
     for k in some:
         mean = k * means.shape[1]
-        for v in range(TILE // LANES):
-            for line in range(v * d + k, (v + 1) * d, len(peaks)):
+        for v in range(0, TILE // LANES, step):
+            for line in range(v * d + k, (v + step) * d, len(peaks)):
                 prefetch(ahead + 64 * line)
-            score, w = splat(item(peaks, k)), k * whiteners.shape[1]
+            score = other = splat(item(peaks, k))
+            w, beside = k * whiteners.shape[1], (step - 1) * stride
             for top in range(0, d, 4):
-                z0 = z1 = z2 = z3 = splat(0.0)
-                x = v * lanes.shape[1] * LANES
+                z0 = z1 = z2 = z3 = y0 = y1 = y2 = y3 = splat(0.0)
+                x = v * stride
                 for j in range(mean, mean + top + 1):
-                    c = load(lanes, x) - item(means, j)
-                    z0 += c * item(whiteners, w)
-                    z1 += c * item(whiteners, w + 1)
-                    z2 += c * item(whiteners, w + 2)
-                    z3 += c * item(whiteners, w + 3)
+                    middle = item(means, j)
+                    c, e = load(lanes, x) - middle, load(lanes, beside + x) - middle
+                    z0, y0 = z0 + c * item(whiteners, w), y0 + e * item(whiteners, w)
+                    z1, y1 = z1 + c * item(whiteners, w + 1), y1 + e * item(whiteners, w + 1)
+                    z2, y2 = z2 + c * item(whiteners, w + 2), y2 + e * item(whiteners, w + 2)
+                    z3, y3 = z3 + c * item(whiteners, w + 3), y3 + e * item(whiteners, w + 3)
                     x, w = x + LANES, w + 4
-                c = load(lanes, x) - item(means, mean + top + 1)
-                z1 += c * item(whiteners, w + 1)
-                z2 += c * item(whiteners, w + 2)
-                z3 += c * item(whiteners, w + 3)
-                c = load(lanes, x + LANES) - item(means, mean + top + 2)
-                z2 += c * item(whiteners, w + 6)
-                z3 += c * item(whiteners, w + 7)
-                c = load(lanes, x + 2 * LANES) - item(means, mean + top + 3)
-                z3 += c * item(whiteners, w + 11)
+                middle = item(means, mean + top + 1)
+                c, e = load(lanes, x) - middle, load(lanes, beside + x) - middle
+                z1, y1 = z1 + c * item(whiteners, w + 1), y1 + e * item(whiteners, w + 1)
+                z2, y2 = z2 + c * item(whiteners, w + 2), y2 + e * item(whiteners, w + 2)
+                z3, y3 = z3 + c * item(whiteners, w + 3), y3 + e * item(whiteners, w + 3)
+                middle = item(means, mean + top + 2)
+                c, e = load(lanes, x + LANES) - middle, load(lanes, beside + x + LANES) - middle
+                z2, y2 = z2 + c * item(whiteners, w + 6), y2 + e * item(whiteners, w + 6)
+                z3, y3 = z3 + c * item(whiteners, w + 7), y3 + e * item(whiteners, w + 7)
+                middle = item(means, mean + top + 3)
+                c, e = (
+                    load(lanes, x + 2 * LANES) - middle,
+                    load(lanes, beside + x + 2 * LANES) - middle,
+                )
+                z3, y3 = z3 + c * item(whiteners, w + 11), y3 + e * item(whiteners, w + 11)
                 score, w = score - z0 * z0 - z1 * z1 - z2 * z2 - z3 * z3, w + 12
+                other = other - y0 * y0 - y1 * y1 - y2 * y2 - y3 * y3
             store(out, k * TILE + v * LANES, score)
+            if EIGHT_SUMS:
+                store(out, k * TILE + (v + 1) * LANES, other)
 
 
 @kernel
@@ -183,7 +207,20 @@ def tally_correlated(
             for top in range(left, d, 4):
                 band = (top - top % LANES) * TILE + top % LANES
                 s0 = s1 = s2 = s3 = splat(0.0)
-                if top == left:  # on the diagonal half a vector will do, so two records share one
+                if EIGHT_SUMS and top % LANES:  # these rows were summed with the four before
+                    continue
+                if EIGHT_SUMS and top + 4 < d:
+                    s4 = s5 = s6 = s7 = splat(0.0)
+                    for i in range(n):
+                        c, row = load(scaled, left * TILE + i * LANES), band + i * LANES
+                        s0, s1 = s0 + c * item(scaled, row), s1 + c * item(scaled, row + 1)
+                        s2, s3 = s2 + c * item(scaled, row + 2), s3 + c * item(scaled, row + 3)
+                        s4, s5 = s4 + c * item(scaled, row + 4), s5 + c * item(scaled, row + 5)
+                        s6, s7 = s6 + c * item(scaled, row + 6), s7 + c * item(scaled, row + 7)
+                    for i, products in enumerate((s4, s5, s6, s7)):
+                        at = (k * width + top + 4 + i) * width + left
+                        store(second, at, load(second, at) + products)
+                elif top == left:  # half a vector will do on the diagonal, so two records share one
                     for row in range(band, band + n * LANES, 2 * LANES):
                         c = join(load(scaled, row), load(scaled, row + LANES))
                         s0 += c * join(item(scaled, row), item(scaled, row + LANES))

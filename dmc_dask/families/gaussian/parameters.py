@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from dmc_dask.families.arrays import Components, Statistics, axes
-from dmc_dask.families.gaussian.kernels import pack_whiteners
+from dmc_dask.families.gaussian.kernels import aligned_zeros, pack_whiteners
 from dmc_dask.kernels.jit import kernel
 from dmc_dask.kernels.simd import LANES
 
@@ -110,6 +110,18 @@ class GaussianComponents(Components):
         precisions = inverses.mT @ inverses if self.correlated else inverses[:, :, None] ** 2
         lanes = np.arange(len(self) + -len(self) % LANES) % len(self)
         return self.filled[0][lanes].T.copy(), np.moveaxis(precisions[lanes], 0, 2).copy()
+
+    @cached_property
+    def marginals_by_lane(self) -> tuple[np.ndarray, ...]:
+        """Means, flat covariances and Cholesky pivots, with the components last as in `by_lane`.
+
+        No subset of the columns has smaller pivots than all of them have.
+        """
+        lanes = np.arange(len(self) + -len(self) % LANES) % len(self)
+        roots = self.roots[lanes]
+        covariances = aligned_zeros(roots.size).reshape(-1, len(lanes))
+        covariances[:] = (roots @ roots.mT).reshape(len(lanes), -1).T
+        return self.filled[0][lanes].T.copy(), covariances, (diagonal(roots) ** 2).T.copy()
 
 
 def diagonal(covariances: np.ndarray) -> np.ndarray:
