@@ -10,7 +10,7 @@ from dmc_dask.consensus.information import Information
 from dmc_dask.consensus.linkage import MAX_NODES, Tree
 from dmc_dask.consensus.partition import cspa, hgpa, mcla
 from dmc_dask.consensus.problem import Inputs, Problem
-from dmc_dask.consensus.refine import coarsen, refine
+from dmc_dask.consensus.refine import coarsen, merge_down, refine
 from dmc_dask.consensus.settings import MAX_K, Settings
 from dmc_dask.consensus.spectral import MAX_AXES, hbgf
 from dmc_dask.consensus.votes import revote
@@ -75,7 +75,7 @@ def _run(problem: Problem, method: str, k: int, seed: int) -> np.ndarray:
 def _search(problem: Problem, k: int, seed: int) -> dict[str, np.ndarray]:
     """The candidates of "auto". It stops as soon as the answer is plain."""
     if not _linkable(problem, k):
-        greedy = _greedy(problem, _run(problem, "hbgf", _finer_k(k), seed), k, None, seed)
+        greedy = _greedy_many(problem, k, seed)
         return {"greedy": greedy, "greedy+vote": revote(problem, greedy)}
     finer = _finer(problem.inputs, k)
     tree = Tree.grow(problem) if finer else Tree.grow(problem, max(400, 25 * k))
@@ -92,7 +92,7 @@ def _search(problem: Problem, k: int, seed: int) -> dict[str, np.ndarray]:
         if _alike(voted, found["small-lwea"], problem.counts, k):
             return found | {"hbgf+refine+vote": voted}
     rival = max(found.values(), key=lambda labels: _score(problem, labels).anmi)
-    greedy = _greedy(problem, tree.cut(_finer_k(k)), k, rival, seed)
+    greedy = _greedy(tree, k, rival, seed)
     return found | {"greedy": greedy, "greedy+vote": revote(problem, greedy)}
 
 
@@ -104,22 +104,44 @@ def _finer_k(k: int) -> int:
     return k + min(3 * k, _MAX_SPARE)
 
 
-def _greedy(
-    problem: Problem, fine: np.ndarray, k: int, rival: np.ndarray | None, seed: int
-) -> np.ndarray:
-    """An iterated local search for the highest ANMI: coarsen `fine`, then splits of the best."""
-    rng, best = generator(seed, "greedy"), coarsen(problem, fine, k)
-    top = _score(problem, best).anmi
-    other = rivals = -1.0 if rival is None else _score(problem, rival).anmi
+def _greedy(tree: Tree, k: int, rival: np.ndarray, seed: int) -> np.ndarray:
+    """An iterated local search for the highest ANMI, from a fine cut of the linkage."""
+    problem, rng = tree.problem, generator(seed, "greedy")
+    best = coarsen(problem, tree.cut(_finer_k(k)), k)
+    top, rivals = _score(problem, best).anmi, _score(problem, rival).anmi
+    other = rivals
     for _ in range(_PERTURBATIONS):
         if abs(top - other) < _SAME:
             break
-        split = (rng.permutation(k) < _MAX_SPARE)[best] & (rng.random(len(best)) < 0.5)
-        tried = coarsen(problem, best + k * split, k)
+        tried = _perturbed(problem, best, k, rng)
         other = _score(problem, tried).anmi
         if other > top:
             best, top, other = tried, other, top
-    return best if rival is None or top >= rivals else rival
+    return best if top >= rivals else rival
+
+
+def _greedy_many(problem: Problem, k: int, seed: int) -> np.ndarray:
+    """The same for more clusters than the linkage can find, from a fine spectral cut.
+
+    The spare clusters hold outliers, so they are merged before the local search makes them grow.
+    A perturbation splits hundreds of clusters, so one that gains nothing is the last.
+    """
+    rng, fine = generator(seed, "greedy"), _run(problem, "hbgf", _finer_k(k), seed)
+    best = refine(problem, merge_down(problem, fine, k))
+    for _ in range(_PERTURBATIONS):
+        tried = _perturbed(problem, best, k, rng)
+        if _score(problem, tried).anmi < _score(problem, best).anmi + _SAME:
+            break
+        best = tried
+    return best
+
+
+def _perturbed(
+    problem: Problem, labels: np.ndarray, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Split clusters at random, and merge down to k again."""
+    split = (rng.permutation(k) < _MAX_SPARE)[labels] & (rng.random(len(labels)) < 0.5)
+    return coarsen(problem, labels + k * split, k)
 
 
 def _choose_k(problem: Problem, seed: int) -> int:
@@ -132,10 +154,9 @@ def _choose_k(problem: Problem, seed: int) -> int:
         return 1
     tree = Tree.grow(problem)
     if _linkable(problem, widest):
-        fine, rival = tree.cut(_finer_k(widest)), _run(problem, "hbgf", widest, seed)
+        labels = _greedy(tree, widest, _run(problem, "hbgf", widest, seed), seed)
     else:
-        fine, rival = _run(problem, "hbgf", _finer_k(widest), seed), None
-    labels = _greedy(problem, fine, widest, rival, seed)
+        labels = _greedy_many(problem, widest, seed)
     curve = {}
     while (k := len(np.unique(labels))) > 1:
         curve[k] = _score(problem, labels).anmi
