@@ -196,18 +196,22 @@ def _move_objects(
         if gain <= 1e-12:
             continue
         labels[i] = new
-        for c, sign in ((old, -1), (new, 1)):
-            members[c] += sign
+        for label, sign in ((old, -1), (new, 1)):
+            members[label] += sign
             for q in range(rows.shape[1]):
                 h = rows[i, q]
                 if h >= 0:
-                    at = starts[h] + c if starts[h + 1] - starts[h] == k else find_slot(table, h, c)
-                    columns[at], cells[at] = c, cells[at] + sign * count
-                    totals[q, c] += sign * count
+                    at = (
+                        starts[h] + label
+                        if starts[h + 1] - starts[h] == k
+                        else find_slot(table, h, label)
+                    )
+                    columns[at], cells[at] = label, cells[at] + sign * count
+                    totals[q, label] += sign * count
                     cell_steps[at], ends[h] = steps[int(cells[at])], max(ends[h], at + 1)
-                    costs[c] -= total_steps[q, c]
-                    total_steps[q, c] = per_total[q] * steps[int(totals[q, c])]
-                    costs[c] += total_steps[q, c]
+                    costs[label] -= total_steps[q, label]
+                    total_steps[q, label] = per_total[q] * steps[int(totals[q, label])]
+                    costs[label] += total_steps[q, label]
 
 
 @kernel

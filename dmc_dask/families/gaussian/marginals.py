@@ -226,15 +226,22 @@ def _eliminate(matrix: np.ndarray, at: int, n: int, panel: np.ndarray, invert: b
             store(panel, own + t * LANES, splat(-1.0))
 
         top = 0 if invert else block + pivots
-        for i in range(top, n + 1):
+        for i in range(n, top - 1, -2):  # row i, and the one above it, which is one shorter
             own, row = 5 * i * LANES, at + i * (i + 1) // 2 * LANES
-            c0, c1 = load(panel, own) * r0, load(panel, own + LANES) * r1
-            c2, c3 = load(panel, own + 2 * LANES) * r2, load(panel, own + 3 * LANES) * r3
-            for j in range(top, i + 1):
-                u, waiting = load(matrix, row + j * LANES), 5 * j * LANES
-                u = u - c0 * load(panel, waiting) - c1 * load(panel, waiting + LANES)
-                u = u - c2 * load(panel, waiting + 2 * LANES)
-                store(matrix, row + j * LANES, u - c3 * load(panel, waiting + 3 * LANES))
+            u0, u1 = load(panel, own), load(panel, own + LANES)
+            u2, u3 = load(panel, own + 2 * LANES), load(panel, own + 3 * LANES)
+            c0, c1, c2, c3 = u0 * r0, u1 * r1, u2 * r2, u3 * r3
+            u = load(matrix, row + i * LANES)
+            store(matrix, row + i * LANES, u - c0 * u0 - c1 * u1 - c2 * u2 - c3 * u3)
+            own, above = 5 * max(i - 1, 0) * LANES, row - i * LANES
+            e0, e1 = load(panel, own) * r0, load(panel, own + LANES) * r1
+            e2, e3 = load(panel, own + 2 * LANES) * r2, load(panel, own + 3 * LANES) * r3
+            for j in range(top, i):
+                u0, u1 = load(panel, 5 * j * LANES), load(panel, (5 * j + 1) * LANES)
+                u2, u3 = load(panel, (5 * j + 2) * LANES), load(panel, (5 * j + 3) * LANES)
+                u, v = load(matrix, row + j * LANES), load(matrix, above + j * LANES)
+                store(matrix, row + j * LANES, u - c0 * u0 - c1 * u1 - c2 * u2 - c3 * u3)
+                store(matrix, above + j * LANES, v - e0 * u0 - e1 * u1 - e2 * u2 - e3 * u3)
     return log_determinant
 
 
