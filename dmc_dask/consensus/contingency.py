@@ -48,7 +48,7 @@ def row_sums(table: csr_array) -> np.ndarray:
 
 
 @kernel
-def find_slot(table: Arrays, h: int, c: int) -> int:
+def find_slot(table: Arrays, h: int, c: int | np.integer) -> int:
     """The slot of row h that holds column c, else the first free one. Not for full rows."""
     starts, columns, cells = table
     free = starts[h + 1]
