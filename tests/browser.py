@@ -71,5 +71,5 @@ def assert_readable(page):
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(media=media)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate(_UNREADABLE) == [], (width, media)
+        assert not (found := page.evaluate(_UNREADABLE)), (width, media, found)
     page.emulate_media(media="screen")

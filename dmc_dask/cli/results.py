@@ -83,7 +83,7 @@ def show_findings(found: Pages) -> None:
                     ),
                 )
                 for outcome in found.outcomes
-                for row in outcome.rows
+                for row in outcome.rows[: outcome.n_main]
             ],
         )
 

@@ -57,7 +57,7 @@ def own_clusters(run: Run) -> dict[str, list[int]]:
     """By site, the clusters that are mostly its people, and far more than its size explains."""
     table, everyone = run.tables["sites"], run.summary["sites"] | run.summary["small_sites"]
     shares = table.pivot(index="site", columns="cluster", values="share").fillna(0)
-    records = np.array([everyone[site]["records"] for site in shares.index])[:, None]
+    records = np.array([everyone[site]["records"] or 0 for site in shares.index])[:, None]
     counts, total = records * shares.to_numpy(float), run.summary["records"]
     # Sites without a row are taken to be like the whole.
     others = (total - records.sum()) * run.model.cluster_weights[shares.columns.to_numpy(int)]

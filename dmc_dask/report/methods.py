@@ -35,7 +35,7 @@ def _model(model: Model, summary: Mapping[str, Any]) -> Iterator[str]:
         f" ({listed(columns, len(columns))})" if model.schema.named and len(columns) <= 30 else ""
     )
     yield f"We clustered {records} from {sites} on {counted(len(columns), 'column')}{names}."
-    yield f"The model was {kind}."
+    yield f"We fitted {kind}."
     yield from model.describe()
     if family.allows_missing:
         yield "Any missing values were taken to be missing at random, and were not imputed."
@@ -95,6 +95,16 @@ def _releases(run: Run) -> Iterator[str]:
 
 def _rounds(summary: Mapping[str, Any]) -> Iterator[str]:
     rounds = summary["rounds"]
+    if rounds.get("epsilon"):
+        yield (
+            f"The model was fitted by EM to the summed statistics of "
+            f"{counted(rounds['sites'], 'site')}, in {counted(rounds['exchanges'], 'exchange')}. "
+            f"Together these were differentially private for each person (ε = "
+            f"{rounds['epsilon']:g}, δ = {rounds['delta']:g}), given that at least "
+            f"{counted(rounds['honest_sites'], 'site')} added their share of the noise. The "
+            "number of records is itself a noisy total."
+        )
+        return
     if not rounds["convergence"]:
         return
     start = "From there, the" if summary["sites"] else "The"

@@ -17,11 +17,15 @@ _MAX_LEVELS = 6  # of one outcome, that get a figure
 
 
 class Outcome(NamedTuple):
-    """range: a sentence on the lowest and the highest cluster, if there is one to say."""
+    """range: a sentence on the lowest and the highest cluster, if there is one to say.
+
+    n_main: how many of the rows, from the first, are shown unfolded and in the terminal.
+    """
 
     name: str
     range: str
     rows: list[Row]
+    n_main: int
     figures: list[Figure]
 
 
@@ -33,19 +37,22 @@ def outcomes(tables: Mapping[str, DataFrame], k: int, treatment: str | None) -> 
         # Of two levels, the first only mirrors the second. Curves show all but a difference.
         if measure == "share" and len(levels) == 2:
             levels = levels[1:]
-        drawn = levels[-1:] if measure == "survival" else levels[:_MAX_LEVELS]
-        rows = []
+        elif measure == "survival":
+            levels.reverse()  # The end of the follow-up comes first.
+        drawn = levels[: 1 if measure == "survival" else _MAX_LEVELS]
+        rows, n_main = [], 0
         for level in levels:
             title = _title(name, level, measure)
             parts = [found[found["level"] == level]]
             parts += [] if effects is None else [effects[effects["level"] == level]]
             for part in parts:
-                rows += _rows(part, title, k, treatment)
+                rows += (own := _rows(part, title, k, treatment))
+                n_main += len(own) * (level in drawn)
                 if level in drawn and (measure != "survival" or "reference" in part):
                     figures += _intervals(part, title, treatment)
-        last = found[(found["level"] == levels[-1]) & (found["treatment"] == "")]
-        sentence = _range(last, title) if len(drawn) == 1 else ""
-        yield Outcome(name, sentence, rows, figures)
+        first = found[(found["level"] == levels[0]) & (found["treatment"] == "")]
+        sentence = _range(first, _title(name, levels[0], measure)) if len(drawn) == 1 else ""
+        yield Outcome(name, sentence, rows, n_main, figures)
 
 
 def _range(part: DataFrame, title: str) -> str:
@@ -63,7 +70,7 @@ def _of(table: DataFrame | None, outcome: str) -> DataFrame | None:
 
 def _title(outcome: str, level: str, measure: str) -> str:
     if measure == "survival":
-        return f"Free of the event at {outcome} = {level}"
+        return f"Event-free at {outcome} = {level}"
     return row_name(outcome, level) if measure == "share" else f"Mean {outcome}"
 
 
@@ -133,7 +140,7 @@ def _survival(curves: DataFrame, outcome: str, treatment: str | None) -> Iterato
     """For everyone and then for each arm, on the same axes."""
     curves = curves[curves["estimate"].notna() & (curves["cluster"] < _DRAWN)]
     x = Axis.of(outcome, curves["time"])
-    y = Axis.of("Free of the event, with 95% intervals", [*curves["low"], 1], shares=True)
+    y = Axis.of("Event-free, with 95% intervals", [*curves["low"], 1], shares=True)
     for arm, part in curves.groupby("treatment"):
         drawn = Plot(x, y, f"{outcome}, {treatment} = {arm}" if arm else outcome)
         clusters = list(part.groupby("cluster"))

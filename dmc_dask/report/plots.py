@@ -75,7 +75,7 @@ class Figure:
         self._parts.append(_element("text", "".join(spans), text_anchor=anchor, **style))
 
     def caption(self, text: str, **style: Any) -> None:
-        lines = wrapped(text, WIDTH - 4)
+        lines = wrapped(text, WIDTH * 0.87)  # Bold letters are wider.
         middle = self.height + 2 + LINE * len(lines) / 2
         self.write(1, middle, *lines, anchor="start", **style)
         self.height += LINE * len(lines) + 6

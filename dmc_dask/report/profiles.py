@@ -177,7 +177,7 @@ class Profile:
             for j, (value, shade) in enumerate(
                 zip(self.values[i].tolist(), shades[i].tolist(), strict=True)
             ):
-                full = not brief and self.details and value == value
+                full = not brief and self.details
                 cell = self._cell(i, j, shown) if full else Cell(shown(value))
                 cells.append(cell._replace(shade=shade) if shade else cell)
             rows.append(Row(row_name(*self.keys[i]), [Cell(shown(self.overall[i])), *cells]))

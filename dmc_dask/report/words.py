@@ -17,11 +17,11 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def fixed(value: float, places: int) -> str:
-    return f"{value:z,.{places}f}" if value == value else NONE
+def fixed(value: float | None, places: int) -> str:
+    return NONE if value is None or value != value else f"{value:z,.{places}f}"
 
 
-def whole(value: float) -> str:
+def whole(value: float | None) -> str:
     return fixed(value, 0)
 
 

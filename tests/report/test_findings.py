@@ -79,6 +79,7 @@ def test_a_survival_figure_has_the_curves_and_those_at_risk(exact):
         assert str((pooled["cluster"] == j).sum()) in words
 
 
+@pytest.mark.slow
 def test_figures_are_saved_as_svg_with_names_as_text(tmp_path):
     frames = (
         trial(400, seed).rename(
@@ -132,6 +133,7 @@ def test_the_methods_say_what_this_run_did(exact):
     assert re.search("had not settled.* masked", methods(replace(run, summary=remote)))
 
 
+@pytest.mark.slow
 def test_sites_too_small_to_release_get_a_report(tmp_path):
     fitted = fit({f"s{i}": records(9, i) for i in range(40)}, 2)
     text = report_of(fitted, tmp_path).text
@@ -158,6 +160,7 @@ def test_any_of_20000_columns_can_be_looked_up():
     assert shown == pytest.approx(means, abs=0.006)
 
 
+@pytest.mark.slow
 def test_sequence_clusters_show_their_states_over_time():
     rng = np.random.default_rng(0)
 
@@ -177,6 +180,7 @@ def test_sequence_clusters_show_their_states_over_time():
         assert heights[first][-1] == heights[then][0] == pytest.approx(0, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_means_over_time_are_those_of_the_model_s_sequences():
     rng, ramp = np.random.default_rng(0), (np.arange(7) > 2)[:, None] * 6.0
     sites = {s: [ramp * (-1) ** i + rng.normal(size=(7, 1)) for i in range(80)] for s in "ab"}
