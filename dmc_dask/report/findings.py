@@ -17,7 +17,7 @@ from dmc_dask.report.plots import Figure
 from dmc_dask.report.profiles import Profile
 from dmc_dask.report.render import MAX_ROWS, render
 from dmc_dask.report.sequences import mean_figures, state_figures
-from dmc_dask.report.words import digits_for, percent
+from dmc_dask.report.words import NONE, digits_for, percent
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -60,7 +60,11 @@ class Pages:
     def profile(self) -> Profile:
         if self.is_text:
             return Profile.of_terms(self.model)
-        return Profile.of_table(self.tables["clusters"], self.k)
+        table = self.tables["clusters"]
+        # A state's share is of the steps, so the number of sequences does not belong beside it.
+        return Profile.of_table(
+            table.assign(n=np.nan) if self.model.family.sequential else table, self.k
+        )
 
     @cached_property
     def clusters(self) -> list[dict[str, Any]]:
@@ -128,7 +132,7 @@ class Pages:
                 gaps = [f"{percent(r.missing)} missing"] * bool(r.missing > 0)
                 middle = [f"[{shown(r.q1)}, {shown(r.q3)}]"] * bool(r.q1 == r.q1)
                 cells[r.site] = Cell(percent(r.share) if level else shown(r.median), middle + gaps)
-            rows.append(Row(row_name(column, level), [cells.get(s, Cell("absent")) for s in sites]))
+            rows.append(Row(row_name(column, level), [cells.get(s, Cell(NONE)) for s in sites]))
         return sites, rows
 
     def page(

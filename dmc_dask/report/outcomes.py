@@ -142,7 +142,7 @@ def _survival(curves: DataFrame, outcome: str, treatment: str | None) -> Iterato
     x = Axis.of(outcome, curves["time"])
     y = Axis.of("Event-free, with 95% intervals", [*curves["low"], 1], shares=True)
     for arm, part in curves.groupby("treatment"):
-        drawn = Plot(x, y, f"{outcome}, {treatment} = {arm}" if arm else outcome)
+        drawn = Plot(x, y, f"{treatment} = {arm}" if arm else "All the arms" if treatment else "")
         clusters = list(part.groupby("cluster"))
         for j, curve in clusters:
             times = curve["time"].to_numpy().repeat(2)[1:]

@@ -79,8 +79,8 @@ class Profile:
                 "overall": float(self.overall[i]),
                 "share": bool(self.keys[i][1]),
             }
-            for i in np.argsort(-scores, kind="stable")[:top]
-            if scores[i] > 0
+            for rank, i in enumerate(np.argsort(-scores, kind="stable")[:top])
+            if scores[i] > (_SHADES[0] if rank else 0)
         ]
 
     def telling(self, most: int, among: Sequence[int] | None = None) -> list[int]:
@@ -195,7 +195,7 @@ class Profile:
         if self.keys[i][1]:
             return lambda share: percent(share, 1)
         if not self.details:
-            return "{:.4f}".format  # A term's weight lies between 0 and 1.
+            return "{:z.4f}".format  # A term's weight is at most 1.
         # Two digits of the narrowest cluster's deviation show all that could matter.
         spreads = [sd for sd in self.details["sd"][i].tolist() if sd > 0]
         return digits_for([*self.values[i].tolist(), float(self.overall[i])], _narrowest(spreads))

@@ -34,7 +34,7 @@ def state_figures(states: DataFrame) -> Iterator[Figure]:
         drawn, steps = Plot(x, y, f"Cluster {j}", height=130), shares.index.to_numpy(float)
         edges = np.r_[steps[0] - 0.5, (steps[1:] + steps[:-1]) / 2, steps[-1] + 0.5].repeat(2)[1:-1]
         keys = [(state, colour(i)) for i, state in enumerate(names)]
-        keys += [("others", "#d5d8de")] * bool((stack[:, -2] < 0.99).any())
+        keys += [("other, or too few to show", "#d5d8de")] * bool((stack[:, -2] < 0.99).any())
         for i, (state, paint) in enumerate(keys):
             low, high = stack[:, i].repeat(2), stack[:, i + 1].repeat(2)
             drawn.band(edges, low, high, tip=state, fill=paint)

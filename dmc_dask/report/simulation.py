@@ -29,8 +29,8 @@ class Case(NamedTuple):
     def mean(self, measure: str, model: str) -> float:
         return self.cells[measure][model].mean
 
-    def loses(self, measure: str) -> bool:
-        return self.mean(measure, "global") < self.mean(measure, "average local") - _NEGLIGIBLE
+    def loses(self, measure: str, to: str = "average local") -> bool:
+        return self.mean(measure, "global") < self.mean(measure, to) - _NEGLIGIBLE
 
     def recovered(self, measure: str) -> float | None:
         """The global model's part of what pooling gains over the average site; None if nothing."""

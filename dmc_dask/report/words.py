@@ -33,9 +33,9 @@ def digits_for(
     It shows `least` digits of the largest, and two of their spread: by default, their range.
     """
     known = [value for value in values if math.isfinite(value)] or [0]
-    largest = max(map(abs, known))
+    largest = max(*map(abs, known), spread if spread and spread > 0 else 0)
     spread = spread if spread and spread > 0 else max(known) - min(known)
-    first = math.floor(math.log10(largest or spread or 1))
+    first = math.floor(math.log10(largest or 1))
     last = min(first - least + 1, math.floor(math.log10(spread)) - 1 if spread else first)
     last = max(last, first - _MAX_DIGITS + 1)
     plain = -6 <= first < _MAX_DIGITS

@@ -28,6 +28,7 @@ def with_likelihoods(simulation, alone, shared, pooled):
     [
         ((-9, -6, -5), "Sharing models gives 75% of what pooling would gain"),
         ((-9, -4.9, -5), "Sharing models does as well as pooling"),
+        ((-480_000, -11, -5), "Sharing models beats the average site, but scores 6 below pooling"),
         ((-6, -7, -5), "Sharing models does worse than the average site alone"),
         ((-5, -5, -5), "Pooling would gain these sites little"),
         ((-5, -5.001, -5), "Pooling would gain these sites little"),
