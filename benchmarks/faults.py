@@ -44,9 +44,14 @@ def warm_up(cluster):
     cluster.client.run(__import__, "dmc_dask.dataflow.runs", on_error="ignore")
 
 
-def trial(cluster, name, victim, delay, rng, expected):
+def n_answers(cluster):
+    """The releases and sums that the sites have computed, and not merely repeated."""
+    return sum(len(cluster.releases(site, ("release", "sums"))) for site in SITES)
+
+
+def trial(cluster, name, victim, delay, rng, expected, usual):
     """The outcome, and whether the kill came before the run was in place."""
-    before = sum(len(cluster.releases(site)) for site in SITES)
+    before = n_answers(cluster)
     client = start(cluster, name)
     time.sleep(delay)
     in_time = not (cluster.folder / name).exists()
@@ -66,8 +71,7 @@ def trial(cluster, name, victim, delay, rng, expected):
         return "clear error" if clear else "UNCLEAR ERROR", in_time
     if found != expected:
         return "WRONG RESULT", in_time
-    released = sum(len(cluster.releases(site)) for site in SITES) - before
-    if victim != "site" and released != 3 * len(SITES):
+    if victim != "site" and n_answers(cluster) - before != usual:
         return "RELEASED TWICE", in_time
     return "right model", in_time
 
@@ -82,17 +86,19 @@ def main():
         write_sites(folder, n=20_000, d=8)
         warm_up(cluster)
         start(cluster, "first").succeeds()
+        before = n_answers(cluster)
         expected, client = result_of(cluster, "first"), start(cluster, "timed")
         begun = time.perf_counter()
         client.wait_for("clusters from")
         seconds = time.perf_counter() - begun
+        usual = n_answers(cluster) - before
         print(f"An undisturbed run takes {seconds:.1f} s from its connection.")
         while outcomes.total() < options.kills:
             warm_up(cluster)
             name, victim = f"run{outcomes.total() + late}", VICTIMS[outcomes.total() % 3]
             delay = rng.uniform(0, seconds)
             try:
-                outcome, in_time = trial(cluster, name, victim, delay, rng, expected)
+                outcome, in_time = trial(cluster, name, victim, delay, rng, expected, usual)
             except subprocess.TimeoutExpired:
                 outcome, in_time = "HANG", True
             print(f"{name}: {victim} at {delay:.2f} s, {outcome}", flush=True)
