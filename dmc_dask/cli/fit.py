@@ -43,6 +43,8 @@ def fit(
     allow_difference: opt.AllowDifference = None,
     local_k: opt.LocalK = "auto",
     rounds: opt.Rounds = "auto",
+    compound: opt.Compound = None,
+    probabilities: opt.Probabilities = False,
     weight: opt.Weights = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
@@ -67,10 +69,11 @@ def fit(
     weights = opt.site_weights(weight, [site.name for site in sites])
     sites = [replace(site, weight=weights.get(site.name)) for site in sites]
     settings = Settings(
-        opt.count(k), family, family, opt.local_counts(local_k),
+        opt.cluster_counts(k), family, family, opt.local_counts(local_k),
         rounds=opt.rounds(rounds), privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
         study=study, outcomes=Outcomes.of(opt.split_names(outcome), treatment),
         allow_difference=tuple(opt.split_names(allow_difference)),
+        compound=opt.compound(compound), probabilities=probabilities,
     )  # fmt: skip
     fit_and_label(sites, settings, output, force, access, post)
     say(f"The run is in {output}; open its report.html")
@@ -84,6 +87,7 @@ def merge(
     *,
     k: opt.K,
     output: opt.RunFolder,
+    compound: opt.Compound = None,
     weight: opt.Weights = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
@@ -103,7 +107,14 @@ def merge(
         weights = opt.site_weights(weight, [release.site for release in releases])
         sites = [Site(name, weight=value) for name, value in weights.items()]
         family = releases[0].model.family
-        settings = Settings(opt.count(k), family, family, privacy=releases[0].privacy, seed=seed)
+        settings = Settings(
+            opt.cluster_counts(k),
+            family,
+            family,
+            privacy=releases[0].privacy,
+            seed=seed,
+            compound=opt.compound(compound),
+        )
         with progress_bars() as listener, session("Merge", listener) as (runner, progress):
             run = flow_over(runner, progress, sites, settings).fit(sites, releases)
         _finish(run, folder)

@@ -16,7 +16,21 @@ from dmc_dask.errors import DataError, DmcError
 
 Command = Callable[..., None]
 
-K = Annotated[str, typer.Option("-k", metavar="K", help="The number of clusters, or 'auto'.")]
+K = Annotated[
+    str,
+    typer.Option("-k", metavar="K", help="The number of clusters, a range such as 2-6, or 'auto'."),
+]
+Compound = Annotated[
+    bool | None,
+    typer.Option(
+        "--compound/--no-compound",
+        help="Whether a cluster may be several components. By default, where its shape needs that.",
+        rich_help_panel="Model",
+    ),
+]
+Probabilities = Annotated[
+    bool, typer.Option("--probabilities", metavar="", help="Keep every cluster's probability too.")
+]
 Force = Annotated[
     bool, typer.Option("--force", metavar="", help="Replace an earlier result of that name.")
 ]
@@ -96,6 +110,18 @@ def count(text: str, flag: str = "-k") -> int | str:
     if not re.fullmatch(r"\s*0*[1-9][0-9]{0,11}\s*", text):
         raise DmcError(f"{flag} takes a positive whole number or 'auto', not {text!r}.")
     return int(text)
+
+
+def cluster_counts(text: str) -> int | range | str:
+    if not (ends := re.fullmatch(r"\s*([0-9]{1,12})\s*-\s*([0-9]{1,12})\s*", text)):
+        return count(text)
+    if not 0 < int(ends[1]) <= int(ends[2]):
+        raise DmcError(f"A range for -k is written as in 2-6, not {text!r}.")
+    return range(int(ends[1]), int(ends[2]) + 1)
+
+
+def compound(given: bool | None) -> Any:
+    return "auto" if given is None else given
 
 
 def rounds(text: str) -> int | str:
@@ -207,16 +233,19 @@ def clusterer_named(text: str, k: int | None) -> Any:
     return clusterer.set_params(**given)
 
 
-def _family(family: str = "gaussian", **given: Any) -> Any:
+def _family(family: str | None = None, **given: Any) -> Any:
     from dmc_dask.families.base import family_named
 
-    kind = family_named(
-        "mixed" if family == "gaussian" and "categorical" in given else family.lower()
-    )
-    settings = {"states": "n_states", "mix": "n_mix"}
+    family = (family or ("gaussian" if "covariance" in given else "tabular")).lower()
+    kind = family_named("mixed" if family == "gaussian" and "categorical" in given else family)
+    settings = {"states": "n_states", "mix": "n_mix", "type": "types", "transform": "transforms"}
     for name in given:
         if settings.get(name, name) not in {field.name for field in fields(kind)}:
             raise DmcError(f"--{name} does not apply to --family {family}.")
+        if name in ("type", "transform"):
+            if not all("=" in entry for entry in given[name]):
+                raise DmcError(f"Write --{name} as COLUMN={name.upper()}.")
+            given[name] = {c: v.strip().lower() for c, v in (e.rsplit("=", 1) for e in given[name])}
     return kind(**{settings.get(name, name): value for name, value in given.items()})
 
 
@@ -224,9 +253,19 @@ with_family = option_group(
     "family",
     "Model",
     {
-        "family": (str, "NAME", "gaussian (the default), vmf, categorical-hmm or gaussian-hmm."),
-        "covariance": (str, "TYPE", "full (the default), tied, diag or spherical."),
+        "family": (
+            str,
+            "NAME",
+            "tabular (the default), gaussian, vmf, categorical-hmm or gaussian-hmm.",
+        ),
+        "covariance": (
+            str,
+            "TYPE",
+            "full, tied, diag or spherical, for Gaussians on the columns as they are.",
+        ),
         "categorical": (list[str], "COL,...", "Columns that hold categories, not quantities."),
+        "type": (list[str], "COL=TYPE,...", "number, flag, count, ordinal or category."),
+        "transform": (list[str], "COL=NAME,...", "none, log or asinh, for a column of numbers."),
         "tfidf": (bool, "", "Weight raw term counts by tf-idf (vmf)."),
         "states": (int, "N", "Hidden states of each HMM."),
         "mix": (int, "N", "Gaussians in each state's emission (gaussian-hmm)."),

@@ -102,7 +102,7 @@ def simulate(
         family = family if family.name == data.family.name else data.family
     columns = _columns(labels_from, {"label": label, "by": by})
     options = {"local_components": opt.local_counts(local_k), "sweep": sweep and _sweep(sweep)}
-    n_components = opt.count(k)
+    n_components = opt.cluster_counts(k)
     with run_folder(output, force) as folder, connected(access):
         with progress_bars() as listener:
             found = simulation.simulate(

@@ -41,7 +41,7 @@ def release(
     study: Any,
 ) -> None:
     """Fit a site's records and write what may leave it: the site's half."""
-    from dmc_dask.coordinator.settings import Settings, or_none
+    from dmc_dask.coordinator.settings import Settings
     from dmc_dask.coordinator.sites import Site, site_name
     from dmc_dask.io.atomic import check_target, write_text
     from dmc_dask.protocol.files import release_json
@@ -53,14 +53,14 @@ def release(
     if study:
         family, privacy, reading = study.applied(family, privacy, reading, name)
     settings = Settings(
-        opt.count(k), family, family, opt.local_counts(local_k), privacy=privacy, seed=seed
+        opt.cluster_counts(k), family, family, opt.local_counts(local_k), privacy=privacy, seed=seed
     )
     opt.refuse_input_as_output(output, file)
     check_target(output, force)
     request = ReleaseRequest(
         run=new_run(),
-        family=family,
-        clusters=or_none(settings.n_components),
+        family=settings.family,
+        clusters=settings.k_in_view,
         components=settings.local_counts(1)[0],
         privacy=privacy,
         seed=seed,
@@ -98,6 +98,7 @@ def label(
     output: Annotated[
         str, typer.Option("-o", metavar="OUT", help="Ends in .zarr, .csv or .parquet.")
     ],
+    probabilities: opt.Probabilities = False,
     force: opt.Force = False,
     reading: Any,
     study: Any,
@@ -109,7 +110,7 @@ def label(
     from dmc_dask.protocol.messages import LabelRequest, new_run
     from dmc_dask.site.ledger import Ledger
 
-    request = LabelRequest(run=new_run(), model=read_model(model))
+    request = LabelRequest(run=new_run(), model=read_model(model), probabilities=probabilities)
     opt.refuse_input_as_output(output, file)
     check_labels_target(output, force)
     reading = study.reading(reading) if study else reading

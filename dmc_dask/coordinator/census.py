@@ -71,7 +71,7 @@ class Census:
             leader, sketch = leader.conform(schema), self.sketch(family.sequential)
             base = family.inherit(leader.components, leader.weights, sketch)
             pairs = zip(base[:0].items(), leader.components[:0].items(), strict=True)
-            raised = any((new > _MATERIAL * old).any() for (_, new), (_, old) in pairs)
+            raised = any((abs(new) > _MATERIAL * abs(old)).any() for (_, new), (_, old) in pairs)
             base = base if raised or lacks_numbers(leader) else None
         if base is None and not self._named:
             return None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dmc_dask.coordinator.checks import Checks, stop_if_respelled
+from dmc_dask.coordinator.choice import from_refit, from_totals
 from dmc_dask.coordinator.findings import counted, with_findings
 from dmc_dask.coordinator.outcomes import Survey
 from dmc_dask.coordinator.quorum import (
@@ -83,34 +84,30 @@ class Flow:
             self.rounds = Rounds(self.sums, self.settings)
         rounds = self.rounds
         if rounds and not releases:
-            mean_model = model = rounds.grow(columns.sorted())
-            refitted = None
+            chosen, refitted = from_totals(rounds, columns.sorted()), None
+            mean_model = chosen.model
         else:
             # The mean model is the weighted mean of those. EM fits the global model to its draws.
             mean_model, refitted = self.runner.attempt(lambda: self._merge(reports, columns))
             # Secure sums of all the sites' statistics take it on to the fit of their records.
-            starts = [refitted.fit.model, *refitted.others]
-            model = rounds.finish(starts) if rounds else starts[0]
+            chosen = from_refit(refitted, rounds, self.settings)
+        model = chosen.model
         model, further = self._private_rounds(model, sites, releases, reports)
         # The largest cluster is number 0, and each site labels its records.
-        order, columns = model.size_order(), replace(columns, levels=model.schema.levels)
+        columns = replace(columns, levels=model.schema.levels)
         readings = {name: joined.reading for name, joined in self.introductions.items()}
         reading = ModelReading.of_sites(readings | {r.site: r.model.reading for r in releases})
-        model = replace(model[order].conform(columns), reading=reading)
+        model = replace(model.largest_first().conform(columns), reading=reading)
         # One more sum counts every column and outcome by cluster.
-        others = [fit.model for fit in rounds.fits.values()] if rounds else []
-        others += getattr(refitted, "fits", {}).values()
-        others = list(
-            {m.n_clusters: m for m in others[::-1] if m.n_clusters != model.n_clusters}.values()
-        )
-        counts = self._count(model, others, checks)
-        stores = label(self.quorum, model, sites, self._columns(sites), self.run) if labels else {}
+        counts = self._count(model, chosen.others, checks)
+        request = self._columns(sites), self.run, self.settings.probabilities
+        stores = label(self.quorum, model, sites, *request) if labels else {}
 
         run = Run(model, mean_model.conform(columns), list(releases), further, {})
         summed = self.sums.roster.places if self.sums and self.sums.exchanges else {}
         left_out = {s: cause for s, cause in self.left_out.items() if s not in summed}
         lost = {s: cause for s, cause in self.quorum.missing.items() if s not in left_out}
-        found = (run, reports, refitted, rounds, self.settings, left_out, lost)
+        found = (run, reports, refitted, rounds, chosen.choice, self.settings, left_out, lost)
         summary = self.runner.attempt(lambda: summarise(self.runner, self.progress, *found))
         summary["notes"] += self.notes
         remote = {site.name for site in sites if site.remote}
@@ -118,7 +115,7 @@ class Flow:
         run = replace(run, summary=summary)
         if not self.settings.findings:
             return run
-        given = (run, counts, others, checks, self.settings, [site.name for site in sites])
+        given = (run, counts, chosen.others, checks, self.settings, [site.name for site in sites])
         with self.progress.stage("Making the tables"):
             return with_findings(*given)
 
@@ -136,7 +133,7 @@ class Flow:
                 run=self.run,
                 columns=self._columns(sites),
                 family=settings.local_family,
-                clusters=or_none(settings.n_components),
+                clusters=settings.k_in_view,
                 components=count,
                 privacy=settings.privacy,
                 seed=settings.seed,
@@ -251,10 +248,15 @@ class Flow:
 
 
 def label(
-    quorum: Quorum, model: Model, sites: Sequence[Site], columns: Columns, run: str
+    quorum: Quorum,
+    model: Model,
+    sites: Sequence[Site],
+    columns: Columns,
+    run: str,
+    probabilities: bool = False,
 ) -> dict[str, LabelAnswer]:
     """Each site labels its records into its own store."""
-    request = LabelRequest(run=run, columns=columns, model=model)
+    request = LabelRequest(run=run, columns=columns, model=model, probabilities=probabilities)
     answers = quorum.ask("Labelling at the sites", sites, lambda _: request)
     return {name: made for name, made in answers.items() if isinstance(made, LabelAnswer)}
 

@@ -11,7 +11,7 @@ from dmc_dask.mixture.rounds import Report
 
 
 def run_notes(run: Run) -> Iterator[str]:
-    summary, sites, k = run.summary, run.summary["sites"], run.model.n_components
+    summary, sites, k = run.summary, run.summary["sites"], run.model.n_clusters
     summed = summary["rounds"]["exchanges"] > 0
     for name, cause in summary["left_out"].items():
         yield f"Site {name!r} is left out. {cause}"
@@ -19,7 +19,7 @@ def run_notes(run: Run) -> Iterator[str]:
     for name, cause in summary["lost"].items():
         yield f"Site {name!r} was lost. {counts} it has no labels. {cause}"
     yield from _absent_columns(sites, run.model.absent_columns(), summed)
-    if (asked := summary["settings"]["n_components"]) != "auto" and k < asked:
+    if isinstance(asked := summary["settings"]["n_components"], int) and k < asked:
         yield (
             f"The {'records' if summed else 'releases'} support only {k} of the {asked} components "
             "asked for, so the model has fewer."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -15,7 +15,8 @@ from dmc_dask.mixture.em import Fit, Totals, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.refit import Refit, finish
 from dmc_dask.mixture.rounds import Report
-from dmc_dask.mixture.selection import MAX_CHOSEN, PATIENCE
+from dmc_dask.mixture.selection import MAX_CLUSTERS, Candidate, Choice, choose
+from dmc_dask.mixture.shapes import Graph
 from dmc_dask.mixture.virtual import VirtualSample
 
 _FIRST_WAVE = 3  # one restart of each kind
@@ -23,15 +24,17 @@ _FIRST_WAVE = 3  # one restart of each kind
 
 @dataclass(frozen=True, eq=False)
 class GlobalFit:
-    """criterion: the BIC of each number of clusters tried, if that number was chosen.
+    """others: the models of the restarts that found different clusters, the best first.
 
-    others: the models of the restarts that found different clusters, the best first.
+    choice: among the numbers of clusters, if there was one to make.
+    graph: of a fine model, if clusters may be made of several components.
     """
 
     fit: Fit
     n_virtual: int
-    criterion: dict[int, float]
     others: list[Model]
+    choice: Choice | None
+    graph: Graph | None
 
 
 def refit(
@@ -43,18 +46,21 @@ def refit(
 ) -> GlobalFit:
     n_records = sum(report.n_records for report in reports)
     finest = max(report.model.n_components for report in reports)
-    virtual, merged = VirtualSample.of(mean_model, settings.seed), settings.init == "merge"
+    virtual, merged = (
+        VirtualSample.of(mean_model, settings.seed, n_records),
+        settings.init == "merge",
+    )
     held = runner.share(virtual)
 
     def prepare(k: int) -> Future:
         arguments = (settings.family, k, or_none(settings.n_virtual), n_records, merged)
         return runner.submit("draw-virtual", Refit.of, held, *arguments)
 
-    k, criterion, found = or_none(settings.n_components), dict[int, float](), []
-    if k is None:
-        most = min(MAX_CHOSEN, mean_model.n_components)
-        criterion, chosen = _choose_k(runner, prepare(most), most, progress)
-        k, found = chosen.n_components, [chosen]
+    k, choice, found = settings.allowed[0], None, []
+    if len(settings.allowed) > 1:
+        most = min(settings.allowed[-1], max(mean_model.n_components, k))
+        choice = _choose_k(runner, prepare(most), settings.allowed, n_records, most, progress)
+        k, found = choice.model.n_components, [choice.model]
 
     shared = prepare(k)
     if merged and not found and k > finest:  # further components could only fit the gate's noise
@@ -81,9 +87,13 @@ def refit(
 
         if len(batches) > 1:
             fit = finish(fit.model, e_step, n_virtual)
-    ranked = sorted(restarts, key=lambda each: -each.score)
+        # Only rounds can give a model more detail than the releases have.
+        finest = mean_model.n_components if settings.rounds == 0 else MAX_CLUSTERS
+        wanted = settings.allowed[0], settings.compound, finest
+        graph = runner.submit("fine-model", Refit.fine, shared, *wanted).result()
+    ranked = sorted(restarts, key=lambda each: each.model.discount - each.score)
     others = [each.model for each in ranked if not _alike(each.model, fit.model)]
-    return GlobalFit(fit, n_virtual, criterion, others)
+    return GlobalFit(fit, n_virtual, others, choice, graph)
 
 
 def _alike(first: Model, second: Model) -> bool:
@@ -105,19 +115,14 @@ def _restarts(runner: Runner, shared: Future, k: int, n_init: int, progress: Pro
 
 
 def _choose_k(
-    runner: Runner, shared: Future, most: int, progress: Progress
-) -> tuple[dict[int, float], Model]:
-    """Try k = 1, 2, ... until the criterion has stopped improving."""
-    criterion: dict[int, float] = {}
-    models = {}
+    runner: Runner, shared: Future, allowed: range, n_records: int, most: int, progress: Progress
+) -> Choice:
     with progress.stage("Choosing the number of clusters") as step:
-        for first in range(1, most + 1, PATIENCE):
-            tried = range(first, min(first + PATIENCE, most + 1))
-            pending = runner.spread("choose-k", Refit.criterion, [(shared, k) for k in tried])
-            for k, (value, model) in zip(tried, runner.gather(pending), strict=True):
-                criterion[k], models[k] = value, model
-                step()
-            chosen = min(criterion, key=criterion.__getitem__)
-            if chosen + PATIENCE <= tried[-1]:
-                break
-    return criterion, models[chosen]
+
+        def candidates(counts: Sequence[int], thorough: bool) -> list[Candidate]:
+            calls = [(shared, k, thorough) for k in counts]
+            found = runner.gather(runner.spread("choose-k", Refit.candidate, calls))
+            step()
+            return found
+
+        return choose(candidates, allowed, n_records, most)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from dmc_dask.coordinator.census import Census, lacks_scale
-from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, room
+from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing, room
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import TooFewRecords
@@ -34,12 +34,11 @@ from dmc_dask.records.schema import Schema
 NO_ROUNDS: dict[str, Any] = {"exchanges": 0, "settled": None, "convergence": [], "sites": 0}
 _FEWEST = 4  # From this many rounds that the owners allow, one is left for the tables.
 _CLOSER_LOOKS = 6  # at a narrow column; each narrows its bins tenfold or more
-_MOST_GROWN = 8  # clusters, where their number is chosen without any release
 
 
 @dataclass
 class Rounds:
-    """One run's rounds. fits: for each number of components, the totals under its best model.
+    """One run's rounds.
 
     history: the leading model's mean log-likelihood after each exchange.
     stopped: why they ended before the fit had settled, if a policy ended them.
@@ -47,15 +46,11 @@ class Rounds:
 
     sums: Sums
     settings: Settings
-    fits: dict[int, NoisyTotals] = field(default_factory=dict)
     history: list[float] = field(default_factory=list)
     settled: bool = False
     stopped: str = ""
-
-    @property
-    def criterion(self) -> dict[int, float]:
-        """The BIC of each number of components, if several were fitted."""
-        return {k: _bic(totals) for k, totals in self.fits.items() if len(self.fits) > 1}
+    _amended: Callable[[Model], Model] | None = None
+    _counted: bool = False  # The census has been taken.
 
     def participants(self) -> dict[str, Introduction]:
         members = self.sums.roster.members if self.sums.exchanges else ()
@@ -80,86 +75,95 @@ class Rounds:
         ended = f"The fit had not settled when the rounds ended, after {self.sums.exchanges}."
         return [f"{ended} {self.stopped}"]
 
-    def finish(self, starts: Sequence[Model]) -> Model:
-        """starts: the refit's models, the best first."""
-        first, census = starts[0], Census(starts[0].schema, self.settings.seed)
-        if reason := _obstacle(first, self.sums.roster):
-            self.stopped = reason
-            return first
-        k = or_none(self.settings.n_components) or first.n_components
-        searches = [self._search_from(starts, k, MAX_CANDIDATES)]
-        # The census rides on the first two exchanges, and a third is needed to make use of it.
-        counting = bool(self.sums.roster.min_records) and self._left > 2
-        with self._until_exhausted():
-            if counting:
-                census.ask_levels()
-            self._advance(searches, census)
-            if counting and lacks_scale(searches[0].leader, self.sums.roster.min_records):
-                census.ask_scales()
-            if census.queries:
-                searches[0].prolong()
-                self._advance(searches, census)
-                if amended := census.amendment(searches[0].leader.model, self.sums.roster.people):
-                    searches[0].amend(amended)
-            self._settle(searches)
-        return self._result(searches) if self.history else first
+    def can_start(self, first: Model) -> bool:
+        self.stopped = _obstacle(first, self.sums.roster)
+        return not self.stopped
 
-    def grow(self, schema: Schema) -> Model:
-        """Where no site can release: one component from the totals, and then splits of it."""
-        seed, roster = self.settings.seed, self.sums.roster
+    def room(self, model: Model) -> int:
+        return room(model, self.sums.roster.people, len(self.sums.roster.members))
+
+    def one_component(self, schema: Schema) -> tuple[Model, Block, Model]:
+        """Where no site can release: a base, a sketch of the records, and a fit to their totals."""
+        family, self._counted = self.settings.family, True
         try:
-            base, sketch = survey(self.settings.family, self._sketch(schema))
-            whole = start(base, sketch, 1, generator(seed, "whole"))
-            whole = self._ask([ModelsQuery(models=(whole,))])[0][0].step()
+            base, sketch = survey(family, self._sketch(schema))
+            base = replace(base, components=family.widened(base.components))
+            whole = start(base, sketch, 1, generator(self.settings.seed, "whole"))
+            return base, sketch, self._ask([ModelsQuery(models=(whole,))])[0][0].step()
         except Exhausted as error:
             raise TooFewRecords(
                 "No site has anything to release, and there are too few rounds to start from the "
                 f"totals instead. {str(error) or 'Allow more with --rounds.'}"
             ) from None
-        most = max(int(roster.people // max(roster.min_records, 1)), 1)
-        asked = or_none(self.settings.n_components)
-        counts = [min(asked, most)] if asked else range(1, min(most // 3 + 1, _MOST_GROWN) + 1)
-        searches = []
-        for k in counts:
-            # The sketch knows each column's own clusters, and `whole` how the columns go together.
-            rngs = generator(seed, "grow", k).spawn(4 // len(counts) + 1)
-            starts = [whole, *(start(base, sketch, k, rng) for rng in rngs if k > 1)]
-            searches.append(self._search_from(starts, k, max(MAX_CANDIDATES // len(counts), 5)))
-        with self._until_exhausted():
-            self._settle(searches)
-        return self._result(searches) if self.history else whole
 
-    def _search_from(self, starts: Sequence[Model], k: int, most: int) -> Search:
+    def search(self, starts: Sequence[Model], k: int, most: int = MAX_CANDIDATES) -> Search:
+        """starts: the best first."""
         roster, model = self.sums.roster, starts[0]
-        grown = model[np.arange(k) % model.n_components]
-        places = min(room(grown, roster.people, len(roster.members)), most)
+        places = min(self.room(model[np.arange(k) % model.n_components]), most)
         return Search(starts, k, roster.min_records, roster.people, places, self.settings.seed)
 
-    def _settle(self, searches: list[Search]) -> None:
-        while any(search.candidates for search in searches):
-            self._advance(searches)
+    def amended(self, starts: Sequence[Model]) -> Sequence[Model]:
+        """Starts from the releases, with what the census has found since."""
+        return list(map(self._amended, starts)) if self._amended else starts
 
-    def _advance(self, searches: list[Search], census: Census | None = None) -> None:
-        """One exchange, which the searches and the census share."""
-        roster, models = self.sums.roster, [m for search in searches for m in search.candidates]
+    def run(
+        self, searches: Sequence[Search], tracing: Tracing | None, most: float = np.inf
+    ) -> bool:
+        """Up to `most` exchanges, which they all share. Returns whether there was any."""
+        lines: list[Search | Tracing] = [*searches, tracing] if tracing else [*searches]
+        before = len(self.history)
+        with self._until_exhausted():
+            if not self._counted:
+                self._count(searches, lines)
+            while any(line.candidates for line in lines) and len(self.history) - before < most:
+                self._advance(searches, lines)
+        return len(self.history) > before
+
+    def settle(self, starts: Sequence[Model], k: int, tracing: Tracing | None) -> Model | None:
+        """The fit of k components, unless no exchange is left."""
+        if not self.run([search := self.search(starts, k)], tracing):
+            return None
+        self.settled = search.settled
+        return search.model()
+
+    def _count(self, searches: Sequence[Search], lines: Sequence[Search | Tracing]) -> None:
+        """The census rides on the first two exchanges, and a third is needed to make use of it."""
+        roster, search = self.sums.roster, searches[-1]
+        census, self._counted = Census(search.candidates[0].schema, self.settings.seed), True
+        if not (roster.min_records and self.left > 2):
+            return
+        census.ask_levels()
+        self._advance(searches, lines, census)
+        if lacks_scale(search.leader, roster.min_records):
+            census.ask_scales()
+        if census.queries:
+            search.prolong()
+            self._advance(searches, lines, census)
+            self._amended = census.amendment(search.leader.model, self.sums.roster.people)
+            for line in lines:
+                if self._amended:
+                    line.amend(self._amended)
+
+    def _advance(
+        self,
+        searches: Sequence[Search],
+        lines: Sequence[Search | Tracing],
+        census: Census | None = None,
+    ) -> None:
+        """One exchange, which the lines and the census share."""
+        roster, models = self.sums.roster, [m for line in lines for m in line.candidates]
         queries = [ModelsQuery(models=tuple(models)), *(census.queries if census else ())]
         answers, *counted = self._ask(queries)
         if census:
             census.take(counted)
         each = iter(answers)
-        for search in searches:
-            if self.sums.roster is not roster:
-                search.outdate()
-            search.advance(list(islice(each, len(search.candidates))))
-        self.fits = {search.k: search.leader for search in searches}
-        leader = _chosen(searches).leader
+        for search in searches if self.sums.roster is not roster else ():
+            search.outdate()
+        for line in lines:
+            line.advance(list(islice(each, len(line.candidates))))
+        leader = min((search.leader for search in searches), key=_bic)
         self.history.append(leader.score)
         self.sums.quorum.progress.board.rounds(self.history, leader.model.weights)
-
-    def _result(self, searches: list[Search]) -> Model:
-        chosen = _chosen(searches)
-        self.settled = chosen.settled
-        return chosen.model()
 
     @contextmanager
     def _until_exhausted(self) -> Iterator[None]:
@@ -176,19 +180,19 @@ class Rounds:
             if census.queries:
                 census.take(self._ask(census.queries))
             centres = census.marginals.closer_centres() if census.marginals else None
-            if centres is not None and look < _CLOSER_LOOKS and self._left > 3:
+            if centres is not None and look < _CLOSER_LOOKS and self.left > 3:
                 census.ask_scales(centres)
         return census.sketch(self.settings.family.sequential)
 
     @property
-    def _left(self) -> int:
+    def left(self) -> int:
         asked, allowed = or_none(self.settings.rounds), self.sums.allowed
         if asked is not None:
             return min(asked - self.sums.exchanges, allowed)
         return allowed - (allowed + self.sums.exchanges >= _FEWEST)
 
     def _ask(self, queries: list[Query]) -> list[Any]:
-        if self._left <= 0:
+        if self.left <= 0:
             by_owners = self.sums.exchanges != self.settings.rounds
             raise Exhausted("The owners' --max-rounds allows no more." if by_owners else "")
         return self.sums.ask(f"Round {self.sums.exchanges + 1}", queries)
@@ -205,10 +209,6 @@ def _obstacle(first: Model, roster: Roster) -> str:
             "drown a cluster of the others."
         )
     return ""
-
-
-def _chosen(searches: list[Search]) -> Search:
-    return min(searches, key=lambda search: _bic(search.leader))
 
 
 def _bic(totals: NoisyTotals) -> float:

@@ -26,6 +26,7 @@ _FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
 _USUAL_LENGTH = 1.5  # of a lone step; near an optimum, any length below 2 is a gain
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
+_TRACING_STEPS = 10  # by which a fine model's components have found the gaps between clusters
 _TERMS = 100  # in a usual document
 _MANY_SITES = 500  # with more, each one's work on its answer counts, and it gets fewer candidates
 
@@ -159,7 +160,8 @@ class Search:
         self._asked, spare = [], self.places - len(moving)
         for place, line in enumerate(moving):
             lengths = [min(line.length, 1.0)]
-            if line.best.model.family.closed_form:  # Else the expected statistics are too rough.
+            family = line.best.model.family
+            if family.closed_form or family.shrinks:  # Else the expected statistics are too rough.
                 further = min(spare, 3 if place == 0 else 1 if place < 4 else 0)
                 lengths = self._lengths(line, 1 + further)
                 spare -= further
@@ -197,7 +199,7 @@ class Search:
 
     def _rank(self, totals: NoisyTotals) -> tuple[int, float]:
         """More components that are large enough come first, and then the likelihood."""
-        return max(int(totals.kept(self.least).sum()), 1), totals.score
+        return max(int(totals.kept(self.least).sum()), 1), totals.score - totals.model.discount
 
     @property
     def _tolerance(self) -> float:
@@ -222,3 +224,23 @@ class Search:
         sizes = [np.sort(each.sizes)[-ours:] for each in (line.best, self.leader)]
         joined = line.gains and np.allclose(sizes[0], sizes[1], rtol=0.03)
         return not joined and score + _FORESIGHT * line.pace(2) > top + self._tolerance
+
+
+@dataclass(eq=False)
+class Tracing:
+    """A few plain EM steps of a fine model, beside the searches. Any of its optima will do."""
+
+    model: Model
+    least: float
+    n_steps: int = 0
+
+    @property
+    def candidates(self) -> list[Model]:
+        return [self.model] * (self.n_steps < _TRACING_STEPS)
+
+    def advance(self, answers: Sequence[NoisyTotals]) -> None:
+        for totals in answers:
+            self.model, self.n_steps = totals.step(_USUAL_LENGTH, self.least), self.n_steps + 1
+
+    def amend(self, change: Callable[[Model], Model]) -> None:
+        self.model = change(self.model)

@@ -9,11 +9,14 @@ from typing import Any
 
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
+from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.families.tabular import Tabular
 from dmc_dask.findings.outcomes import Outcomes
+from dmc_dask.mixture.selection import AUTO, MAX_CLUSTERS, allowed_counts
+from dmc_dask.mixture.shapes import Compound, check_compound
 from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.files import family_fields
-from dmc_dask.protocol.messages import MAX_CLUSTERS
 from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
 
@@ -22,7 +25,7 @@ from dmc_dask.records.reading import Reading
 class Settings:
     """As the arguments of `DistributedMixture`."""
 
-    n_components: int | str
+    n_components: int | range | str
     family: Family
     local_family: Family
     local_components: int | str | Sequence[int] = "auto"
@@ -38,9 +41,12 @@ class Settings:
     outcomes: Outcomes = field(default_factory=Outcomes)
     allow_difference: tuple[str, ...] = ()
     findings: bool = True  # False spares a rehearsal the checks and the tables
+    compound: Compound = "auto"
+    probabilities: bool = False  # The labels also hold every cluster's probability.
 
     def __post_init__(self) -> None:
-        check_count("n_components (-k)", self.n_components, 1, MAX_CLUSTERS, auto=True)
+        allowed_counts(self.n_components)
+        check_compound(self.compound)
         for k in self._local_counts(1):
             check_count("local_components (--local-k)", k, 1, MAX_CLUSTERS, auto=True)
         check_count("n_virtual", self.n_virtual, 0, 10**10, auto=True)
@@ -66,6 +72,11 @@ class Settings:
         object.__setattr__(self, "allow_difference", as_names(self.allow_difference))
         if self.init not in ("merge", "sample"):
             raise DmcError('init is "merge" or "sample".')
+        for name in (
+            ("family", "local_family") if self.privacy.epsilon or self.n_virtual == 0 else ()
+        ):
+            if isinstance(family := getattr(self, name), Tabular):
+                object.__setattr__(self, name, family.plain())
         if self.n_virtual == 0 and not self.local_family.closed_form:
             raise DmcError(
                 f"n_virtual=0 needs a closed-form merge, which {self.family.name} lacks."
@@ -79,6 +90,16 @@ class Settings:
             bounded_sums(self.local_family)  # refuses a family that has none
             if epsilon * (1 + rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
                 raise DmcError("The budget does not cover the first release and all the rounds.")
+
+    @property
+    def allowed(self) -> range:
+        """The numbers of clusters to choose from."""
+        return allowed_counts(self.n_components)
+
+    @property
+    def k_in_view(self) -> int | None:
+        """The most clusters that the sites' releases should serve, if the user has said."""
+        return None if self.allowed == AUTO else self.allowed[-1]
 
     def local_counts(self, n_sites: int) -> list[int | None]:
         """The components that each site is asked for; None where it may choose."""
@@ -100,6 +121,8 @@ class Settings:
             if is_dataclass(value):
                 shown = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}
                 return {name: v for name, v in shown.items() if v not in (None, ())}
+            if isinstance(value, range):
+                return list(value)
             return value.tolist() if hasattr(value, "tolist") else value
 
         return {f.name: plain(getattr(self, f.name)) for f in fields(self)}
@@ -115,6 +138,13 @@ def as_names(given: Any) -> tuple[str, ...]:
     if not isinstance(names, Iterable):
         raise DmcError(f"allow_difference lists the names of columns; got {given!r}.")
     return tuple(map(str, names))
+
+
+def global_family(family: Any, local_family: Any = None) -> Any:
+    """The family as named, or else the default; beside named local Gaussians, full ones."""
+    if family is not None:
+        return family
+    return Gaussian() if isinstance(local_family, Gaussian) else Tabular()
 
 
 def or_none(count: Any) -> int | None:

@@ -24,6 +24,7 @@ from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import compare
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.rounds import Report
+from dmc_dask.mixture.selection import Choice
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import VERSION, release_json
 
@@ -37,6 +38,7 @@ def summarise(
     reports: Mapping[str, Report],
     result: GlobalFit | None,
     rounds: Rounds | None,
+    choice: Choice | None,
     settings: Settings,
     left_out: dict[str, str],
     lost: dict[str, str],
@@ -66,22 +68,22 @@ def summarise(
         site["bytes_sent"] += extra[name]
 
     history = result.fit.history if result else rounds.history if rounds else []
-    criterion = result.criterion if result else rounds.criterion if rounds else {}
-    progress.board.refitted(history, model.weights)
+    criterion = choice.criterion if choice else {}
+    progress.board.refitted(history, model.cluster_weights)
     released = sum(site["records"] for site in sites.values())
     n_records = released + sum(site["records"] for site in small.values())
-    sizes = n_records * model.weights
+    sizes = n_records * model.cluster_weights
     for site in sites.values():  # this corrects for a weight that is not the site's size
         sizes += (site["records"] - released * site["weight"]) * np.array(site["cluster_shares"])
-    profiles = model.family.profile(model.components, model.weights, model.schema)
+    profiles = model.profiles()
     clusters = [
         {
             "label": j,
-            "weight": float(model.weights[j]),
+            "weight": float(model.cluster_weights[j]),
             "records": max(round(sizes[j]), 0),
             "traits": [trait._asdict() for trait in profiles[j]],
         }
-        for j in range(model.n_components)
+        for j in range(model.n_clusters)
     ]
     summary = {
         "format": "dmc-run",
@@ -90,7 +92,8 @@ def summarise(
         "seed": settings.seed,
         "versions": versions(),
         "timings": progress.seconds,
-        "n_components": model.n_components,
+        "n_components": model.n_clusters,
+        "choices": [*model.describe(), *(choice.notes(model.n_clusters) if choice else ())],
         "records": n_records,
         "n_virtual": result.n_virtual if result else 0,
         "cost": sum(site["weight"] * site["kl"] for site in sites.values()),

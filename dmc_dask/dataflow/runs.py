@@ -67,6 +67,7 @@ def run_labels(
     timeout: float | None = None,
     study: Study | None = None,
     mail: MailRoute | None = None,
+    probabilities: bool = False,
 ) -> tuple[dict[str, LabelAnswer], dict[str, str]]:
     """The sites' answers, and why any other site has none."""
     reading = study.expected(reading) if study else reading
@@ -78,7 +79,7 @@ def run_labels(
             mail or TaskRoute(runner, own), progress, min_sites and min(min_sites, len(sites))
         )
         return label(
-            quorum, model, sites, named_columns(reading, sites), _run(mail)
+            quorum, model, sites, named_columns(reading, sites), _run(mail), probabilities
         ), quorum.missing
 
 

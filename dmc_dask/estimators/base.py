@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from dmc_dask.coordinator.settings import check_count, check_family
+from dmc_dask.coordinator.settings import check_count, check_family, global_family
 from dmc_dask.errors import DataError, DmcError, DmcWarning
 from dmc_dask.estimators.display import Displayed
 from dmc_dask.families.base import Family
@@ -43,20 +43,25 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         settings = {name.removeprefix("family__"): params.pop(name) for name in nested}
         super().set_params(**params)
         if settings:
-            self.family = replace(self._family(), **settings)
+            unnamed = self.family is None and "covariance" in settings
+            self.family = replace(Gaussian() if unnamed else self._family(), **settings)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each record's most probable component; -1 for a record that says nothing."""
+        """Each record's most probable cluster; -1 for a record that says nothing."""
         return self._apply(Model.predict, X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities of shape (records, components)."""
+        """Probabilities of shape (records, clusters)."""
         return self._apply(Model.predict_proba, X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Each record's log-likelihood."""
         return self._apply(Model.score_samples, X)
+
+    def outlier_scores(self, X: Any) -> np.ndarray:
+        """By how many deviations each record is less likely than those of its component are."""
+        return self._apply(Model.outlier_scores, X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood."""
@@ -68,11 +73,11 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         return float(bic(self.model_, scores.mean(), len(scores)))
 
     def sample(self, n_samples: int = 1) -> tuple[Any, np.ndarray]:
-        """New records and their components. Each call continues the stream that `fit` seeded."""
+        """New records and their clusters. Each call continues the stream that `fit` seeded."""
         model = self._fitted()
         check_count("n_samples", n_samples, 1, 10**10)
         block, labels = model.draw(n_samples, self._sampler)
-        return block.to_data(), labels
+        return block.to_data(), model.cluster_of[labels]
 
     def save(self, path: Location, replace: bool = False) -> None:
         """Write the model as JSON, for `load` and `dmc label`."""
@@ -80,13 +85,14 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
 
     @property
     def weights_(self) -> np.ndarray:
-        return self._fitted().weights
+        return self._fitted().cluster_weights
 
     def __getattr__(self, name: str) -> Any:
-        """The components' arrays are fitted attributes too: means_, covariances_, ..."""
-        arrays = dict(vars(self)["model_"].components.items()) if "model_" in vars(self) else {}
-        if name.endswith("_") and name[:-1] in arrays:
-            return arrays[name[:-1]]
+        """The clusters' arrays are fitted attributes too: means_, covariances_, ..."""
+        if name.endswith("_") and not name.startswith("_") and "model_" in vars(self):
+            arrays = dict(self.model_.outline.components.items())
+            if name[:-1] in arrays:
+                return arrays[name[:-1]]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __sklearn_tags__(self) -> Any:
@@ -102,13 +108,13 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         return show_model(self.model_, type(self).__name__) if hasattr(self, "model_") else None
 
     def _family(self) -> Family:
-        family = Gaussian() if self.family is None else self.family
+        family = global_family(self.family)
         check_family(family)
         return family
 
     def _adopt(self, model: Model, seed: int) -> None:
         self.model_ = model
-        self.n_components_ = model.n_components
+        self.n_components_ = model.n_clusters
         self.n_features_in_ = len(model.schema.columns)
         if hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
@@ -184,7 +190,7 @@ def checked(X: Any, family: Family) -> Any:
     if is_path(X):
         raise DmcError("Mixture fits records in memory. To fit files, use DistributedMixture.")
     X = _in_memory(X)
-    if family.sequential or hasattr(X, "columns") or hasattr(family, "categorical"):
+    if family.sequential or hasattr(X, "columns") or bool(getattr(family, "categorical", False)):
         return X
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
         return X

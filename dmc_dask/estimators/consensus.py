@@ -52,7 +52,7 @@ class BaseConsensus(Displayed, ClusterMixin, BaseEstimator):
         summary, labelled = outcome
         for note in summary["notes"]:
             warnings.warn(note, DmcWarning, stacklevel=3)
-        self.labels_, self.confidence_, self.ids_ = labelled
+        self.labels_, self.confidence_, self.ids_, *_ = labelled
         self.summary_ = summary
         self.anmi_, self.candidates_ = summary["anmi"], summary["candidates"]
         self.method_ = summary["chosen"]

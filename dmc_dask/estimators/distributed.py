@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from dmc_dask.coordinator.mail import Post, open_post, resumed
-from dmc_dask.coordinator.settings import Settings, as_names
+from dmc_dask.coordinator.settings import Settings, as_names, global_family
 from dmc_dask.coordinator.sites import study_sites
 from dmc_dask.dataflow.runner import session
 from dmc_dask.dataflow.runs import flow_over, run_labels
@@ -17,6 +17,7 @@ from dmc_dask.io.atomic import Location, absolute, write_text
 from dmc_dask.io.runs import Run
 from dmc_dask.io.studies import read_study
 from dmc_dask.kernels.seeds import as_seed
+from dmc_dask.mixture.shapes import Compound
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.files import model_json
 from dmc_dask.protocol.study import Study
@@ -30,8 +31,12 @@ class DistributedMixture(BaseMixture):
 
     Parameters
     ----------
-    n_components : int or "auto"
-    family : Family, default Gaussian()
+    n_components : int, range or "auto"
+        The number of clusters, or the numbers to choose from.
+    family : Family, optional
+        By default `Tabular()`, which chooses types, transforms and covariances from the records.
+    compound : "auto" or bool
+        Whether a cluster may be several components. "auto" allows it in the default family.
     local_components : int, one int per site, or "auto"
         By default finer than the global model, as far as the site's size allows.
     local_family : Family, default `family`
@@ -70,14 +75,17 @@ class DistributedMixture(BaseMixture):
     releases_ : list of Release
     round_releases_ : the sites' answers in the rounds under an epsilon
     tables_ : dict of frames, as a run's tables/NAME.csv; see docs/findings.md
+    choices_ : list of str, what was chosen from the records
+    criterion_ : dict, for each number of clusters that was tried; lower is better
     summary_ : dict, as a run's summary.json
     """
 
     def __init__(
         self,
-        n_components: int | str = "auto",
+        n_components: int | range | str = "auto",
         family: Family | None = None,
         *,
+        compound: Compound = "auto",
         local_components: int | str | Sequence[int] = "auto",
         local_family: Family | None = None,
         n_virtual: int | str = "auto",
@@ -99,6 +107,7 @@ class DistributedMixture(BaseMixture):
     ) -> None:
         self.n_components = n_components
         self.family = family
+        self.compound = compound
         self.local_components = local_components
         self.local_family = local_family
         self.n_virtual = n_virtual
@@ -122,8 +131,8 @@ class DistributedMixture(BaseMixture):
         study, post = self._study_and_post()
         settings = Settings(
             n_components=self.n_components,
-            family=self._family(),
-            local_family=self.local_family or self._family(),
+            family=(family := global_family(self.family, self.local_family)),
+            local_family=self.local_family or family,
             local_components=self.local_components,
             n_virtual=self.n_virtual,
             rounds=self.rounds,
@@ -136,6 +145,7 @@ class DistributedMixture(BaseMixture):
             study=study,
             outcomes=Outcomes.of(self.outcomes, self.treatment),
             allow_difference=as_names(self.allow_difference),
+            compound=self.compound,
         )
         sites = study_sites(sites, study)
         with (
@@ -145,6 +155,8 @@ class DistributedMixture(BaseMixture):
             run = flow_over(runner, progress, sites, settings, mail=mail).fit(sites)
         self._adopt(run.model, settings.seed)
         self.mean_model_, self.summary_, self.tables_ = run.mean_model, run.summary, run.tables
+        self.choices_ = run.summary["choices"]
+        self.criterion_ = {point["k"]: point["bic"] for point in run.summary["criterion"]}
         self.releases_, self.round_releases_ = run.releases, run.round_releases
         self.n_iter_, self.converged_ = len(run.summary["convergence"]), run.summary["converged"]
         for note in run.summary["notes"]:
@@ -185,17 +197,23 @@ class DistributedMixture(BaseMixture):
         return show_run(self._run(), type(self).__name__) if hasattr(self, "summary_") else None
 
     def label(
-        self, sites: Any = None, folder: Location = "labels", replace: bool = False
+        self,
+        sites: Any = None,
+        folder: Location = "labels",
+        replace: bool = False,
+        probabilities: bool = False,
     ) -> dict[str, str]:
         """Have each site write <folder>/<site>.zarr, and return the stores by site.
 
-        A remote site writes under its own `--home` instead.
+        A remote site writes under its own `--home` instead. probabilities: keep every cluster's.
         """
         model, (study, post) = self._fitted(), self._study_and_post()
         sites = study_sites(sites, study)
         given = (model, sites, self._reading(), absolute(folder), replace)
         with resumed(post, "label", sites, post and model_json(model)) as mail:
-            answers, missing = run_labels(*given, self.min_sites, self.timeout, study, mail)
+            answers, missing = run_labels(
+                *given, self.min_sites, self.timeout, study, mail, probabilities
+            )
         for name, cause in missing.items():
             warn(f"Site {name!r} has no labels. {cause}")
         return {name: answer.store for name, answer in answers.items()}

@@ -18,8 +18,9 @@ from dmc_dask.io.records import read_records
 from dmc_dask.io.suspects import check_keys
 from dmc_dask.kernels.seeds import as_seed, generator
 from dmc_dask.kernels.threads import allowed_threads
-from dmc_dask.mixture.fitting import fit_source
-from dmc_dask.protocol.messages import MAX_CLUSTERS
+from dmc_dask.mixture.fitting import fit_and_choose
+from dmc_dask.mixture.selection import allowed_counts
+from dmc_dask.mixture.shapes import Compound, check_compound
 from dmc_dask.records.blocks import Block, Table, concatenate
 from dmc_dask.records.convert import as_block, by_lengths, has_names
 from dmc_dask.records.reading import Reading
@@ -31,8 +32,12 @@ class Mixture(BaseMixture):
 
     Parameters
     ----------
-    n_components : int
-    family : Family, default Gaussian()
+    n_components : int, range or "auto"
+        The number of clusters, or the numbers to choose from.
+    family : Family, optional
+        By default `Tabular()`, which chooses types, transforms and covariances from the records.
+    compound : "auto" or bool
+        Whether a cluster may be several components. "auto" allows it in the default family.
     n_init : int
         Starts compared on a sample of the records; the best is run on all of them.
     max_iter : int
@@ -44,15 +49,19 @@ class Mixture(BaseMixture):
     Attributes
     ----------
     model_ : Model
+    n_components_ : int, the number of clusters
     weights_ : ndarray of shape (n_components_,), largest first
+    choices_ : list of str, what was chosen from the records
+    criterion_ : dict, for each number of clusters that was tried; lower is better
     n_iter_, converged_ : of the run over all the records
     """
 
     def __init__(
         self,
-        n_components: int = 1,
+        n_components: int | range | str = 1,
         family: Family | None = None,
         *,
+        compound: Compound = "auto",
         n_init: int = 4,
         max_iter: int = 100,
         tol: float = 1e-3,
@@ -60,6 +69,7 @@ class Mixture(BaseMixture):
     ) -> None:
         self.n_components = n_components
         self.family = family
+        self.compound = compound
         self.n_init = n_init
         self.max_iter = max_iter
         self.tol = tol
@@ -70,7 +80,8 @@ class Mixture(BaseMixture):
 
         y is ignored, except that beside an array of steps it gives their `lengths`, as in hmmlearn.
         """
-        check_count("n_components", self.n_components, 1, MAX_CLUSTERS)
+        allowed = allowed_counts(self.n_components, "n_components")
+        check_compound(self.compound)
         check_count("n_init", self.n_init, 1, 1000)
         check_count("max_iter", self.max_iter, 1, 10**6)
         if not (isinstance(self.tol, Real) and self.tol >= 0):
@@ -81,13 +92,18 @@ class Mixture(BaseMixture):
         if sample_weight is not None:
             block = replace(block, weights=_weights(sample_weight, len(block)))
         source, rng = Source.of(block, allowed_threads()), generator(seed, "fit")
-        options = (self.n_init, self.max_iter, self.tol)
-        fit = fit_source(source, family, self.n_components, rng, *options, max_cached_cells=np.inf)
-        self._adopt(fit.model[fit.model.size_order()], seed)
+        options = (self.n_init, self.max_iter, self.tol, np.inf, self.compound)
+        fit, choice = fit_and_choose(source, family, allowed, rng, *options)
+        self._adopt(fit.model.largest_first(), seed)
         self.n_iter_, self.converged_ = len(fit.history), fit.converged
-        if self.n_components_ < self.n_components:
+        self.criterion_ = choice.criterion if choice else {}
+        self.choices_ = [
+            *self.model_.describe(),
+            *(choice.notes(self.n_components_) if choice else ()),
+        ]
+        if self.n_components_ < allowed[0]:
             warn(
-                f"The records support only {self.n_components_} of the {self.n_components} "
+                f"The records support only {self.n_components_} of the {allowed[0]} "
                 "components asked for, so the model has fewer."
             )
         return self
@@ -100,7 +116,7 @@ class Mixture(BaseMixture):
 def load(path: Location) -> Mixture:
     """A fitted `Mixture` from a file that `save` or a command wrote."""
     model = read_model(path)
-    mixture = Mixture(model.n_components, model.family)
+    mixture = Mixture(model.n_clusters, model.family)
     mixture._adopt(model, 0)
     return mixture
 

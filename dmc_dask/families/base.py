@@ -163,6 +163,10 @@ class Family(ABC, Generic[B, C, S]):
         """Components of a more or a less constrained variant, laid out as ours are."""
         return components
 
+    def discount(self, components: C, weights: np.ndarray) -> float:
+        """The nats per record of a fit's likelihood that do not count when optima are compared."""
+        return 0.0
+
     def tolerance(self, components: C, tol: float) -> float:
         """The gain per record at which EM stops, where `tol` is that for an ordinary record."""
         return tol

@@ -22,14 +22,13 @@ from dmc_dask.io.atomic import Location, absolute, holds, is_url
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
-from dmc_dask.io.labels import UNWRITTEN, Labelled, is_whole, read_labels, undamaged
+from dmc_dask.io.labels import UNWRITTEN, Labelled, is_result, is_whole, read_labels, undamaged
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.suspects import check_spellings, check_unnamed, refuse_key
 from dmc_dask.io.tables import open_grid, same_columns
 from dmc_dask.records.cells import MISSING, as_text, encode, factorize, level_name
 from dmc_dask.records.reading import Reading
 
-_OURS = ["label", "confidence"]  # the columns that `write_labels` leaves: one labeling
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
 _Part = tuple[np.ndarray, np.ndarray]  # some objects' codes, and their ids if they have any
 
@@ -157,7 +156,7 @@ def _read(path: Location, owner: str, reading: Reading) -> Labelings:
     if (array := _open_array(path)) is not None:
         return _of_array(array[:], owner, reading)
     if _is_store(path):
-        labels, _, ids = read_labels(path)
+        labels, _, ids, *_ = read_labels(path)
         return Labelings(owner, [owner], labels[:, None], ids, reading.ignore)
     if not (reading.id or reading.empty_rows):  # only its position then names an object
         reading = replace(reading, empty_rows="keep")
@@ -204,7 +203,7 @@ class _Owner:
         check_unnamed(columns.features, grid.unnamed, columns.kept)
         if not columns.features:
             raise DataError(f"{self.owner} has no column of labels.")
-        features = ["label"] if columns.features == _OURS else columns.features
+        features = ["label"] if _are_ours(columns.features) else columns.features
         self.numbers = self.numbers or {name: {} for name in features}
         features = same_columns(list(self.numbers), features)
         missing = [
@@ -237,7 +236,7 @@ class _Owner:
                 )
             if not columns.id and len(labels) == len(codes) > 2:
                 raise refuse_key(name, f"of {self.owner} differs in every row, like a key")
-        names = [self.owner] if columns.features == _OURS else list(self.numbers)
+        names = [self.owner] if _are_ours(columns.features) else list(self.numbers)
         return Labelings(self.owner, names, codes, ids if columns.id else None, (*columns.absent,))
 
 
@@ -288,3 +287,8 @@ def _open_array(path: Location) -> Any:
         if node.fill_value == UNWRITTEN and not is_whole(node):  # the array of one of our stores
             raise EOFError
     return _StoredArray(path, node)
+
+
+def _are_ours(columns: list[str]) -> bool:
+    """Whether they are those that `write_labels` leaves, which hold one labeling."""
+    return columns[:2] == ["label", "confidence"] and all(map(is_result, columns))

@@ -20,14 +20,24 @@ from dmc_dask.io.atomic import Location, absolute, check_target, holds, staged
 FORMAT, VERSION = "dmc-labels", 1
 CHUNK = 1 << 18
 UNWRITTEN = np.iinfo(np.int32).min  # zarr's usual fill, 0, would read as a label
+_FURTHER = ("outlier_score", "probabilities")  # the arrays that only a mixture gives
 # What a spreadsheet would run, or that with our own escape before it. Numbers are harmless.
 _FORMULA = re.compile(r"'*(?![-+]\d+\.?\d*\Z)[-=+@\t\r]")
 
 
 class Labelled(NamedTuple):
+    """probabilities: (records, clusters)."""
+
     labels: np.ndarray
     confidence: np.ndarray
     ids: np.ndarray | None = None
+    outlier_score: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
+
+
+def is_result(column: str) -> bool:
+    """Whether a table of labels may have a column of that name, beside its ids."""
+    return bool(re.fullmatch(r"label|confidence|outlier_score|probability_\d+", column))
 
 
 def check_labels_target(path: Location, replace: bool = False) -> None:
@@ -62,17 +72,19 @@ def write_labels(
             counts = found + np.pad(counts, (0, len(found) - len(counts)))
             yield chunk
 
-    if id_name in (None, "label", "confidence"):
+    if id_name is None or is_result(id_name):
         id_name = "id"
     with staged(path, replace=replace) as draft:
         _WRITERS[Path(path).suffix.lower()](draft, counted(), str(id_name))
     return np.roll(counts, -1)
 
 
-def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[Any, dict]:
+def create_store(
+    path: Location, n: int, chunk: int, with_ids: bool, like: Labelled | None = None
+) -> tuple[Any, dict]:
     """An unfinished store for n labels, which writers can fill in parallel, chunk by chunk.
 
-    Returns its group, and its arrays by name.
+    like: some labels with the further arrays that it is to hold. Returns its group and its arrays.
     """
     import zarr
     from zarr.codecs import ZstdCodec
@@ -83,16 +95,19 @@ def create_store(path: Location, n: int, chunk: int, with_ids: bool) -> tuple[An
         ("confidence", "float32", np.nan),
         *([("ids", str, "")] if with_ids else []),
     ]
+    further = _further(like) if like else {}
+    arrays += [(name, "float32", np.nan) for name in further]
+    widths = {name: array.shape[1:] for name, array in further.items()}
     attributes = {"format": FORMAT, "version": VERSION, "arrays": [name for name, *_ in arrays]}
     group = zarr.create_group(os.fspath(path), attributes=attributes)
     return group, {
         name: group.create_array(
             name,
-            shape=(n,),
-            chunks=(max(chunk, 1),),
+            shape=(n, *widths.get(name, ())),
+            chunks=(max(chunk, 1), *[1] * len(widths.get(name, ()))),
             dtype=dtype,
             fill_value=fill,
-            dimension_names=["record"],
+            dimension_names=["record", *["cluster"] * len(widths.get(name, ()))],
             compressors=ZstdCodec(checksum=True),
             config={"write_empty_chunks": True},  # so that a chunk that is absent has been lost
         )
@@ -128,7 +143,7 @@ def open_labels(path: Location) -> Any:
     names = group.attrs.get("arrays") or ["labels", "confidence", *["ids"] * holds(path, "ids")]
     with undamaged(path):
         arrays = [group[name] for name in names]
-        if not all(is_whole(array) and array.shape == arrays[0].shape for array in arrays):
+        if not all(is_whole(array) and array.shape[0] == arrays[0].shape[0] for array in arrays):
             raise EOFError
     return group
 
@@ -137,7 +152,8 @@ def read_labels(path: Location) -> Labelled:
     group = open_labels(path)
     with undamaged(path):
         ids = group["ids"][:].astype(object) if "ids" in group else None
-        return Labelled(group["labels"][:], group["confidence"][:], ids)
+        further = {name: group[name][:] for name in _FURTHER if name in group}
+        return Labelled(group["labels"][:], group["confidence"][:], ids, **further)
 
 
 def is_whole(array: Any) -> bool:
@@ -187,10 +203,19 @@ def _open(path: Location, mode: Any) -> Any:
 
 def _arrays(part: Labelled) -> dict[str, np.ndarray]:
     ids = {} if part.ids is None else {"ids": np.asarray(part.ids).astype(np.dtypes.StringDType())}
-    return ids | {
-        "confidence": np.asarray(part.confidence, np.float32),
-        "labels": np.asarray(part.labels, np.int32),
-    }
+    return (
+        ids
+        | _further(part)
+        | {
+            "confidence": np.asarray(part.confidence, np.float32),
+            "labels": np.asarray(part.labels, np.int32),
+        }
+    )
+
+
+def _further(part: Labelled) -> dict[str, np.ndarray]:
+    given = {name: getattr(part, name) for name in _FURTHER}
+    return {name: np.asarray(a, np.float32) for name, a in given.items() if a is not None}
 
 
 def _chunks(parts: Iterable[Labelled]) -> Iterator[Labelled]:
@@ -217,12 +242,12 @@ def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
     first = next(chunks)
     size, start = len(first.labels), 0
     # Each call to zarr costs a millisecond, which adds up over a thousand small sites.
-    group, arrays = create_store(path, size, size, first.ids is not None)
+    group, arrays = create_store(path, size, size, first.ids is not None, first)
     for chunk in chain([first], chunks):
         stop = start + len(chunk.labels)
         for name, array in arrays.items():
             if stop > size:
-                array.resize(stop)
+                array.resize((stop, *array.shape[1:]))
             array[start:] = getattr(chunk, name)
         start = stop
     _seal(group)
@@ -233,7 +258,8 @@ def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
     from pyarrow.csv import WriteOptions, write_csv
 
     for chunk in chunks:
-        columns = _columns(chunk._replace(confidence=chunk.confidence.round(6)), id_name)
+        rounded = {name: array.round(6) for name, array in _further(chunk).items()}
+        columns = _columns(chunk._replace(confidence=chunk.confidence.round(6), **rounded), id_name)
         if id_name in columns:
             columns[id_name] = list(map(inert, columns[id_name]))
         if not path.exists():
@@ -258,8 +284,8 @@ def _write_parquet(path: Path, chunks: Iterator[Labelled], id_name: str) -> None
 
     tables = (pa.table(_columns(chunk, id_name)) for chunk in chunks)
     first = next(tables)
-    kinds = {"label": pa.int32(), "confidence": pa.float32()}
-    fields = [(name, kinds.get(name, pa.string())) for name in first.column_names]
+    kinds = {"label": pa.int32(), id_name: pa.string()}
+    fields = [(name, kinds.get(name, pa.float32())) for name in first.column_names]
     schema = pa.schema(fields, {"format": FORMAT, "version": str(VERSION)})
     with ParquetWriter(path, schema) as writer:
         for part in chain([first], tables):
@@ -268,7 +294,10 @@ def _write_parquet(path: Path, chunks: Iterator[Labelled], id_name: str) -> None
 
 def _columns(chunk: Labelled, id_name: str) -> dict[str, Any]:
     ids = {} if chunk.ids is None else {id_name: chunk.ids.tolist()}
-    return ids | {"label": chunk.labels, "confidence": chunk.confidence}
+    further = _further(chunk)
+    each = enumerate(further.pop("probabilities", np.empty((0, 0))).T)
+    further |= {f"probability_{j}": column for j, column in each}
+    return ids | {"label": chunk.labels, "confidence": chunk.confidence} | further
 
 
 _WRITERS = {".zarr": _write_zarr, ".csv": _write_csv, ".parquet": _write_parquet}

@@ -111,6 +111,10 @@ class Model:
         return self.family.n_parameters(self.components) + self.n_components - 1
 
     @cached_property
+    def discount(self) -> float:
+        return self.family.discount(self.components, self.weights)
+
+    @cached_property
     def log_weights(self) -> np.ndarray:
         return np.log(self.weights)
 

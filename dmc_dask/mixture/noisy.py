@@ -23,6 +23,8 @@ def parameters_per_column(model: Model) -> float:
     if model.family.sequential:  # Its parameters belong to many states, and a step is in one.
         return 1.0
     n_parameters = model.family.n_parameters(model.components[:1])
+    if model.family.shrinks:  # Its statistics are those of the unshrunk model.
+        n_parameters = sum(u.size for u in model.family.units(model.components[:1]).values()) // 2
     return n_parameters / max(len(model.schema.numeric) + len(model.schema.slots), 1)
 
 
@@ -31,7 +33,7 @@ def tally_units(model: Model, statistics: Statistics) -> dict[str, float]:
     if model.family.has_terms(model.components):
         return {name: _TERM for name, _ in statistics.items()}
     measured = model.family.units(model.components)
-    return {name: 1.0 for name, _ in statistics.items() if name not in measured}
+    return {name: 1.0 for name, a in statistics.items() if a.size and name not in measured}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ class NoisyTotals:
         kept = self.kept(least)
         lengths = np.full(len(kept), length) * self._damping
         moved = self._maximised(lengths, kept)
-        if length > 1 or self.variance:
+        if (length > 1 or self.variance) and self.model.family.closed_form:
             # A divergence grows with the square of a step, until a variance nears zero.
             usual = self._divergences(self._maximised(self._damping / 2, kept), kept)
             for _ in range(_SHORTENINGS):
@@ -97,6 +99,11 @@ class NoisyTotals:
 
     def _maximised(self, lengths: np.ndarray, kept: np.ndarray) -> Model:
         counts, statistics, model = self._counts, self._cleaned, self.model[kept]
+        if model.family.shrinks:  # Mixed statistics would be shrunk twice, or not at all.
+            moved = model.family.maximise(model.components, counts[kept], statistics[kept])
+            return replace(
+                model, components=model.family.toward(model.components, moved, lengths[kept])
+            )
         if (lengths != 1).any():
             mixed = statistics.scaled(lengths) + self._expected.scaled((1 - lengths) * counts)
             positive = {
@@ -109,9 +116,7 @@ class NoisyTotals:
         return replace(model, components=components)
 
     def _divergences(self, moved: Model, kept: np.ndarray) -> np.ndarray:
-        """Of each kept component from where it was; zeros where that is not known exactly."""
-        if not self.model.family.closed_form:
-            return np.zeros(moved.n_components)
+        """Of each kept component from where it was."""
         return np.abs(self._own_scores[kept] - self._points.scores(moved)[:, kept].diagonal())
 
     @cached_property
@@ -151,7 +156,7 @@ class NoisyTotals:
             elif name in sparse:
                 held = array.sum(axis=0) > 5 * error * np.sqrt(len(array))
                 cleaned[name] = np.maximum(array, 0) * held
-            elif getattr(self._expected, name).min(initial=0) >= 0:
+            elif self.model.family.shrinks or getattr(self._expected, name).min(initial=0) >= 0:
                 # To rule out an event that does occur costs far more than to allow one.
                 cleaned[name] = np.where(array > error, array, error / 5)
         return replace(statistics, **cleaned)

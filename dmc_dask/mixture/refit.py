@@ -13,7 +13,8 @@ from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import EStep, Fit, over, run_em
 from dmc_dask.mixture.merge import SigmaPoints, merge, thinned
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.selection import bic, stability
+from dmc_dask.mixture.selection import Candidate, stability
+from dmc_dask.mixture.shapes import Compound, Graph, fine_size
 from dmc_dask.mixture.starts import TRIAL_ITERATIONS, best, sample_size, start, trial
 from dmc_dask.mixture.virtual import VirtualSample
 from dmc_dask.records.blocks import Block
@@ -87,7 +88,8 @@ class Refit:
     def _excerpt(self, records: Block, k: int) -> Block:
         enough = max(2000, 100 * k, 4 * self.n_records)
         records = records[:enough] if self.n_virtual and enough < len(records) else records
-        return self.base.family.excerpt(records, k, generator(self.virtual.seed, "excerpt"))
+        records = self.base.family.excerpt(records, k, generator(self.virtual.seed, "excerpt"))
+        return self.virtual.weighted(records, len(records))
 
     @cached_property
     def _fresh(self) -> Block:
@@ -99,15 +101,28 @@ class Refit:
         fits = [best(restarts).model, *others]
         return best(finish(model, e_step, self.n_virtual) for model in fits), self.n_virtual
 
-    def criterion(self, k: int) -> tuple[float, Model]:
-        """A model of k components, and its BIC had it been fitted to the real records."""
-        fit = best(self.restart(k, index) for index in range(2))
+    def candidate(self, k: int, thorough: bool) -> Candidate:
+        """A model of k components, from two restarts or from two others."""
+        fit = best(self.restart(k, index) for index in ((2, 5) if thorough else (0, 1)))
         score = fit.score
         if self.base.family.has_terms(self.base.components) and len(self.points.weights) > 1:
             # Terms go together, so that chance differences between groups of texts look
             # significant. A real cluster also predicts components that it was not made from.
             score = self.points.held_out_score(fit.model)
-        return bic(fit.model, score, self.n_records), fit.model
+        return Candidate.of(fit.model, score)
+
+    def fine(self, k: int, compound: Compound, most: int) -> Graph | None:
+        """Of a model with many more than k components, if clusters may be made of several."""
+        size = min(fine_size(self.base, k, self.n_records, compound), most)
+        if size <= k or not self.n_virtual:
+            return None
+        sample, rng = (
+            self._excerpt(self.pilot[: 100 * size], size),
+            generator(self.virtual.seed, "fine"),
+        )
+        return Graph(
+            trial(start(self.base, sample, size, rng), sample, max_iter=8).model, self.n_records
+        )
 
     def n_distinct(self) -> int:
         """How many released components there are, counting once those that nearly coincide."""
@@ -126,7 +141,7 @@ class Refit:
 
     def _e_step(self) -> EStep:
         if self.n_virtual:
-            return over(Source.of(self.pilot))
+            return over(Source.of(self.virtual.weighted(self.pilot, len(self.pilot))))
         rng = generator(self.virtual.seed, "bundles")
         return SigmaPoints.of(self.virtual.mean_model, rng, self.n_records).e_step
 

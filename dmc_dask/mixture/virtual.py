@@ -19,15 +19,27 @@ PILOT_CELLS = 1 << 23
 
 @dataclass(frozen=True, eq=False)
 class VirtualSample:
+    """n_records: how many real records a sample stands for, where the M-step depends on that."""
+
     mean_model: Model
     seed: int
     chunk_size: int
+    n_records: float = np.inf
     _kept: dict[tuple[int, int], Block] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, mean_model: Model, seed: int) -> VirtualSample:
+    def of(cls, mean_model: Model, seed: int, n_records: float = np.inf) -> VirtualSample:
         probe, _ = mean_model.draw(16, generator(seed, "probe"))
-        return cls(mean_model, seed, int(np.clip(16 * BLOCK_CELLS // probe.n_cells, 16, 8192)))
+        chunk_size = int(np.clip(16 * BLOCK_CELLS // probe.n_cells, 16, 8192))
+        return cls(mean_model, seed, chunk_size, n_records if mean_model.family.shrinks else np.inf)
+
+    def weighted(self, block: Block, n: int) -> Block:
+        """Part of a sample of n, which is to weigh no more than the real records do."""
+        return (
+            block.reweighted(np.full(len(block), self.n_records / n))
+            if n > self.n_records
+            else block
+        )
 
     def chunks(self, n: int, indices: Iterable[int], purpose: str = "refit") -> Iterable[Block]:
         """Some chunks of a sample of n records."""
@@ -53,10 +65,10 @@ class VirtualSample:
     def _chunk(self, n: int, index: int) -> Block:
         """A bounded number of chunks are kept for the next iteration."""
         if (chunk := self._kept.get((n, index))) is None:
-            (chunk,) = self.chunks(n, [index])
+            (chunk,) = (self.weighted(each, n) for each in self.chunks(n, [index]))
             if (index + 1) * chunk.n_cells * self.chunk_size <= PILOT_CELLS * len(chunk):
                 self._kept[n, index] = chunk
         return chunk
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return VirtualSample, (self.mean_model, self.seed, self.chunk_size)
+        return VirtualSample, (self.mean_model, self.seed, self.chunk_size, self.n_records)

@@ -93,6 +93,7 @@ def _mixture_fields(model: Model) -> dict[str, Any]:
         **schema_fields(model.schema),
         "reading": {name: value for name, value in vars(model.reading).items() if value},
         "weights": model.weights.tolist(),
+        **({} if model.clusters is None else {"clusters": model.clusters.tolist()}),
         "components": _array_fields(model.components),
     }
 

@@ -22,6 +22,7 @@ from pydantic_core import to_json
 
 from dmc_dask.errors import DmcError
 from dmc_dask.findings.outcomes import MAX_OUTCOMES
+from dmc_dask.mixture.selection import MAX_CLUSTERS
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release, RoundRelease
 from dmc_dask.protocol import files, validation
@@ -38,7 +39,6 @@ from dmc_dask.protocol.sums import (
 )
 from dmc_dask.protocol.validation import Name
 
-MAX_CLUSTERS = 5000
 MAX_LABELINGS = 16  # from one view
 RUN_PATTERN = "[0-9]{8}T[0-9]{6}-[0-9a-f]{1,32}"
 
@@ -299,6 +299,7 @@ class LabelRequest(Request):
 
     kind: Literal["label"] = "label"
     model: AnyModel
+    probabilities: bool = False
 
 
 class LabelingsRequest(Request):

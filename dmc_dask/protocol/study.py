@@ -147,7 +147,7 @@ class Study:
 
     def family(self, named: Family | None = None, ignore: Iterable[str] = ()) -> Family:
         """The family that the user named, or the default, with the study's types."""
-        family, left_out = named or Gaussian(), {ANY, *map(column_key, ignore)}
+        family, left_out = named or Tabular(), {ANY, *map(column_key, ignore)}
         columns = [c for c in self.columns.values() if column_key(c.name) not in left_out]
         listed = [c.name for c in columns if c.type in ("category", "ordinal")]
         if isinstance(family, Tabular):

@@ -57,6 +57,9 @@ class _ModelFile(_SchemaFields):
     family: dict[Name, Any]
     reading: _Reading
     weights: list[Annotated[float, Field(gt=0)]] = Field(max_length=MAX_COMPONENTS, fail_fast=True)
+    clusters: list[Annotated[int, Field(ge=0, lt=MAX_COMPONENTS)]] | None = Field(
+        None, fail_fast=True
+    )
     components: dict[Name, Any]
 
 
@@ -144,7 +147,10 @@ def _model(file: _ModelFile) -> Model:
     by_site = {site: tuple(codes) for site, codes in held.missing_by_site.items()}
     options = (tuple(held.missing), held.sequence, held.step, held.split)
     reading = ModelReading(*options, by_site, held.unrecorded)
-    return Model(family, schema, weights, components, reading)
+    clusters = None if file.clusters is None else np.array(file.clusters, np.intp)
+    if clusters is not None and not (len(clusters) == len(weights) and np.bincount(clusters).all()):
+        raise DmcError("clusters must give each component a number, counted from 0 without gaps")
+    return Model(family, schema, weights, components, reading, clusters)
 
 
 def _arrays(kind: Any, given: dict[str, Any]) -> Any:

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dmc_dask.coordinator.progress import Listener
-from dmc_dask.coordinator.settings import Settings, check_count
+from dmc_dask.coordinator.settings import Settings, check_count, global_family
 from dmc_dask.dataflow.runner import session
 from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family
-from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.io.atomic import Location, absolute
 from dmc_dask.io.stamps import is_path
 from dmc_dask.io.studies import read_study
@@ -28,7 +27,7 @@ _STAGE = "Running the trials"
 
 def simulate(
     data: Any,
-    n_components: int | str,
+    n_components: int | range | str,
     family: Family | None = None,
     *,
     sites: int | None = None,
@@ -87,7 +86,7 @@ def simulate(
     check_count("random_state", random_state, -(2**63), 2**63)
     if study is not None:
         family, privacy, reading = read_study(study).applied(family, privacy, reading)
-    family = family or (truth.family if known else Gaussian())
+    family = family or (truth.family if known else global_family(None, local_family))
     settings = {"rounds": "auto"} | settings
     settings |= {"privacy": privacy or Privacy(), "seed": int(random_state)}
     fitting = Settings(n_components, family, local_family or family, **settings)

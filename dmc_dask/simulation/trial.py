@@ -14,7 +14,7 @@ import numpy as np
 from dmc_dask.consensus.measures import nmi
 from dmc_dask.coordinator.progress import Progress
 from dmc_dask.coordinator.runner import Runner
-from dmc_dask.coordinator.settings import Settings, or_none
+from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.dataflow.runs import flow_over
 from dmc_dask.errors import DataError, TooFewRecords
@@ -72,7 +72,7 @@ class _Trial:
         used = np.flatnonzero(~self.held)
         rows = {str(i): used[homes[used] == i] for i in np.unique(homes[used])}
         run, at_sites, in_all = self._federate(settings, rows)
-        k = or_none(settings.n_components) or run.model.n_components
+        k = settings.allowed[0] if len(settings.allowed) == 1 else run.model.n_clusters
         pooled = self._fit(k, used)
         if settings.local_components == k and settings.privacy == Privacy.off():
             # The papers' setting, in which a site releases the very model that it would use alone.
@@ -110,7 +110,7 @@ class _Trial:
             return self.data.homes
         classes = self.data.classes
         if classes is None and scenario.split in BY_CLASS:
-            k = or_none(scenario.settings.n_components) or UNKNOWN_K
+            k = scenario.settings.k_in_view or UNKNOWN_K
             classes = self._fit(k, np.flatnonzero(~self.held)).model.predict(self.data.records)
         elif classes is None:
             classes = np.zeros(len(self.held))
@@ -122,7 +122,10 @@ class _Trial:
     ) -> tuple[Run, float, float]:
         """The run, and the processor's seconds up to the releases and up to its end."""
         sites = [Site(name, self.data.records[own]) for name, own in rows.items()]
-        flow, start = flow_over(Runner(), Progress(), sites, settings), time.thread_time()
+        flow, start = (
+            flow_over(Runner(), Progress(), sites, replace(settings, findings=False)),
+            time.thread_time(),
+        )
         releases = flow.collect_releases(sites)
         released = time.thread_time()
         run = flow.fit(sites, releases)

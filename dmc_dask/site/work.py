@@ -12,6 +12,8 @@ from dmc_dask.consensus.views import Recipe, cluster_view
 from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
+from dmc_dask.families.gaussian.parameters import GaussianComponents
+from dmc_dask.families.tabular import Tabular
 from dmc_dask.io.beside import offers, read_as_found, read_beside
 from dmc_dask.io.formats import model_options
 from dmc_dask.io.labelings import Labelings
@@ -88,10 +90,11 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
         counted = _counted(site, request)
     records = counted.source if counted else _records(site, request, family).cached(CACHED_CELLS)
     assert isinstance(records, Records)
+    plain = family.plain() if policy.epsilon and isinstance(family, Tabular) else family
     public = bool(site.reading.declared)  # A study lists the columns and the levels.
     terms = not policy.epsilon and _counts_terms(site, request, family, records)
     wanted = local.Request(
-        family,
+        plain,
         request.clusters,
         request.components,
         policy,
@@ -115,6 +118,8 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
             private=Private(cause=str(error)),
         )
     model = release.model
+    if plain != family and isinstance(model.components, GaussianComponents):
+        model = replace(model, family=family, components=Tabular.of_gaussian(model.components))
     reading = ModelReading.of(site.reading, model.schema.columns, family.sequential)
     return ReleaseAnswer(
         release=replace(release, model=replace(model, reading=reading)),
@@ -208,8 +213,12 @@ def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAn
             outlines.append(Outline.of_records(block))
         return block
 
-    records = _records(site, request, model.family, model.schema).through(outlined)
-    parts = records.map(lambda block: Labelled(*model.assign(model.prepare(block)), block.ids))
+    def labelled(block: Block) -> Labelled:
+        found = model.assess(model.prepare(block))
+        chances = found.probabilities.T if request.probabilities else None
+        return Labelled(found.labels, found.confidence, block.ids, found.outlier_scores, chances)
+
+    parts = _records(site, request, model.family, model.schema).through(outlined).map(labelled)
     if site.labels:
         store = target = site.labels
     else:
@@ -220,7 +229,7 @@ def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAn
         target,
         parts,
         replace=site.replace or not site.labels,  # The run's folder holds only its own attempts.
-        n_labels=model.n_components,
+        n_labels=model.n_clusters,
         id_name=site.reading.sequence or site.reading.id,
     )
     notes += labelling_notes(model, outlines)

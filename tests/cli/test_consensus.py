@@ -36,7 +36,7 @@ def save(name, values, rows, prefix="c"):
 
 
 def by_id(path):
-    labels, _, ids = read_labels(path)
+    labels, _, ids, *_ = read_labels(path)
     return pd.Series(labels, ids).sort_index()
 
 

@@ -27,7 +27,7 @@ WHOLE = Labelled(np.array([0, 2, -1, 2, 0, 0, 0]), np.linspace(0, 1, 7), IDS)
 
 
 def part(start, stop):
-    return Labelled(*(array[start:stop] for array in WHOLE))
+    return Labelled(*(array[start:stop] for array in WHOLE[:3]))
 
 
 @pytest.mark.parametrize("remote", [False, True])

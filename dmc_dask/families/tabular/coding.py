@@ -20,12 +20,14 @@ class Coded:
 
     numbers: the continuous columns, transformed.
     codes: for each discrete column, its value's place in the table of all values; -1 if missing.
-    offsets: what each record adds to its log density under any component, or None.
+    jacobians, penalties: what the transforms, and any discrete values out of range, add to each
+    record's log density; or None.
     """
 
     numbers: Table
     codes: np.ndarray
-    offsets: np.ndarray | None
+    jacobians: np.ndarray | None
+    penalties: np.ndarray | None
 
 
 class Coding:
@@ -76,18 +78,18 @@ class Coding:
         return np.asarray(self.scales * np.sinh(transformed.clip(-200, 200)))
 
     def _encode(self, values: np.ndarray) -> Coded:
-        codes, offsets = np.empty((len(values), 0), np.int32), None
+        codes, jacobians, penalties = np.empty((len(values), 0), np.int32), None, None
         if len(self.bent):  # The Jacobian makes the density one of the user's values.
             squares = values.take(self.transformed, axis=1) ** 2 + self.scales**2
-            offsets = -0.5 * np.nansum(np.log(squares), axis=1)
+            jacobians = -0.5 * np.nansum(np.log(squares), axis=1)
         if len(self.discrete):
             given = np.rint((values.take(self.discrete, axis=1) - self.lows) / self.strides)
             nearest = given.clip(0, self.steps)
             codes = np.nan_to_num(nearest + self.bounds[:-1], nan=-1).astype(np.int32)
             # A value out of range counts as the nearest one, but is unlikely under every component.
             if (beyond := np.fmax(np.abs(given - nearest), 0)).any():
-                offsets = (0 if offsets is None else offsets) - 3 * np.log1p(beyond).sum(axis=1)
-        return Coded(Table.of_values(self.forward(values)), codes, offsets)
+                penalties = -3 * np.log1p(beyond).sum(axis=1)
+        return Coded(Table.of_values(self.forward(values)), codes, jacobians, penalties)
 
 
 @lru_cache(maxsize=16)

@@ -38,7 +38,10 @@ class Declared(NamedTuple):
     range: Sequence[float] | None = None
 
 
-def choose_coding(values: np.ndarray, declared: Sequence[Declared]) -> np.ndarray:
+def choose_coding(
+    values: np.ndarray, declared: Sequence[Declared], scales: np.ndarray
+) -> np.ndarray:
+    """scales: for the columns that turn out to be numbers; NaN where one is to be chosen."""
     ordered = np.sort(values.T)  # NaN sorts last
     sizes = len(values) - np.isnan(ordered).sum(axis=1)
     few = np.minimum(_FEW, sizes // 10)
@@ -52,7 +55,8 @@ def choose_coding(values: np.ndarray, declared: Sequence[Declared]) -> np.ndarra
             and 2 * repeats[j] >= sizes[j] > 0
         ):
             coding[j] = _as_found(ordered[j, few[j] : sizes[j] - few[j]], wide)
-    free = np.flatnonzero((coding[:, STEPS] == 0) & (sizes > 1))
+    coding[:, SCALE] += np.nan_to_num(scales) * (coding[:, STEPS] == 0)
+    free = np.flatnonzero((coding[:, STEPS] == 0) & (sizes > 1) & np.isnan(scales))
     if len(free):
         excerpt = values[:: max(len(values) // max(_CELLS // len(free), 500), 1)][:2000, free]
         wanted = [declared[j].transform for j in free.tolist()]
@@ -134,6 +138,8 @@ def _scales(values: np.ndarray, wanted: Sequence[str | None], wide: bool) -> np.
 
     allowed = np.array([[own in (None, name) for own in wanted] for name in TRANSFORMS])
     margins = np.where(allowed, 0, np.inf) + np.array([0, 1, 1])[:, None] * max(_GAIN * n, 3)
+    # Where zero is no bound, it is an arbitrary place to bend a column at.
+    margins *= np.where(ordered[n // 10] < 0, 8, 1)
     margins[2] += 2  # A logarithm is easier to explain.
     columns = np.arange(values.shape[1])
     chosen = (_fits(shaped, scales, np.ones((1, n))) - margins).argmax(axis=0)
@@ -165,7 +171,7 @@ def _transformed(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def _groups(points: np.ndarray) -> np.ndarray:
     """Responsibilities. Many groups in few columns would cut each too finely to show its shape."""
     n, d = points.shape
-    k = int(np.clip(min(d + 1, n // 30), 1, 8))
+    k = int(np.clip(min(d + 2, n // 30), 1, 8))
     groups = kmeans(points, np.ones(n), k, np.random.default_rng(0))
     shares, squares = one_hot(groups, groups.max() + 1), points**2
     for _ in range(5):  # K-means cuts a broad cluster that lies beside a narrow one.

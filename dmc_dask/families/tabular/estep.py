@@ -7,6 +7,9 @@ and a record's part in its statistics fades.
 
 from __future__ import annotations
 
+import threading
+from weakref import ref
+
 import numpy as np
 
 from dmc_dask.families.gaussian import Gaussian, estep
@@ -17,6 +20,7 @@ from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.simd import LANES, load, log, maximum, splat, store
 from dmc_dask.records.blocks import Table
 
+_LAST = threading.local()
 _CLIP = 4.0  # deviations at which a value is clipped in the sums for the means in the user's units
 
 
@@ -38,6 +42,19 @@ def number_scores(components: TabularComponents, block: Table) -> tuple[np.ndarr
     return scores, counted
 
 
+def remember(components: TabularComponents, block: Table, shares: np.ndarray) -> None:
+    """Statistics mostly follow the scores of the same records, and need not work them out again."""
+    _LAST.scored = ref(components), ref(block), shares
+
+
+def counted_shares(components: TabularComponents, block: Table) -> np.ndarray:
+    """The second result of `number_scores`."""
+    last, _LAST.scored = getattr(_LAST, "scored", None), None
+    if last and last[0]() is components and last[1]() is block:
+        return np.asarray(last[2])
+    return number_scores(components, block)[1]
+
+
 def add_value_scores(scores: np.ndarray, components: TabularComponents, block: Table) -> None:
     """The discrete columns' part, and the Jacobian."""
     code = components.code
@@ -46,14 +63,15 @@ def add_value_scores(scores: np.ndarray, components: TabularComponents, block: T
         logs = discrete.log_probabilities(code, components.chances)
         known = ~components.absent[:, code.discrete].all(axis=0)
         levels.add_code_scores(scores, logs * known.repeat(code.steps + 1), coded.codes)
-    if coded.offsets is not None:
-        scores += coded.offsets
+    for common in coded.jacobians, coded.penalties:
+        if common is not None:
+            scores += common
 
 
 def peaks(components: TabularComponents, block: Table) -> np.ndarray:
     coded = components.code.encode(block)
     highest = _number_peaks(components, coded.numbers)
-    return highest if coded.offsets is None else highest + coded.offsets
+    return highest if coded.jacobians is None else highest + coded.jacobians
 
 
 def _number_peaks(components: TabularComponents, numbers: Table) -> np.ndarray:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dmc_dask.families.gaussian import estep
-from dmc_dask.families.gaussian.parameters import GaussianComponents, floored, squares
+from dmc_dask.families.gaussian.parameters import GaussianComponents, squares
 from dmc_dask.families.kmeans import orthonormal
 from dmc_dask.records.blocks import Table
 
@@ -38,8 +38,12 @@ def near_axes(
     """
     offsets = (means - shares @ means) / np.sqrt(diagonal)
     across = (offsets - offsets @ axes @ axes.T) * np.sqrt(diagonal)
-    excess = max(float(np.median(np.linalg.eigvalsh(np.tensordot(shares, inner, 1)))), 1.0)
-    return np.asarray(means - (1 - 1 / excess) * across)
+    return np.asarray(means - (1 - freedom_across(np.tensordot(shares, inner, 1))) * across)
+
+
+def freedom_across(inner: np.ndarray) -> float:
+    """The share that is kept of a mean's offset across the axes, from the covariance along them."""
+    return 1 / max(float(np.median(np.linalg.eigvalsh(inner))), 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +75,8 @@ class Factors:
     @cached_property
     def peaks(self) -> np.ndarray:
         """(components, 1): what the axes add to the diagonal part's highest log densities."""
-        return np.asarray(-0.5 * np.log(self.spectrum[0]).sum(axis=1, keepdims=True))
+        own, unit = self._along
+        return np.asarray(own.packed[2] - unit.packed[2])[:, None]
 
     def filled(self, numbers: Table) -> Table:
         """With each gap where the record's other cells put it along the axes.
@@ -95,35 +100,42 @@ class Factors:
     def _filled(self) -> WeakKeyDictionary[Table, Table]:
         return WeakKeyDictionary()
 
-    def places(self, numbers: Table) -> np.ndarray:
-        """(components, records, q): along the axes, from each component's mean."""
-        means = self.base.filled[0] @ self.loadings
-        return np.asarray(self.filled(numbers).values @ self.loadings - means[:, None])
+    def places(self, numbers: Table) -> Table:
+        """Of the records along the axes."""
+        return Table.of_values(self.filled(numbers).values @ self.loadings)
+
+    @cached_property
+    def _along(self) -> tuple[GaussianComponents, GaussianComponents]:
+        """The components along the axes, and as the diagonal part alone has them there."""
+        means, none = self.base.filled[0] @ self.loadings, np.zeros(self.axes.shape[1])
+        both = self.inner, np.ones(means.shape)
+        own, unit = (GaussianComponents(means, spreads, none, none) for spreads in both)
+        return own, unit
 
     def excess(self, numbers: Table) -> np.ndarray:
         """Half of each record's squared distance from each component."""
-        values, vectors = self.spectrum
-        turned = self.places(numbers) @ (vectors * np.sqrt(np.abs(1 - 1 / values))[:, None, :])
-        explained = (np.square(turned, out=turned) @ np.sign(values - 1)[:, :, None])[:, :, 0] / 2
-        whole = self.filled(numbers)
-        return np.asarray(self.base.packed[2][:, None] - estep.score(self.base, whole) - explained)
+        (own, unit), places = self._along, self.places(numbers)
+        peaks = self.base.packed[2] + own.packed[2] - unit.packed[2]
+        scores = estep.score(self.base, self.filled(numbers))
+        scores += estep.score(own, places) - estep.score(unit, places)
+        return np.asarray(peaks[:, None] - scores)
 
     def sums(
         self, numbers: Table, responsibilities: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Of the deviations and their squares, and of the products of places with both."""
-        whole, places = self.filled(numbers), self.places(numbers)
+        whole, places, along = self.filled(numbers), self.places(numbers), self._along[0]
         moments = estep.tally(self.base, whole, responsibilities)
         second = moments.second
         if not numbers.complete:  # A filled cell lacks its part across the axes.
             second = second + responsibilities @ np.isnan(numbers.values) * self.base.filled[1]
-        inner, cross = np.zeros(self.inner.shape), np.zeros((len(self.inner), *self.axes.shape))
+        cross = np.zeros((len(self.inner), *self.axes.shape))
         for j, own in enumerate(responsibilities):
             rows = np.flatnonzero(own > _NEGLIGIBLE * own.max(initial=0))
-            weighted = places[j, rows] * own[rows, None]
-            inner[j], cross[j] = weighted.T @ places[j, rows], whole.values[rows].T @ weighted
+            weighted = (places.values[rows] - along.means[j]) * own[rows, None]
+            cross[j] = whole.values[rows].T @ weighted
             cross[j] -= np.outer(self.base.filled[0][j], weighted.sum(axis=0))
-        return moments.first, second, inner, cross
+        return moments.first, second, estep.tally(along, places, responsibilities).second, cross
 
     def estimate(self, counts: np.ndarray, shifts: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """The sample covariances along the present axes, about the moved means."""
@@ -159,7 +171,8 @@ class Factors:
         axes = orthonormal(product / np.sqrt(diagonal)[:, None] + 1e-9 * self.axes)
         turn, growth = self.axes.T @ axes, np.exp(np.log(before / diagonal).mean())
         inner = np.eye(q) + turn.T @ (inner * growth - np.eye(q)) @ turn
-        return diagonal, axes, floored(inner, np.full(q, 0.01))
+        values, vectors = np.linalg.eigh(inner)
+        return diagonal, axes, (vectors * np.maximum(values, 0.01)[:, None, :]) @ vectors.mT
 
     def scatter(self, labels: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         """What turns deviations drawn from the diagonal part into those of the whole."""

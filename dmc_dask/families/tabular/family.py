@@ -13,17 +13,17 @@ from dmc_dask.families.base import Family, Trait
 from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.gaussian.family import without_empty
 from dmc_dask.families.gaussian.floors import column_floors
-from dmc_dask.families.gaussian.parameters import diagonal, squares
+from dmc_dask.families.gaussian.parameters import GaussianComponents, diagonal, squares
 from dmc_dask.families.gaussian.starts import column_moments
 from dmc_dask.families.kmeans import kmeans, kmeans_from_finer, leading_axes, projected
 from dmc_dask.families.mixed import Mixed, levels
 from dmc_dask.families.mixed.family import column_name
-from dmc_dask.families.mixed.parameters import MixedComponents, other_slots
+from dmc_dask.families.mixed.parameters import MixedComponents
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.tabular import discrete, estep, mstep, shrinkage, starts, units
 from dmc_dask.families.tabular.coding import MAX_STEPS, SCALE, STEPS, Coding
 from dmc_dask.families.tabular.columns import TRANSFORMS, TYPES, WIDE, Declared, choose_coding
-from dmc_dask.families.tabular.factors import n_factors
+from dmc_dask.families.tabular.factors import freedom_across, n_factors
 from dmc_dask.families.tabular.parameters import TabularComponents, TabularSums
 from dmc_dask.families.wild import tame_rows, without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
@@ -104,6 +104,9 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
 
     def survey(self, sample: Table) -> TabularComponents:
         _check_dense(sample)
+        return self._surveyed(sample, np.full(sample.values.shape[1], np.nan))
+
+    def _surveyed(self, sample: Table, voted: np.ndarray) -> TabularComponents:
         d, schema = sample.values.shape[1], sample.schema
         most = int(np.clip(BLOCK_CELLS // max(d, 1), 500, _SURVEYED))
         excerpt = sample[:: max(len(sample) // most, 1)]
@@ -111,23 +114,14 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
             Declared(name, self.types.get(key), self.transforms.get(key), self.ranges.get(key))
             for name, key in zip(schema.numeric, map(column_key, schema.numeric), strict=True)
         ]
-        code = Coding.of(choose_coding(excerpt.values, declared))
+        code = Coding.of(choose_coding(excerpt.values, declared, voted))
         numbers, floor = code.forward(excerpt.values), np.zeros(d)
         floor[code.continuous] = _floors(numbers[tame_rows(numbers)], d > WIDE)
-        blank = TabularComponents(
-            probabilities=np.zeros((1, len(schema.slots))),
-            other=other_slots(schema),
-            means=np.where(np.isnan(sample.values).all(axis=0), np.nan, 0)[None],
-            locations=np.zeros((1, d)),
-            spreads=np.ones((1, d)) if d > WIDE else np.eye(d)[None],
-            exponents=np.zeros((1, d, discrete.N_FEATURES)),
-            freedom=np.ones((1, 4)),
-            inner=np.zeros((1, 0, 0)),
-            coding=np.zeros(1),
-            codings=code.array[None].copy(),
-            floor=floor,
-            axes=np.zeros((d, 0)),
-        )
+        means = np.where(np.isnan(sample.values).all(axis=0), np.nan, 0)[None]
+        spreads = np.ones((1, d)) if d > WIDE else np.eye(d)[None]
+        unit = GaussianComponents(means, spreads, floor, np.zeros(d))
+        blank = self.of_gaussian(MixedComponents.of(unit, np.zeros((1, len(schema.slots))), schema))
+        blank = replace(blank, codings=code.array[None].copy())
         tame = without_wild(sample, code.encode(sample).numbers.values)
         base = self._of_groups(blank, tame, np.zeros(len(tame), np.intp), "tied-diag")
         tallies = levels.tally(sample, sample.record_weights()[None])
@@ -138,12 +132,14 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         self, released: TabularComponents, weights: np.ndarray, virtual: Table
     ) -> TabularComponents:
         self.check_columns(virtual.schema)
-        base = self.survey(virtual)
+        base = self._surveyed(virtual, _voted(released, weights))
         # Virtual records have none of the repeated values that raised the sites' floors.
         alike = (released.codings == base.codings).all(axis=(0, 2))
         floor = np.maximum(base.floor, released.floor * alike)
         probabilities = released.normalised(weights @ released.probabilities)[None]
-        return self.widened(replace(base, floor=floor, probabilities=probabilities))
+        base = self.widened(replace(base, floor=floor, probabilities=probabilities))
+        kept = released.axes.shape == base.axes.shape and alike.all()
+        return replace(base, axes=released.axes) if kept else base
 
     def widened(self, base: TabularComponents) -> TabularComponents:
         """Wide tables get factors. No release has them, since they are as large as many records."""
@@ -208,7 +204,8 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
     def log_density(self, components: TabularComponents, block: Table) -> np.ndarray:
         parts = []
         for group, own in components.by_coding():
-            scores = estep.number_scores(own, block)[0]
+            scores, counted = estep.number_scores(own, block)
+            estep.remember(own, block, counted)
             estep.add_value_scores(scores, own, block)
             parts.append((group, scores))
         scores = _joined(parts, len(components))
@@ -224,7 +221,7 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         self, components: TabularComponents, block: Table, responsibilities: np.ndarray
     ) -> TabularSums:
         return estep.sums(
-            components, block, responsibilities, estep.number_scores(components, block)[1]
+            components, block, responsibilities, estep.counted_shares(components, block)
         )
 
     def expect(
@@ -261,6 +258,21 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
             "cross": deviations[:, :, None] * along[:, None, :],
         }
 
+    def discount(self, components: TabularComponents, weights: np.ndarray) -> float:
+        """A third of what the components gain by differing in their covariances.
+
+        Cutting one skewed cluster into a narrow and a broad part gains much in that way, and
+        clusters that lie apart are the ones that users look for.
+        """
+        spreads = components.inner if components.factors else components.gaussian.filled[1]
+        spreads = np.concatenate([spreads, np.tensordot(weights, spreads, 1)[None]])
+        logs = np.linalg.slogdet(spreads)[1] if spreads.ndim == 3 else np.log(spreads).sum(axis=1)
+        return float(logs[-1] - weights @ logs[:-1]) / 2 / 3
+
+    def tolerance(self, components: TabularComponents, tol: float) -> float:
+        """In a wide table the axes go on turning, for gains that move no record."""
+        return tol * (len(components.floor) / 5 if components.spreads.ndim == 2 else 1)
+
     def constrained(self) -> Self:
         return replace(self, covariance="tied" if self.covariance == "auto" else "tied-diag")
 
@@ -288,14 +300,19 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
 
     def virtual_size(self, components: TabularComponents) -> int:
         # In a wide table a few records of a component say as much as many do in a narrow one.
-        most = max(8 * BLOCK_CELLS // max(len(components.floor), 1), 40 * len(components))
+        most = max(2 * BLOCK_CELLS // max(len(components.floor), 1), 40 * len(components))
         return min(super().virtual_size(components), most)
 
     def n_parameters(self, components: TabularComponents) -> int:
         """The effective number: a shrunk parameter counts in part, and a wide table's axes do."""
         code, known = components.code, ~components.unknown
         d, q = int(known[code.continuous].sum()), components.inner.shape[1]
-        each = d + np.minimum(code.steps, discrete.N_FEATURES) @ known[code.discrete]
+        across = freedom_across(components.inner.mean(axis=0)) ** 2 if q else 1
+        each = (
+            q
+            + (d - q) * across
+            + np.minimum(code.steps, discrete.N_FEATURES) @ known[code.discrete]
+        )
         each += components.n_free_levels
         correlated = bool(q) or components.spreads.ndim == 3
         spread = shrinkage.n_parameters(components.freedom, q or d, correlated, self.covariance)
@@ -347,7 +364,46 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
     def from_external(
         self, fitted: Any, base: TabularComponents, schema: Schema
     ) -> tuple[np.ndarray, TabularComponents]:
-        raise DmcError("Name the family, such as Gaussian(), to use a model fitted elsewhere.")
+        own = replace(base.without_factors(), codings=0 * base.codings, coding=np.zeros(1))
+        named = Gaussian("full" if base.spreads.ndim == 3 else "diag")
+        weights, components = named.from_external(fitted, own.gaussian, schema)
+        return weights, self.of_gaussian(components)
+
+    def plain(self) -> Gaussian | Mixed:
+        """The family without transforms or discrete numbers, for methods that need closed forms."""
+        return Mixed(self.categorical) if self.categorical else Gaussian()
+
+    @staticmethod
+    def of_gaussian(given: GaussianComponents) -> TabularComponents:
+        """The same distributions as components of `Gaussian` or `Mixed`."""
+        (k, d) = given.means.shape
+        return TabularComponents(
+            probabilities=getattr(given, "probabilities", np.zeros((k, 0))),
+            other=getattr(given, "other", np.zeros(0)),
+            means=given.means,
+            locations=given.filled[0],
+            spreads=given.filled[1],
+            exponents=np.zeros((k, d, discrete.N_FEATURES)),
+            freedom=np.ones((k, 4)),
+            inner=np.zeros((k, 0, 0)),
+            coding=np.zeros(k),
+            codings=np.zeros((1, d, 3)),
+            floor=given.floor,
+            axes=np.zeros((d, 0)),
+        )
+
+
+def _voted(released: TabularComponents, weights: np.ndarray) -> np.ndarray:
+    """Each column's scale by the sites' majority, who saw real records; NaN where none has one."""
+    codings, known = released.codings, ~released.absent
+    votes = one_hot(released.coding.astype(int), len(codings)) @ (known * weights[:, None])
+    votes *= codings[:, :, STEPS] == 0
+    bent = votes * (codings[:, :, SCALE] > 0)
+    order = np.argsort(codings[:, :, SCALE], axis=0)
+    below = np.take_along_axis(bent, order, axis=0).cumsum(axis=0)
+    columns = np.arange(codings.shape[1])
+    medians = codings[order[(below >= below[-1] / 2).argmax(axis=0), columns], columns, SCALE]
+    return np.where(votes.any(axis=0), medians * (below[-1] >= votes.sum(axis=0) / 2), np.nan)
 
 
 def _floors(numbers: np.ndarray, wide: bool) -> np.ndarray:

@@ -129,7 +129,7 @@ class TabularComponents(LevelComponents):
         """In the base's coding. A column that we lack or code otherwise is as in the base, but for
         the mean of a continuous one."""
         copies = base[np.zeros(len(self), np.intp)]
-        ours = self.without_factors() if self.axes.shape != base.axes.shape else self
+        ours = self if np.array_equal(self.axes, base.axes) else self.without_factors()
         kept = (self.codings[self.coding.astype(int)] == base.codings[0]).all(axis=2) & ~self.absent
         means = np.where(self.absent | copies.absent, copies.means, self.means)
         moved = np.zeros(means.shape)
@@ -141,9 +141,8 @@ class TabularComponents(LevelComponents):
                 both, np.atleast_3d(ours.spreads), spreads[:, :, None] * np.eye(len(base.floor))
             )
         return replace(
-            copies
-            if ours.axes.shape != base.axes.shape
-            else replace(copies, axes=ours.axes, inner=ours.inner),
+            copies,
+            inner=ours.inner if ours.factors else copies.inner,
             means=means,
             locations=np.where(kept, self.locations, moved),
             spreads=spreads if base.factors is None or ours.factors else copies.spreads,

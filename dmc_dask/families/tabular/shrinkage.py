@@ -31,17 +31,18 @@ def shrunk(
     # covariances bend them. The shared one is worth at least a record for each of its parameters.
     caution = d * (d + 1) / 2 if correlated else d
     own = np.maximum(diagonal(covariances), floor)
-    shared = shares @ own
-    # One record's worth of the shared variance keeps a few equal values from looking certain.
-    logs = np.log((own * counts[:, None] + shared) / (counts[:, None] + 1) / shared)
+    typical, pooled = shares @ np.log(own), np.log(shares @ own)
+    # One record's worth of the typical variance keeps a few equal values from looking certain.
+    logs = np.log((own * counts[:, None] + np.exp(typical)) / (counts[:, None] + 1))
     if structure == "auto":
         # A log variance from n records has a sampling variance of 2 / n.
         prior = _prior_size(logs - shares @ logs, counts, 2.0, d) + caution
         freedom[:, OWN_VARIANCES] = counts / (counts + prior)
-    levels = np.log(shared)
-    freedom[:, VARIANCES] = kept = _kept(levels - levels.mean(), 2 / n_records, d - 1)
-    levels = levels.mean() + kept * (levels - levels.mean())
-    variances = np.maximum(np.exp(levels + freedom[:, [OWN_VARIANCES]] * logs), floor)
+    # Where variances differ much, their mean is that of the few broadest components.
+    shared = pooled + shares @ freedom[:, OWN_VARIANCES] * (typical - pooled)
+    freedom[:, VARIANCES] = kept = _kept(shared - shared.mean(), 2 / n_records, d - 1)
+    shared = shared.mean() + kept * (shared - shared.mean())
+    variances = np.maximum(np.exp(shared + freedom[:, [OWN_VARIANCES]] * (logs - shared)), floor)
     if not correlated:
         return variances, freedom
 
@@ -53,13 +54,18 @@ def shrunk(
     if structure == "auto" and n_pairs:
         differences = (correlations - common) / errors / np.sqrt(2)
         prior = _prior_size(differences, counts, 1.0, n_pairs) + caution
-        freedom[:, OWN_CORRELATIONS] = counts / (counts + prior)
+        # Correlations near 1, as along a thin curve, are known better than others.
+        weak = 1 - (correlations**2).sum(axis=(1, 2)) / (2 * n_pairs)
+        sizes = counts / np.minimum(weak + 3 / counts, 1)
+        freedom[:, OWN_CORRELATIONS] = sizes / (sizes + prior)
     if structure != "tied-diag" and n_pairs:
         error = (errors**2 * apart).sum() / 2 / n_pairs
         freedom[:, CORRELATIONS] = _kept(common / np.sqrt(2), error / n_records, n_pairs)
     kept_own = freedom[:, OWN_CORRELATIONS, None, None]
     correlations = kept_own * correlations + (1 - kept_own) * freedom[0, CORRELATIONS] * common
-    return floored((correlations + 1 - apart) * squares(np.sqrt(variances), True), floor), freedom
+    return floored(
+        _valid(correlations + 1 - apart) * squares(np.sqrt(variances), True), floor
+    ), freedom
 
 
 def n_parameters(freedom: np.ndarray, d: int, correlated: bool, structure: str) -> float:
@@ -69,6 +75,16 @@ def n_parameters(freedom: np.ndarray, d: int, correlated: bool, structure: str) 
     own = freedom[:, [OWN_VARIANCES, OWN_CORRELATIONS]].sum(axis=0) * repeats
     common = freedom[:, [VARIANCES, CORRELATIONS]].mean(axis=0)
     return float(min(d, 1) + own @ [d, n_pairs] + common @ [max(d - 1, 0), n_pairs])
+
+
+def _valid(correlations: np.ndarray) -> np.ndarray:
+    """Noisy sums can give negative eigenvalues. Then none is known to be less than their size."""
+    try:
+        np.linalg.cholesky(correlations)
+    except np.linalg.LinAlgError:
+        values, vectors = np.linalg.eigh(correlations)
+        return np.asarray((vectors * np.maximum(values, -values[:, :1])[:, None, :]) @ vectors.mT)
+    return correlations
 
 
 def _kept(differences: np.ndarray, error: float, size: int) -> float:

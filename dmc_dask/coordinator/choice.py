@@ -1,0 +1,134 @@
+"""The number of clusters and their shapes, settled by the summed rounds where there are any.
+
+The releases of small sites are too coarse to decide either. So the rounds fit several numbers of
+clusters side by side, and a fine model with them, in the same exchanges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dmc_dask.coordinator.refit import GlobalFit
+from dmc_dask.coordinator.rounds import Rounds
+from dmc_dask.coordinator.search import MAX_CANDIDATES, Tracing
+from dmc_dask.coordinator.settings import Settings
+from dmc_dask.kernels.seeds import generator
+from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.selection import AUTO, Candidate, Choice
+from dmc_dask.mixture.shapes import Graph, fine_size, shaped
+from dmc_dask.mixture.starts import start
+from dmc_dask.records.schema import Schema
+
+_ROOMY = 8  # candidates to an exchange, from which the records are few enough to try everything on
+_AHEAD = 3  # numbers of clusters tried beyond the best so far
+_GLANCE = 8  # exchanges in which numbers of clusters are compared; the chosen one then goes on
+_FROM_NOTHING = 6  # the clusters first tried where no site has a release
+
+
+class Chosen(NamedTuple):
+    """choice: among the numbers of clusters, if there was one to make."""
+
+    model: Model
+    choice: Choice | None
+
+    @property
+    def others(self) -> list[Model]:
+        """The best model of each other number of clusters that was tried."""
+        tried = self.choice.candidates.values() if self.choice else ()
+        by_count = {each.model.n_clusters: each.model for each in tried}
+        return [model for k, model in sorted(by_count.items()) if k != self.model.n_clusters]
+
+
+def from_refit(refitted: GlobalFit, rounds: Rounds | None, settings: Settings) -> Chosen:
+    model, choice, graph = refitted.fit.model, refitted.choice, refitted.graph
+    if not (rounds and rounds.can_start(model)):
+        return Chosen(shaped(model, graph, settings.compound, choice), choice)
+
+    roomy = rounds.room(model) >= _ROOMY
+    if graph and not (roomy or settings.compound is True or graph.is_irregular(model)):
+        graph = None
+    counts = [settings.allowed[0] if choice is None else model.n_components]
+    if choice and settings.allowed != AUTO:
+        counts = list(settings.allowed)
+    elif choice and roomy and not choice.endless:
+        counts = list(range(1, model.n_components + _AHEAD + 1))
+
+    def starts_for(k: int) -> Sequence[Model]:
+        if k == model.n_components or not choice or len(counts) == 1:
+            return rounds.amended([model, *refitted.others])
+        fewer = [count for count in choice.candidates if count <= k]
+        return rounds.amended([choice.candidates[max(fewer)].model])
+
+    return _settled(
+        rounds, counts, starts_for, graph.fine if graph else None, Chosen(model, choice)
+    )
+
+
+def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
+    """Where no site can release: one component from the totals, and then splits of it."""
+    settings, roster = rounds.settings, rounds.sums.roster
+    base, sketch, whole = rounds.one_component(schema)
+    allowed, most = settings.allowed, max(int(roster.people // max(roster.min_records, 1)), 1)
+    counts = sorted({min(k, most) for k in allowed[: _FROM_NOTHING if allowed == AUTO else None]})
+
+    def starts_for(k: int) -> Sequence[Model]:
+        # The sketch knows each column's own clusters, and `whole` how the columns go together.
+        rngs = generator(settings.seed, "grow", k).spawn(4 // len(counts) + 1)
+        return [whole, *(start(base, sketch, k, rng) for rng in rngs if k > 1)]
+
+    fine = None
+    if size := fine_size(base, allowed[0], roster.people, settings.compound):
+        fine = start(base, sketch, size, generator(settings.seed, "fine"))
+    return _settled(rounds, counts, starts_for, fine, Chosen(whole, None))
+
+
+def _settled(
+    rounds: Rounds,
+    counts: Sequence[int],
+    starts_for: Callable[[int], Sequence[Model]],
+    fine: Model | None,
+    before: Chosen,
+) -> Chosen:
+    """before: what stands unless the rounds show better."""
+    settings, roster, choice = rounds.settings, rounds.sums.roster, before.choice
+    tracing = Tracing(fine, roster.min_records) if fine else None
+    k, starts = counts[0], None
+    if len(counts) > 1 and (compared := _compared(rounds, counts, starts_for, tracing)):
+        choice, k = compared, compared.k
+        starts = [compared.model, *starts_for(k)]
+    model = rounds.settle(starts or starts_for(k), k, tracing) or (
+        choice.model if choice else before.model
+    )
+    if tracing and tracing.n_steps:
+        fine = tracing.model
+    graph = Graph(fine, roster.people) if fine else None
+    return Chosen(shaped(model, graph, settings.compound, choice), choice)
+
+
+def _compared(
+    rounds: Rounds,
+    counts: Sequence[int],
+    starts_for: Callable[[int], Sequence[Model]],
+    tracing: Tracing | None,
+) -> Choice | None:
+    """Fit these numbers of clusters and, for "auto", more while the largest are the best."""
+    allowed, roster = rounds.settings.allowed, rounds.sums.roster
+    candidates: dict[int, Candidate] = {}
+    choice = Choice(candidates, roster.people, allowed)
+    most = min(allowed[-1], int(roster.people // max(2 * roster.min_records, 5)))
+    places = max(MAX_CANDIDATES // len(counts), 4)
+    searches = [rounds.search(starts_for(k), k, places) for k in counts]
+    # A range that the user gave is for a table of fits, so each of them must settle.
+    while searches and rounds.run(searches, tracing, _GLANCE if allowed == AUTO else np.inf):
+        for search in searches:
+            if (leader := search.leader).model.n_components == search.k or not candidates:
+                candidates[search.k] = Candidate.of(search.model(), leader.score)
+        tried = searches[-1].k
+        further = range(tried + 1, min(choice.k + _AHEAD, most) + 1)
+        if allowed != AUTO or choice.endless or choice.k + 1 < tried or rounds.left < 2 * _GLANCE:
+            break
+        searches = [rounds.search([choice.model], k, MAX_CANDIDATES // _AHEAD) for k in further]
+    return choice if candidates else None
