@@ -21,7 +21,7 @@ def show_run(run: Run) -> None:
     sites = summary["sites"] | summary["small_sites"]
     records = counted(summary["records"], "record")
     say(f"\n{counted(found.k, 'cluster')} from {records} at {counted(len(sites), 'site')}.")
-    say("\n".join([*run.model.describe(), ""]))
+    say("\n".join([*run.summary.get("choices", ()), ""]))
     if curve := summary["criterion"]:
         least = min(point["bic"] for point in curve)
         rows = [(p["k"], whole(p["bic"] - least), "chosen" * (p["k"] == found.k)) for p in curve]
