@@ -15,6 +15,7 @@ from dmc_dask.families.vmf.parameters import VmfComponents
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import m_step, over
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.shapes import fine_size
 from dmc_dask.mixture.starts import best, sample_size, search, start, survey, trial
 from dmc_dask.privacy import differential, support
 from dmc_dask.privacy.blur import seeded
@@ -31,6 +32,7 @@ from dmc_dask.records.source import Source
 
 FINER = 3  # local components per global one, where the site has the records for them
 _GATED = 3  # times the local fit's sample; with more, the coordinator's own sampling sets the error
+_DRAWN, _TRACED = 3, 24  # In so few columns, so many components can trace the clusters' shapes.
 UNKNOWN_K = 12  # stands in for the number of global components while that is yet to be chosen
 
 
@@ -97,6 +99,9 @@ def _fit_and_release(
         bits = float(record_bits(model, sample).mean())
         return Release(site, n_records, model.conform(schema), policy, bits), Withheld()
 
+    if len(base.schema.columns) <= _DRAWN:
+        size = fine_size(base, request.n_components or 1, len(sample), "auto")
+        most = max(most, min(size, _TRACED))
     if request.fitted is None:
         inliers = _inliers(base, _at_most(sample, sample_size(most), rng), policy)
         made, withheld = _finest(
