@@ -71,6 +71,11 @@ def _numbers(counts: Counts) -> dict[str, Any]:
     offsets = cells.sums / n
     variances = np.maximum(cells.squares - n * offsets**2, cells.noise_on(2) / 2) / (n - 1)
     means, quartiles = rulers.centres + offsets, cells.quantiles([0.25, 0.5, 0.75])
+    # Many equal values in one wide bin would mislead, but a quartile cannot lie far from the mean.
+    reach = np.sqrt(variances) * np.sqrt([3, 1, 1 / 3])[:, None, None]
+    bounded = quartiles.clip(means - reach, means + reach[::-1])
+    stepped = (bounded / rulers.steps).round() * rulers.steps + 0.0
+    quartiles = np.where(rulers.steps > 0, stepped, bounded)
     if least:
         # Where nearly all of a cluster agree in a flag or a score, the rest are a small cell.
         apart = (means - quartiles[1]) * n / rulers.steps

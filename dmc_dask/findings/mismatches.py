@@ -21,7 +21,7 @@ from dmc_dask.records.schema import column_key
 
 _LEAST_FACTOR = 1.7  # Pounds against kilograms, at 2.2, is about the smallest change of units.
 _SURE = 2.5  # noise levels: two samples of one distribution are this far apart once in 100,000
-_CANDIDATES = 25  # of the largest sites, among which the most typical is the reference for levels
+_CANDIDATES = 11  # of the largest sites, among which the most typical is the reference for levels
 _MIDDLE = len(SHARES) // 2
 
 

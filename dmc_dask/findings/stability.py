@@ -24,7 +24,10 @@ from dmc_dask.records.source import Source
 _POPULATIONS, _RESAMPLES = 4, 3  # Each virtual population has quirks of its own, which average out.
 _STARTS = 3  # in each refit: from the fit itself, and the rest from scratch
 _PEOPLE, _CELLS = 2000, 1 << 16  # in a population, at most; lighter weights then stand for more
-_FIRM = 0.98  # If the first resamples all reach this, more would change nothing.
+_FIRM = (
+    0.98,
+    0.92,
+)  # If all of the first populations' refits reach this, more would change little.
 
 
 def stability(
@@ -41,7 +44,7 @@ def stability(
         finer = _simpler(model, people, generator(seed, "simpler")) or finer
     for i in range(_POPULATIONS):
         found += _recoveries(model, finer, people, noise, generator(seed, "stability", i))
-        if np.min(found) > _FIRM:
+        if i < len(_FIRM) and np.min(found) > _FIRM[i]:
             break
     return np.mean(found, axis=0), len(found)
 

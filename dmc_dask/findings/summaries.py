@@ -78,7 +78,9 @@ def summarise(
     # of a distribution's, the j-th finest has a sampling variance of 8 / j^2 squared errors.
     curves, shares = np.sum([column.parameters for column in columns] or [(0, 0)], axis=0)
     kept = (1 / (1 + np.outer(_ERRORS, np.arange(1, 20)) ** 2 / 8)).sum(axis=1)
-    enough = np.flatnonzero(curves * kept + shares / (1 + _ERRORS**2) <= leak * people)
+    hidden = curves * kept + shares / (1 + _ERRORS**2) <= leak * people
+    # A summary that is worth fewer people than the smallest cell would only mislead.
+    enough = np.flatnonzero(hidden & (people / (1 + _ERRORS**2 / 2) >= least))
     return (
         [column.summary(enough[0] + 1 if least else 0) for column in columns] if len(enough) else []
     )

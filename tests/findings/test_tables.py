@@ -174,3 +174,9 @@ def test_describe_tells_clusters_that_replicate_from_those_that_do_not():
     first, second, third = describe(model, dealt(moved)).facts["replication"]
     assert "has moved" in first and "replicates well" not in first
     assert "replicates well" in second and "replicates well" not in third
+
+
+def test_quartiles_follow_the_records_where_the_model_is_far_wider():
+    frame = trial(1800, 6)[0][COLUMNS].assign(c=0.4)
+    rows = tables(true_model(6), dealt(frame), privacy=OFF)["clusters"].query("column == 'c'")
+    np.testing.assert_allclose(rows[["q1", "median", "q3"]][:2], 0.4, atol=1e-3)
