@@ -69,6 +69,9 @@ def combine(
     if joined:
         labelled = joined.in_given_order(labelled)
         summary["notes"] += joined.notes
+    if labelled.ids is None:
+        labelled = _renumbered(labelled, summary)
+        progress.board.combined(summary)
     if output is not None:
         with staged(output, replace=replace) as draft:
             write_labels(draft, [labelled], id_name=joined.id_name if joined else None)
@@ -123,6 +126,16 @@ def _collect(chunks: _Chunks, verdict: Future, order: np.ndarray | None) -> Labe
         rows = span if order is None else order[span]
         labels[rows], confidence[rows] = pending.pop().result()
     return Labelled(labels, confidence)
+
+
+def _renumbered(labelled: Labelled, summary: dict[str, Any]) -> Labelled:
+    """Clusters go by their first member as given, although the rows may have been sorted."""
+    labels, k = labelled.labels, len(summary["sizes"])
+    firsts = np.full(k + 1, len(labels))
+    np.minimum.at(firsts, labels, np.arange(len(labels)))
+    order = np.argsort(firsts[:k])
+    summary["sizes"] = [summary["sizes"][j] for j in order]
+    return labelled._replace(labels=np.append(np.argsort(order), -1).astype(np.int32)[labels])
 
 
 def _is_zarr(path: Location) -> bool:

@@ -111,6 +111,8 @@ def test_the_order_of_more_objects_than_the_sample_does_not_matter(tmp_path):
     rng = np.random.default_rng(0)
     truth, order = rng.integers(6, size=(30_000, 1)), rng.permutation(30_000)
     table = np.where(rng.random((30_000, 6)) < 0.7, rng.integers(6, size=(30_000, 6)), truth)
-    first = run_consensus(table, Settings(6)).labelled.labels
+    summary, (first, *_) = run_consensus(table, Settings(6))
+    assert (np.diff(np.unique(first, return_index=True)[1]) > 0).all()
+    assert summary["sizes"] == np.bincount(first).tolist()
     again = run_consensus(table[order], Settings(6), None, tmp_path / "a.zarr").labelled.labels[:]
     assert len(set(zip(first[order], again, strict=True))) == len(set(first)) == len(set(again))
