@@ -17,20 +17,17 @@ import numpy as np
 from dmc_dask.consensus.labelings import check_width
 from dmc_dask.consensus.survey import SAMPLE, canonical_order
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.io.arrays import open_in_memory
 from dmc_dask.io.atomic import Location, absolute, holds, is_url
 from dmc_dask.io.columns import Columns
-from dmc_dask.io.files import File, find_files
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.labels import UNWRITTEN, Labelled, is_result, is_whole, read_labels, undamaged
 from dmc_dask.io.records import refuse_absent
 from dmc_dask.io.suspects import check_spellings, check_unnamed, refuse_key
-from dmc_dask.io.tables import open_grid, same_columns
+from dmc_dask.io.tables import Grids, same_columns
 from dmc_dask.records.cells import MISSING, as_text, encode, factorize, level_name
 from dmc_dask.records.reading import Reading
 
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
-_Part = tuple[np.ndarray, np.ndarray]  # some objects' codes, and their ids if they have any
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,7 +137,7 @@ def read_labelings(sources: Sequence[Any], reading: Reading) -> list[Labelings]:
             stem = Path(source).stem
             parts.append(_read(source, stem if stems[stem] == 1 else str(source), reading))
         elif hasattr(source, "columns"):
-            parts.append(_of_frame(source, f"segmentation{i}", reading))
+            parts.append(_gathered(source.rename(columns=str), f"segmentation{i}", reading))
         else:
             parts.append(_of_array(source, f"segmentation{i}", reading))
     return parts
@@ -160,16 +157,10 @@ def _read(path: Location, owner: str, reading: Reading) -> Labelings:
         return Labelings(owner, [owner], labels[:, None], ids, reading.ignore)
     if not (reading.id or reading.empty_rows):  # only its position then names an object
         reading = replace(reading, empty_rows="keep")
-    gathered = _Owner(owner, reading)
-
-    def parts(file: File) -> Iterator[_Part]:
-        yield from gathered.parts(open_grid(file, reading))
-
     try:
-        found = [part for file in find_files(path) for part in file.stream(parts(file))]
+        return _gathered(path, owner, reading)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
-    return gathered.labelings(found)
 
 
 def _of_array(array: Any, owner: str, reading: Reading) -> Labelings:
@@ -177,67 +168,48 @@ def _of_array(array: Any, owner: str, reading: Reading) -> Labelings:
     if matrix.ndim not in (1, 2) or not matrix.size:
         raise DataError(f"{owner} needs a row for each object and a column for each labeling.")
     names = [owner] if matrix.ndim == 1 else [f"{owner}:{q}" for q in range(matrix.shape[1])]
-    reading = replace(reading, id=None, names=tuple(names))
-    gathered = _Owner(owner, replace(reading, keep=reading.names))
-    grid = open_in_memory(matrix.reshape(len(matrix), -1), reading)
-    return gathered.labelings(list(gathered.parts(grid)))
+    reading = replace(reading, id=None, names=tuple(names), keep=tuple(names))
+    return _gathered(matrix.reshape(len(matrix), -1), owner, reading)
 
 
-def _of_frame(frame: Any, owner: str, reading: Reading) -> Labelings:
-    gathered = _Owner(owner, reading)
-    return gathered.labelings(
-        list(gathered.parts(open_in_memory(frame.rename(columns=str), reading)))
-    )
+def _gathered(data: Any, owner: str, reading: Reading) -> Labelings:
+    grids = Grids(data, reading)
+    first = grids.first(lambda grid: Columns.of(grid, reading))
+    if not first.features:
+        raise DataError(f"{owner} has no column of labels.")
+    # The columns that `write_labels` leaves hold one labeling.
+    ours = first.features[:2] == ["label", "confidence"] and all(map(is_result, first.features))
+    numbers: dict[str, dict[str, int]] = {n: {} for n in (["label"] if ours else first.features)}
 
-
-class _Owner:
-    """Gathers one owner's labelings from all its grids."""
-
-    def __init__(self, owner: str, reading: Reading) -> None:
-        self.owner, self.reading = owner, reading
-        self.columns = Columns((), Reading())  # of the latest grid
-        self.numbers: dict[str, dict[str, int]] = {}  # by labeling, then label
-
-    def parts(self, grid: Grid) -> Iterator[_Part]:
-        columns = self.columns = Columns.of(grid, self.reading)
+    def parts(grid: Grid) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        columns = Columns.of(grid, reading)
         check_unnamed(columns.features, grid.unnamed, columns.kept)
-        if not columns.features:
-            raise DataError(f"{self.owner} has no column of labels.")
-        features = ["label"] if _are_ours(columns.features) else columns.features
-        self.numbers = self.numbers or {name: {} for name in features}
-        features = same_columns(list(self.numbers), features)
-        missing = [
-            MISSING | {"-1", *map(level_name, columns.missing.get(name, ()))} for name in features
-        ]
-        wanted = [*features, columns.id] if columns.id else features
+        names = same_columns(first.features, columns.features)[: len(numbers)]
+        gaps = [MISSING | {"-1", *map(level_name, columns.missing.get(n, ()))} for n in names]
+        wanted = [*names, columns.id] if columns.id else names
         for batch in grid.read({columns.position[name]: False for name in wanted}):
             codes = [
-                encode(column, partial(_label, absent), known, partial(check_width, name=name))
-                for (name, known), absent, column in zip(
-                    self.numbers.items(), missing, batch.columns, strict=False
-                )
+                encode(column, partial(_label, own), numbers[name], partial(check_width, name=name))
+                for name, own, column in zip(numbers, gaps, batch.columns, strict=False)
             ]
             ids = batch.ids(batch.columns[-1]) if columns.id else np.empty(0, object)
             yield np.stack(codes, axis=1), ids
 
-    def labelings(self, parts: list[_Part]) -> Labelings:
-        if not parts:
-            raise DataError(f"{self.owner} has a header but no labels.")
-        codes, ids = map(np.concatenate, zip(*parts, strict=True))
-        columns = self.columns
-        check_spellings(self.numbers, columns.kept)
-        for name in (name for name in self.numbers if name not in columns.kept):
-            labels = self.numbers[name]
-            if sum(map(bool, map(_FRACTION.fullmatch, labels))) > max(10, len(labels) / 2):
-                raise DataError(
-                    f"Column {name!r} of {self.owner} holds measurements rather than labels. "
-                    "Cluster such files with `dmc ensemble`, leave the column out with --ignore, "
-                    "or take its values for labels with --keep."
-                )
-            if not columns.id and len(labels) == len(codes) > 2:
-                raise refuse_key(name, f"of {self.owner} differs in every row, like a key")
-        names = [self.owner] if _are_ours(columns.features) else list(self.numbers)
-        return Labelings(self.owner, names, codes, ids if columns.id else None, (*columns.absent,))
+    if not (found := list(grids.each(parts))):
+        raise DataError(f"{owner} has a header but no labels.")
+    codes, ids = map(np.concatenate, zip(*found, strict=True))
+    check_spellings(numbers, first.kept)
+    for name, labels in (pair for pair in numbers.items() if pair[0] not in first.kept):
+        if sum(map(bool, map(_FRACTION.fullmatch, labels))) > max(10, len(labels) / 2):
+            raise DataError(
+                f"Column {name!r} of {owner} holds measurements rather than labels. "
+                "Cluster such files with `dmc ensemble`, leave the column out with --ignore, "
+                "or take its values for labels with --keep."
+            )
+        if not first.id and len(labels) == len(codes) > 2:
+            raise refuse_key(name, f"of {owner} differs in every row, like a key")
+    names = [owner] if ours else list(numbers)
+    return Labelings(owner, names, codes, ids if first.id else None, (*first.absent,))
 
 
 def _label(missing: frozenset[str], cell: Any) -> str | None:
@@ -287,8 +259,3 @@ def _open_array(path: Location) -> Any:
         if node.fill_value == UNWRITTEN and not is_whole(node):  # the array of one of our stores
             raise EOFError
     return _StoredArray(path, node)
-
-
-def _are_ours(columns: list[str]) -> bool:
-    """Whether they are those that `write_labels` leaves, which hold one labeling."""
-    return columns[:2] == ["label", "confidence"] and all(map(is_result, columns))
