@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -254,7 +254,6 @@ def _write_zarr(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
 
 
 def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
-    import pyarrow as pa
     from pyarrow.csv import WriteOptions, write_csv
 
     for chunk in chunks:
@@ -268,9 +267,8 @@ def _write_csv(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
         # Arrow quotes either all text or none, so none unless some needs it.
         style = "needed" if re.search('[,"\r\n]', "".join(columns.get(id_name, ()))) else "none"
         with path.open("ab") as file:
-            write_csv(
-                pa.table(columns), file, WriteOptions(include_header=False, quoting_style=style)
-            )
+            options = WriteOptions(include_header=False, quoting_style=style)
+            write_csv(_table(columns), file, options)
 
 
 def inert(text: str) -> str:
@@ -279,17 +277,30 @@ def inert(text: str) -> str:
 
 
 def _write_parquet(path: Path, chunks: Iterator[Labelled], id_name: str) -> None:
-    import pyarrow as pa
     from pyarrow.parquet import ParquetWriter
 
-    tables = (pa.table(_columns(chunk, id_name)) for chunk in chunks)
+    tables = (_table(_columns(chunk, id_name)) for chunk in chunks)
     first = next(tables)
-    kinds = {"label": pa.int32(), id_name: pa.string()}
-    fields = [(name, kinds.get(name, pa.float32())) for name in first.column_names]
-    schema = pa.schema(fields, {"format": FORMAT, "version": str(VERSION)})
+    schema = first.schema.with_metadata({"format": FORMAT, "version": str(VERSION)})
     with ParquetWriter(path, schema) as writer:
         for part in chain([first], tables):
-            writer.write_table(part.cast(schema))
+            writer.write_table(part)
+
+
+def _table(columns: dict[str, Any]) -> Any:
+    """From buffers, since every other way to make an Arrow array imports pandas, which is slow."""
+    import pyarrow as pa
+
+    def array(cells: Any) -> Any:
+        if isinstance(cells, list):
+            encoded = list(map(str.encode, cells))
+            offsets = np.fromiter(accumulate(map(len, encoded), initial=0), np.int32)
+            kind, parts = pa.string(), [offsets, b"".join(encoded)]
+        else:
+            kind, parts = pa.from_numpy_dtype(cells.dtype), [np.ascontiguousarray(cells)]
+        return pa.Array.from_buffers(kind, len(cells), [None, *map(pa.py_buffer, parts)])
+
+    return pa.Table.from_arrays(list(map(array, columns.values())), list(columns))
 
 
 def _columns(chunk: Labelled, id_name: str) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 import csv
 import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -153,3 +155,13 @@ def test_stores_open_in_xarray_without_a_warning(tmp_path):
             found = xarray.open_zarr(store).load()
             assert found["labels"].values.tolist() == WHOLE.labels.tolist()
             assert found["ids"].values.tolist() == IDS.tolist()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_tables_are_written_without_pandas(suffix, tmp_path):
+    code = (
+        "import sys; from dmc_dask.io.labels import *;"
+        "write_labels(sys.argv[1], [Labelled(np.arange(2), np.ones(2), np.array(['a', 'b']))]);"
+        "assert 'pandas' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path / f"a.{suffix}"], check=True)
