@@ -17,6 +17,8 @@ from dmc_dask import (
     DistributedMixture,
     Gaussian,
     GaussianHMM,
+    Mixed,
+    Mixture,
     Privacy,
     Reading,
     VonMisesFisher,
@@ -94,17 +96,40 @@ def subtraction(n_requests=25):
 
 
 def differential():
-    print("Cytometry, k=10, five runs: mean NMI (range), and mean log-likelihood")
+    print("Differential privacy at delta 1e-6: the mean of five runs (and their range)")
+
+    def report(title, found):
+        print(f"{title:58} {np.mean(found):.3f} ({min(found):.3f} to {max(found):.3f})", flush=True)
+
     frames = laboratories()
-    sites, labels = [features(frame) for frame in frames], pd.concat(frames)["label"]
-    pooled, private = np.vstack(sites), Privacy(epsilon=1, delta=1e-6, bounds=(0, 4096))
-    for title, privacy in ("default", Privacy()), ("epsilon 1", private):
-        fits = [
-            DistributedMixture(10, privacy=privacy, random_state=s).fit(sites) for s in range(5)
-        ]
-        nmi = [normalized_mutual_info_score(labels, fit.predict(pooled)) for fit in fits]
-        score = np.mean([fit.score(pooled) for fit in fits])
-        print(f"{title:34} {np.mean(nmi):.3f} ({min(nmi):.3f} to {max(nmi):.3f})   {score:.2f}")
+    for size, epsilon in (1000, 1), (None, 0.1):
+        privacy = Privacy(epsilon=epsilon, bounds=(0, 4096))
+        for name, family, rounds in (
+            ("default", None, "auto"),
+            ("full", Gaussian(), "auto"),
+            ("no rounds", None, 0),
+        ):
+            found = []
+            for seed in range(5):
+                own = [frame.sample(size or len(frame), random_state=seed) for frame in frames]
+                sites, labels = list(map(features, own)), pd.concat(own)["label"]
+                fit = DistributedMixture(
+                    10, family, privacy=privacy, rounds=rounds, random_state=seed
+                )
+                predicted = fit.fit(sites).predict(np.vstack(sites))
+                found.append(normalized_mutual_info_score(labels, predicted))
+            report(f"NMI, cytometry, {len(labels):,} records, epsilon {epsilon}, {name}", found)
+
+    trial = pd.read_csv(data_folder() / "ist_stroke/ist.csv", encoding="latin1", low_memory=False)
+    levels = {"RCONSC": list("DFU"), "SEX": list("FM")}
+    levels |= {f"RDEF{i}": list("CNY") for i in range(1, 9)}
+    privacy = Privacy(epsilon=1, bounds={"AGE": (16, 100), "RSBP": (70, 300)}, levels=levels)
+    records, family = trial[[*privacy.bounds, *levels]], Mixed(list(levels), "diag")
+    hospitals = [own for _, own in records.groupby(trial["HOSPNUM"])]
+    pooled = Mixture(4, family).fit(records).score(records)
+    fits = (DistributedMixture(4, family, privacy=privacy, random_state=s) for s in range(5))
+    gaps = [pooled - fit.fit(hospitals).score(records) for fit in fits]
+    report(f"Nats below the pooled {pooled:.2f}, ist_stroke, epsilon 1", gaps)
 
 
 def gate_time():

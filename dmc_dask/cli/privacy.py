@@ -6,10 +6,14 @@ from dmc_dask.cli.options import option_group
 from dmc_dask.errors import DmcError
 
 
-def _privacy(bounds: tuple[str, ...] = (), **given: Any) -> Any:
+def _privacy(bounds: tuple[str, ...] = (), levels: tuple[str, ...] = (), **given: Any) -> Any:
     from dmc_dask.privacy.policy import Privacy
 
-    return Privacy(bounds=_bounds(bounds) if bounds else None, **given)
+    pairs = [entry.partition("=") for entry in levels]
+    if not all(name and listed for name, _, listed in pairs):
+        raise DmcError("--levels takes COL=A:B:C for each category.")
+    named = {name: listed.split(":") for name, _, listed in pairs}
+    return Privacy(bounds=_bounds(bounds) if bounds else None, levels=named or None, **given)
 
 
 def _bounds(entries: tuple[str, ...]) -> Any:
@@ -37,7 +41,7 @@ def protection(release: Any) -> str:
     if privacy.epsilon:
         promise = (
             f"It is differentially private, with epsilon {privacy.epsilon:g} and delta "
-            f"{privacy.delta:g} for adding or removing a record."
+            f"{privacy.delta:g} for adding or removing a person."
         )
         if release.n_records >= (needed := records_needed(release.model, privacy)):
             return promise
@@ -61,14 +65,15 @@ with_privacy = option_group(
         "max_auc": (float, "AUC", "How well a release may tell its members from others: 0.62."),
         "max_rounds": (int, "N", "The most rounds that a site takes part in, in one run: 60."),
         "min_bits": (float, "BITS", "Release the finest model with this much log-privacy."),
-        "epsilon": (float, "EPS", "Make each release differentially private (gaussian, vmf)."),
+        "epsilon": (float, "EPS", "Make each run or release differentially private."),
         "delta": (float, "DELTA", "With --epsilon: 1e-6."),
         "bounds": (
             list[str],
             "LOW:HIGH",
             "The values' public range, or COL=LOW:HIGH,... for each.",
         ),
-        "budget": (float, "EPS", "The most that all releases' epsilons may add up to; remembered."),
+        "levels": (list[str], "COL=A:B", "With --epsilon: the public levels of each category."),
+        "budget": (float, "EPS", "The most that all epsilons may add up to; remembered."),
     },
     _privacy,
 )

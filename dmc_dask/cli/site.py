@@ -10,6 +10,7 @@ from dmc_dask.cli.display import announce_compilation, counted, say, show_table
 from dmc_dask.cli.privacy import protection, with_privacy
 from dmc_dask.cli.reading import with_reading
 from dmc_dask.cli.study import with_study
+from dmc_dask.errors import DmcError
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="The site's file or folder.")]
 
@@ -67,6 +68,8 @@ def release(
     )
     answer = _ask_own(request, name, file, reading, ledger=Ledger.within(home) if home else None)
     made, private, withheld = answer.release, answer.private, answer.private.withheld
+    if made is None:
+        raise DmcError(private.cause)
     text = release_json(made)
     write_text(output, text, replace=force)
     the = "about" if privacy.epsilon else "the"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from dmc_dask.coordinator.checks import Checks, stop_if_respelled
 from dmc_dask.coordinator.choice import from_refit, from_totals
+from dmc_dask.coordinator.differential import PrivateSums, apart_note, why_apart
 from dmc_dask.coordinator.findings import counted, with_findings
 from dmc_dask.coordinator.outcomes import Survey
 from dmc_dask.coordinator.quorum import (
@@ -17,10 +19,10 @@ from dmc_dask.coordinator.quorum import (
     named_columns,
     unknown_columns,
 )
-from dmc_dask.coordinator.refit import GlobalFit, refit
+from dmc_dask.coordinator.refit import GlobalFit, Report, refit
 from dmc_dask.coordinator.rounds import Rounds
 from dmc_dask.coordinator.runner import Runner
-from dmc_dask.coordinator.settings import Settings, or_none
+from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.summary import summarise
 from dmc_dask.coordinator.sums import Exhausted, Sums
@@ -29,17 +31,15 @@ from dmc_dask.findings.summaries import summarise_model
 from dmc_dask.findings.tables import Counts
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
-from dmc_dask.mixture.rounds import Report, continue_em
 from dmc_dask.privacy.matching import matched, matched_models
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.messages import (
+    Answer,
     Columns,
     LabelAnswer,
     LabelRequest,
     ReleaseAnswer,
     ReleaseRequest,
-    RoundAnswer,
-    RoundRequest,
     new_run,
 )
 from dmc_dask.protocol.refusals import Code
@@ -63,6 +63,7 @@ class Flow:
         self.notes: list[str] = []
         self.introductions: dict[str, Introduction] = {}
         self.sums: Sums | None = None  # if the sites can give any
+        self.private: PrivateSums | None = None  # in their place, if all have an epsilon
         self.rounds: Rounds | None = None
         self.survey = Survey(settings.outcomes)
 
@@ -79,6 +80,8 @@ class Flow:
         columns = _all_columns(releases, reports, self._unreleased_columns())
         # The fit stops here if the sites clearly record a column in different ways.
         checks = self._checks(reports)
+        if self.private:  # The sites share the noise of one fine model, which stands for releases.
+            reports = {"": self.private.fit(columns.sorted(), self.settings)}
         # One site's release is its fit already, so it needs sums only for the tables.
         if self.sums and (len(sites) > 1 or self.settings.rounds != "auto" or not releases):
             self.rounds = Rounds(self.sums, self.settings)
@@ -92,7 +95,6 @@ class Flow:
             # Secure sums of all the sites' statistics take it on to the fit of their records.
             chosen = from_refit(refitted, rounds, self.settings)
         model = chosen.model
-        model, further = self._private_rounds(model, sites, releases, reports)
         # The largest cluster is number 0, and each site labels its records.
         columns = replace(columns, levels=model.schema.levels)
         readings = {name: joined.reading for name, joined in self.introductions.items()}
@@ -103,11 +105,22 @@ class Flow:
         request = self._columns(sites), self.run, self.settings.probabilities
         stores = label(self.quorum, model, sites, *request) if labels else {}
 
-        run = Run(model, mean_model.conform(columns), list(releases), further, {})
-        summed = self.sums.roster.places if self.sums and self.sums.exchanges else {}
+        run = Run(model, mean_model.conform(columns), list(releases), {})
+        sums = self.sums or self.private
+        summed = sums.roster.places if sums and sums.exchanges else {}
         left_out = {s: cause for s, cause in self.left_out.items() if s not in summed}
         lost = {s: cause for s, cause in self.quorum.missing.items() if s not in left_out}
-        found = (run, reports, refitted, rounds, chosen.choice, self.settings, left_out, lost)
+        found = (
+            run,
+            reports,
+            refitted,
+            rounds,
+            self.private,
+            chosen.choice,
+            self.settings,
+            left_out,
+            lost,
+        )
         summary = self.runner.attempt(lambda: summarise(self.runner, self.progress, *found))
         summary["notes"] += self.notes
         remote = {site.name for site in sites if site.remote}
@@ -128,8 +141,10 @@ class Flow:
         join: Any = "masked" if any(site.remote for site in sites) else "plain"
         if settings.rounds == 0:
             join = "no"
-        requests = {
-            count: ReleaseRequest(
+
+        @cache
+        def request(count: int | None, join: Any) -> ReleaseRequest:
+            return ReleaseRequest(
                 run=self.run,
                 columns=self._columns(sites),
                 family=settings.local_family,
@@ -140,23 +155,37 @@ class Flow:
                 join=join,
                 check=settings.findings and len(sites) > 1,
             )
-            for count in set(counts)
-        }
-        by_name = {site.name: requests[count] for site, count in zip(sites, counts, strict=True)}
-        answers = self.quorum.ask(
-            "Fitting at the sites", sites, lambda site: by_name[site.name], [Code.TOO_FEW]
-        )
+
+        def ask(apart: Collection[str]) -> dict[str, Answer]:
+            asked = {
+                site.name: request(count, "no" if site.name in apart else join)
+                for site, count in zip(sites, counts, strict=True)
+            }
+            title = "Fitting at the sites"
+            return self.quorum.ask(title, sites, lambda site: asked[site.name], [Code.TOO_FEW])
+
+        answers = ask(())
+        # Sites with an epsilon have only introduced themselves. They release if they cannot share.
+        waiting, reason = why_apart(answers, sites, settings)
+        if waiting and reason:
+            answers = ask(waiting)
+        if join != "no":
+            self.notes += apart_note(answers, reason)
         given = {name: a for name, a in answers.items() if isinstance(a, ReleaseAnswer)}
         releases = {name: a.release for name, a in given.items() if a.release}
         refused = {name: cause_of(a) for name, a in answers.items() if name not in releases}
         self.introductions = {s: a.introduction for s, a in given.items() if a.introduction}
-        # A site with an epsilon gives no totals, and a fit to the others' would forget it.
-        if given and len(self.introductions) == len(given):
-            sums = Sums(self.quorum, self.runner, sites, requests[counts[0]], self.introductions)
+        joined = (self.quorum, self.runner, sites, request(counts[0], join), self.introductions)
+        if waiting and not reason:
+            self.private = PrivateSums(*joined)
+        # A site with an epsilon gives no other totals, and a fit to the others' would forget it.
+        elif given and len(self.introductions) == len(given):
+            sums = Sums(*joined)
             if sums.allowed and (releases or any(i.columns for i in self.introductions.values())):
                 self.sums = sums
                 sums.carry(self.survey.steps())
         taking_part = {*releases, *(self.sums.roster.places if self.sums else ())}
+        taking_part.update(waiting if self.private else ())
         if len(taking_part) < (settings.min_sites or 1):
             name, reason = next(iter(refused.items()))
             few = f"Fewer than {settings.min_sites} sites have" if releases else "No site has"
@@ -190,7 +219,7 @@ class Flow:
         if not self.settings.findings:
             return ""
         if self.sums is None:
-            if self.introductions:
+            if self.introductions and not self.private:
                 return "The sites' policies allow no sums."
             if self.settings.rounds == 0:
                 return "Only the releases left the sites, as in `dmc merge` or with --rounds 0."
@@ -204,7 +233,7 @@ class Flow:
 
     def _unreleased_columns(self) -> dict[str, Schema]:
         """Those of each site that joins the sums without a release."""
-        joined = self.sums.introductions.items() if self.sums else ()
+        joined = self.introductions.items() if self.sums or self.private else ()
         return {name: each.columns for name, each in joined if each.columns}
 
     def _merge(self, reports: Mapping[str, Report], columns: Schema) -> tuple[Model, GlobalFit]:
@@ -214,34 +243,6 @@ class Flow:
         mean_model = mean_model.conform(columns.sorted())
         found = refit(self.runner, mean_model, reports.values(), self.settings, self.progress)
         return mean_model, found
-
-    def _private_rounds(
-        self,
-        model: Model,
-        sites: Sequence[Site],
-        releases: Sequence[Release],
-        reports: Mapping[str, Report],
-    ) -> tuple[Model, list[RoundRelease]]:
-        """EM steps on the sites that have an epsilon. Each costs one, so "auto" makes none."""
-        private, further = {r.site for r in releases if r.privacy.epsilon}, []
-        asked = [site for site in sites if site.name in private]
-        for number in range(1, (or_none(self.settings.rounds) or 0) + 1 if asked else 0):
-            answers = self._round(asked, model, number)
-            model = _continued(model, answers, reports)
-            further += answers
-        return model, further
-
-    def _round(self, sites: Sequence[Site], model: Model, number: int) -> list[RoundRelease]:
-        request = RoundRequest(
-            run=self.run,
-            columns=self._columns(sites),
-            model=model,
-            number=number,
-            privacy=self.settings.privacy,
-            seed=self.settings.seed,
-        )
-        answers = self.quorum.ask(f"Round {number}", sites, lambda _: request)
-        return [a.release for _, a in sorted(answers.items()) if isinstance(a, RoundAnswer)]
 
     def _columns(self, sites: Sequence[Site]) -> Columns:
         return named_columns(self.settings.reading, sites, self.settings.outcomes.columns)
@@ -288,14 +289,3 @@ def _all_columns(
     return union(
         [known, *(matched(own, title, known, f"site {first!r}") for title, own in distinct)]
     )
-
-
-def _continued(
-    model: Model, answers: Sequence[RoundRelease], reports: Mapping[str, Report]
-) -> Model:
-    """A site without an answer counts as withholding everything, so its release stands in."""
-    given = {answer.site: (answer.counts, answer.statistics) for answer in answers}
-    zeros = 0 * answers[0].counts
-    nothing = (zeros, answers[0].statistics.scaled(zeros))
-    each: list[Any] = [(report, *given.get(name, nothing)) for name, report in reports.items()]
-    return continue_em(model, each)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dmc_dask.coordinator.refit import Report
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.outlines import listed
-from dmc_dask.mixture.rounds import Report
 
 
 def run_notes(run: Run) -> Iterator[str]:

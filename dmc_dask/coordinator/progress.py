@@ -14,9 +14,9 @@ from typing import Any
 from dmc_dask.coordinator.runner import Future, Runner
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.errors import Waiting
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import release_json
-from dmc_dask.protocol.messages import Answer, Refusal, ReleaseAnswer, Request, RoundAnswer
+from dmc_dask.protocol.messages import Answer, Refusal, ReleaseAnswer, Request
 
 Listener = Callable[[str, int, int | None], None]  # stage, steps done, steps in all if known
 MAX_SHOWN = 100  # sites, clusters or iterations in one event
@@ -26,7 +26,6 @@ _MAX_ROUNDS = 500
 _STATES = {
     "release": ("fitting", "released"),
     "sums": ("in a round", "answered"),
-    "round": ("in a round", "answered"),
     "tables": ("counting", "counted"),
     "label": ("labelling", "labelled"),
     "labelings": ("clustering", "sent labels"),
@@ -113,7 +112,7 @@ class Board:
             self._move(name, "left out", "bad", answer.code)
             return
         site = self._sites[name]
-        if isinstance(answer, ReleaseAnswer | RoundAnswer) and answer.release:
+        if isinstance(answer, ReleaseAnswer) and answer.release:
             site.unmeasured.append(answer.release)
         if isinstance(answer, ReleaseAnswer):
             site.release = answer.release
@@ -183,7 +182,7 @@ class _Site:
     tone: str = "busy"
     code: str = ""
     release: Release | None = None
-    unmeasured: list[Release | RoundRelease] = field(default_factory=list)
+    unmeasured: list[Release] = field(default_factory=list)
     bytes_sent: int = 0
 
     @property

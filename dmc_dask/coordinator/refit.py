@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,19 @@ from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.mixture.em import Fit, Totals, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.refit import Refit, finish
-from dmc_dask.mixture.rounds import Report
 from dmc_dask.mixture.selection import MAX_CLUSTERS, Candidate, Choice, choose
 from dmc_dask.mixture.shapes import Graph
 from dmc_dask.mixture.virtual import VirtualSample
 
 _FIRST_WAVE = 3  # one restart of each kind
+
+
+class Report(NamedTuple):
+    """What the coordinator knows of a site from its release, or of all from a private fit."""
+
+    model: Model
+    n_records: int
+    weight: float
 
 
 @dataclass(frozen=True, eq=False)

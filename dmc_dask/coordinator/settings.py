@@ -72,24 +72,20 @@ class Settings:
         object.__setattr__(self, "allow_difference", as_names(self.allow_difference))
         if self.init not in ("merge", "sample"):
             raise DmcError('init is "merge" or "sample".')
-        for name in (
-            ("family", "local_family") if self.privacy.epsilon or self.n_virtual == 0 else ()
-        ):
+        for name in ("family", "local_family") if self.n_virtual == 0 else ():
             if isinstance(family := getattr(self, name), Tabular):
                 object.__setattr__(self, name, family.plain())
         if self.n_virtual == 0 and not self.local_family.closed_form:
             raise DmcError(
                 f"n_virtual=0 needs a closed-form merge, which {self.family.name} lacks."
             )
-        if (rounds := or_none(self.rounds) or 0) > self.privacy.max_rounds:
+        if (or_none(self.rounds) or 0) > self.privacy.max_rounds:
             raise DmcError(
                 f"The privacy policy allows {self.privacy.max_rounds} rounds at most. "
                 "Ask for fewer, or raise its max_rounds (--max-rounds)."
             )
-        if epsilon := self.privacy.epsilon:
+        if self.privacy.epsilon:
             bounded_sums(self.local_family)  # refuses a family that has none
-            if epsilon * (1 + rounds) > (self.privacy.budget or float("inf")) * (1 + 1e-12):
-                raise DmcError("The budget does not cover the first release and all the rounds.")
 
     @property
     def allowed(self) -> range:

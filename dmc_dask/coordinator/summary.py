@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from dmc_dask import __version__
+from dmc_dask.coordinator.differential import PrivateSums
 from dmc_dask.coordinator.notes import run_notes, weight_notes
 from dmc_dask.coordinator.progress import Progress
-from dmc_dask.coordinator.refit import GlobalFit
+from dmc_dask.coordinator.refit import GlobalFit, Report
 from dmc_dask.coordinator.rounds import NO_ROUNDS, Rounds
 from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import compare
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.rounds import Report
 from dmc_dask.mixture.selection import Choice
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import VERSION, release_json
@@ -38,6 +38,7 @@ def summarise(
     reports: Mapping[str, Report],
     result: GlobalFit | None,
     rounds: Rounds | None,
+    private: PrivateSums | None,
     choice: Choice | None,
     settings: Settings,
     left_out: dict[str, str],
@@ -55,9 +56,7 @@ def summarise(
     sites = dict(described)
     total_weight = sum(report.weight for report in reports.values())
     extra: Counter[str] = Counter()
-    for release in run.round_releases:
-        extra[release.site] += len(release_json(release).encode())
-    small = {}
+    small: dict[str, Any] = {}
     for name, joined in rounds.participants().items() if rounds else ():
         extra[name] += rounds.sums.bytes_sent if rounds else 0
         if name not in sites:
@@ -70,7 +69,7 @@ def summarise(
     history = result.fit.history if result else rounds.history if rounds else []
     criterion = choice.criterion if choice else {}
     progress.board.refitted(history, model.cluster_weights)
-    released = sum(site["records"] for site in sites.values())
+    released = sum(report.n_records for report in reports.values())
     n_records = released + sum(site["records"] for site in small.values())
     sizes = n_records * model.cluster_weights
     for site in sites.values():  # this corrects for a weight that is not the site's size
@@ -107,9 +106,15 @@ def summarise(
         "left_out": left_out,
         "lost": lost,
     }
+    if private:
+        summary |= private.summary()
     notes = run_notes(replace(run, summary=summary))
     return summary | {
-        "notes": [*notes, *weight_notes(reports), *(rounds.notes() if rounds else ())]
+        "notes": [
+            *notes,
+            *weight_notes(reports),
+            *(rounds.notes() if rounds else private.cautions() if private else ()),
+        ]
     }
 
 

@@ -80,30 +80,36 @@ class Sums:
         while True:
             if not self.allowed:
                 raise Exhausted("The sites' policies allow no further round.")
-            request = SumsRequest(
-                run=self.joining.run,
-                columns=self.joining.columns,
-                family=self.joining.family,
-                privacy=self.joining.privacy,
-                roster=self.roster,
-                queries=(*queries, *self.riding),
-            )
+            request = self._request(queries)
             if (parts := self._answers(title, request)) is not None:
-                break
+                return self._totals(request, parts)
             self.roster = self._roster()
+
+    def _request(self, queries: Sequence[Query]) -> SumsRequest:
+        return SumsRequest(
+            run=self.joining.run,
+            columns=self.joining.columns,
+            family=self.joining.family,
+            privacy=self.joining.privacy,
+            roster=self.roster,
+            queries=(*queries, *self.riding),
+        )
+
+    def _totals(self, request: SumsRequest, parts: list[np.ndarray]) -> list[Any]:
         self.exchanges += 1
         n_bytes = -(-request.size * masks.WORD.itemsize // 3) * 4  # as base64
         self.bytes_sent += n_bytes
         self.quorum.progress.board.summed(self.roster.places, n_bytes)
         ends = np.cumsum([summand.size for summand in request.summands])
         totals = np.split(masks.from_fixed(self._added(parts)), ends[:-1])
+        n_own = len(request.queries) - len(self.riding)
         found = [s.read(total) for s, total in zip(request.summands, totals, strict=True)]
         if self._rider and self.riding:
             try:
-                self.riding = self._rider.send(found[len(queries) :])
+                self.riding = self._rider.send(found[n_own:])
             except StopIteration:
                 self.riding = []
-        return found[: len(queries)]
+        return found[:n_own]
 
     def _answers(self, title: str, request: SumsRequest) -> list[np.ndarray] | None:
         """None if one is missing."""

@@ -73,7 +73,6 @@ class DistributedMixture(BaseMixture):
     ----------
     model_, mean_model_ : Model
     releases_ : list of Release
-    round_releases_ : the sites' answers in the rounds under an epsilon
     tables_ : dict of frames, as a run's tables/NAME.csv; see docs/findings.md
     choices_ : list of str, what was chosen from the records
     criterion_ : dict, for each number of clusters that was tried; lower is better
@@ -157,7 +156,7 @@ class DistributedMixture(BaseMixture):
         self.mean_model_, self.summary_, self.tables_ = run.mean_model, run.summary, run.tables
         self.choices_ = run.summary["choices"]
         self.criterion_ = {point["k"]: point["bic"] for point in run.summary["criterion"]}
-        self.releases_, self.round_releases_ = run.releases, run.round_releases
+        self.releases_ = run.releases
         self.n_iter_, self.converged_ = len(run.summary["convergence"]), run.summary["converged"]
         for note in run.summary["notes"]:
             warn(note)
@@ -175,14 +174,7 @@ class DistributedMixture(BaseMixture):
         write_text(path, run_report(self._run(), figures, replace), replace=replace)
 
     def _run(self) -> Run:
-        return Run(
-            self._fitted(),
-            self.mean_model_,
-            self.releases_,
-            self.round_releases_,
-            self.summary_,
-            self.tables_,
-        )
+        return Run(self._fitted(), self.mean_model_, self.releases_, self.summary_, self.tables_)
 
     def _study_and_post(self) -> tuple[Study | None, Post | None]:
         study = None if self.study is None else read_study(self.study)

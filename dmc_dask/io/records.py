@@ -228,13 +228,15 @@ class _Reader:
     def _check(self, block: Block, seen: dict[str, set[str]], keys: bool) -> None:
         """seen: the levels of earlier blocks, to which it adds."""
         kept = self.first.columns.kept
-        if keys and self.schema is None and isinstance(block, Table) and len(block):
+        # Under differential privacy, what some records hold must not decide on a refusal.
+        suspicious = self.schema is None and not self.reading.by_header
+        if keys and suspicious and isinstance(block, Table) and len(block):
             check_keys(block, kept)
         for name, levels in block.schema.levels.items():
             if not seen.setdefault(name, set()).issuperset(levels):
                 seen[name].update(levels)
                 check_levels(name, len(seen[name]))
-                if self.schema is None:
+                if suspicious:
                     check_spellings({name: seen[name]}, kept)
 
     def _blocks(self) -> Iterator[Table]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dmc_dask.io.labels import inert
 from dmc_dask.mixture.model import Model
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import model_json, release_json
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ class Run:
     model: Model
     mean_model: Model
     releases: list[Release]
-    round_releases: list[RoundRelease]
     summary: dict[str, Any]
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
@@ -33,8 +32,6 @@ def write_run(run: Run, folder: Path) -> None:
     """Fill a folder that `staged` will put in place."""
     for release in run.releases:
         _write(folder / f"releases/{release.site}.json", release_json(release))
-    for later in run.round_releases:
-        _write(folder / f"rounds/{later.round}/{later.site}.json", release_json(later))
     _write(folder / "model.json", model_json(run.model))
     write_findings(run.summary, run.tables, folder)
 

@@ -17,8 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.families import Components, Statistics, one_hot
-from dmc_dask.mixture.em import tally
+from dmc_dask.families import Components
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import search
 from dmc_dask.privacy.blur import lasting_weights, seeded
@@ -159,13 +158,6 @@ def winsorised_mean(values: np.ndarray, least: int) -> tuple[float, float] | Non
     values = np.clip(values, values[trim], values[-1 - trim])
     mean, error = float(values.mean()), float(values.std() / np.sqrt(len(values)))
     return (mean, error) if error < max(1, _VAGUE * abs(mean)) else None
-
-
-def implied_statistics(model: Model, components: Components, counts: np.ndarray) -> Statistics:
-    """The statistics, under `model`, of counts[j] records from components[j]; in closed form."""
-    points, m = model.family.representatives(components, model.schema, np.random.default_rng(0))
-    responsibilities = one_hot(np.arange(len(counts)).repeat(m), len(counts)) * counts[:, None] / m
-    return tally(model, points, responsibilities).statistics
 
 
 def record_bits(model: Model, sample: Block) -> np.ndarray:

@@ -14,6 +14,7 @@ from dmc_dask.families.vmf import VonMisesFisher
 from dmc_dask.families.vmf.parameters import VmfComponents
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import m_step, over
+from dmc_dask.mixture.fitting import CACHED_CELLS
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.shapes import fine_size
 from dmc_dask.mixture.starts import best, sample_size, search, start, survey, trial
@@ -25,8 +26,10 @@ from dmc_dask.privacy.people import People
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.precision import Ladder
 from dmc_dask.privacy.release import Release
+from dmc_dask.privacy.steps import PrivateRecords
 from dmc_dask.privacy.synthesis import noisy_base, without_rare_frequencies
 from dmc_dask.records.blocks import Block, Table, concatenate
+from dmc_dask.records.declared import Column
 from dmc_dask.records.schema import Schema
 from dmc_dask.records.source import Source
 
@@ -43,7 +46,7 @@ class Request:
     n_components: the number of global clusters in view; None if it is yet to be chosen.
     local_components: None lets the site choose.
     fitted: another library's model, to use instead of fitting one.
-    public: the columns and levels come from a study, so that all of them may be named.
+    declared: the columns and levels of a study, so that all of them may be named.
     terms: the columns are terms, even if the request has left few of them.
     """
 
@@ -54,22 +57,26 @@ class Request:
     seed: int = 0
     fitted: Any = field(default=None, repr=False)
     terms: bool = False
-    public: bool = False
+    declared: tuple[Column, ...] = ()
 
 
 def fit_and_release(site: str, source: Source, request: Request) -> tuple[Release, Withheld]:
     k, policy, withheld = request.local_components, request.privacy, Withheld()
-    most = k or FINER * (request.n_components or UNKNOWN_K)
+    most, wanted = finest(request.n_components, k)
     if not policy.epsilon:
         release, withheld = _fit_and_release(site, source, request, most)
     elif request.fitted is None:
-        release = differential.release_model(
-            site, source, request.family, most, bool(k), policy, request.public
-        )
+        records = PrivateRecords(source, request.family, policy, request.declared, CACHED_CELLS)
+        release = differential.release_model(site, records, request.family, most, wanted, policy)
     else:
         raise DmcError("A model fitted elsewhere cannot be made differentially private.")
     components = k if request.fitted is None else release.model.n_components
     return replace(release, asked=(request.n_components, components)), withheld
+
+
+def finest(clusters: int | None, components: int | None) -> tuple[int, int]:
+    """The most components of a local model, and how many of them are needed."""
+    return components or FINER * (clusters or UNKNOWN_K), components or clusters or 1
 
 
 def _fit_and_release(
@@ -124,13 +131,13 @@ def _fit_and_release(
 def _survey_for_gate(sample: Block, request: Request, checksum: int) -> tuple[Schema, Model, Block]:
     """The names that may leave, the base and the prepared sample, free of what only a few hold."""
     family, least, rare = request.family, request.privacy.min_records, None
-    schema = sample.schema if request.public else support.common_levels(sample, least, checksum)
+    schema = sample.schema if request.declared else support.common_levels(sample, least, checksum)
     surveyed = sample = cropped(sample.conform(schema.sorted()), least)
     if request.terms or support.counts_terms(sample):
         rare = support.rare_terms(sample, least, checksum)
         whole, sample = sample, support.with_columns(sample, rare, 0)
         surveyed = whole if isinstance(family, VonMisesFisher) else sample
-        if not request.public:
+        if not request.declared:
             schema = support.without_columns(schema, sample.schema, rare)
     elif family.allows_missing:
         # A variance floor would show the few values that differ in an otherwise constant column.

@@ -67,16 +67,22 @@ def neighbours(place: int, n_sites: int) -> set[int]:
 
 
 def masked(
-    words: np.ndarray, secret: bytes, place: int, keys: Sequence[bytes], context: bytes
+    words: np.ndarray,
+    secret: bytes,
+    place: int,
+    keys: Sequence[bytes],
+    context: bytes,
+    with_all: bool = False,
 ) -> np.ndarray:
     """One site's words under its masks.
 
     keys: all sites' public keys, in the order of the ring.
     context: the hash of the whole request. Masks cancel only if all sites were asked the same, and
         a site must never answer one context with two different contents.
+    with_all: pair with every other site, so that the order of the ring need not be trusted.
     """
     words = words.copy()
-    for other in neighbours(place, len(keys)):
+    for other in set(range(len(keys))) - {place} if with_all else neighbours(place, len(keys)):
         first, second = sorted((place, other))
         info = b"dmc mask" + context + keys[first] + keys[second]
         mask = keystream(derived(agreed(secret, keys[other]), info), len(words))

@@ -1,4 +1,7 @@
-"""Noise and its accounting, from OpenDP. Nothing here can be seeded."""
+"""Noise and its accounting, from OpenDP. Nothing here can be seeded.
+
+Privacy loss is counted as rho, of zero-concentrated privacy, which adds up over queries.
+"""
 
 from __future__ import annotations
 
@@ -10,64 +13,64 @@ import numpy as np
 
 from dmc_dask.errors import DmcError
 from dmc_dask.privacy.bounded.base import SENSITIVITY
+from dmc_dask.privacy.roster import FEWEST_SITES
 
-MAX_SUMS = 2_000_000  # exact noise for so many takes about a minute
+MAX_SUMS = 2_000_000  # exact noise for so many takes about half a minute
+# Discrete Gaussians of this scale add up to one, but for a loss below 1e-1000 in each sum
+# (Kairouz, Liu and Steinke 2021). The margin covers that, and the rounding of floats.
+_LEAST_SCALE, _MARGIN = 16.0, 1 + 1e-9
 
 
-class Allowance:
-    """Answers a fixed series of queries that together are (epsilon, delta)-private.
+def honest_sites(n_sites: int, n_listed: int = 0) -> int:
+    """How many of a sum's sites add the whole noise between them.
 
-    shares: how the privacy loss is divided among the queries, in their order.
+    n_listed: the sites of their study, of which a coordinator may have picked the dishonest half.
     """
+    return 1 if n_sites < FEWEST_SITES else max(n_sites - max(n_sites, n_listed) // 2, 1)
 
-    def __init__(self, epsilon: float, delta: float, shares: tuple[float, ...]) -> None:
-        self._scales = list(scales(epsilon, delta, shares))
 
-    @property
-    def last_noise(self) -> float:
-        return self._scales[-1] / SENSITIVITY
+def scale(rho: float, honest: int) -> float:
+    """Of one site's share of the noise, for a query that may lose `rho`."""
+    return max(_MARGIN * SENSITIVITY / math.sqrt(2 * rho * honest), _LEAST_SCALE)
 
-    def answer(self, sums: np.ndarray) -> tuple[np.ndarray, float]:
-        """Noisy sums and the noise's deviation, both in units of SENSITIVITY."""
-        if sums.size > MAX_SUMS:
-            raise DmcError(
-                f"Differential privacy allows {MAX_SUMS:,} sums in a step. Use fewer columns or "
-                "local components, or a diag covariance."
-            )
-        scale = self._scales.pop(0)
-        noisy = _gaussian(scale)(sums.ravel().tolist())
-        return np.reshape(noisy, sums.shape) / SENSITIVITY, scale / SENSITIVITY
+
+def deviation(rho: float, honest: int = 1, n_sites: int = 1) -> float:
+    """Of the noise of all the sites together, in units of SENSITIVITY."""
+    return scale(rho, honest) * math.sqrt(n_sites) / SENSITIVITY
+
+
+def with_noise(sums: np.ndarray, rho: float, honest: int) -> np.ndarray:
+    return np.array(_gaussian(scale(rho, honest))(sums.ravel()), np.int64)
 
 
 @lru_cache(maxsize=32)
-def scales(epsilon: float, delta: float, shares: tuple[float, ...]) -> tuple[float, ...]:
-    """The least noise for each query under which OpenDP certifies the whole series."""
-    relative = SENSITIVITY * np.sqrt(sum(shares) / np.array(shares))
-    # The textbook conversion from zCDP is safe; OpenDP's tighter one allows less noise.
+def allowance(epsilon: float, delta: float) -> float:
+    """The largest rho that OpenDP certifies as (epsilon, delta)-private."""
+    # The textbook conversion is safe; OpenDP's tighter one allows more.
     log = math.log(1 / delta)
-    safe = (math.sqrt(log + epsilon) + math.sqrt(log)) / (math.sqrt(2) * epsilon)
-    unsafe = safe / 2
-    for _ in range(12):
+    safe = (epsilon / (math.sqrt(log + epsilon) + math.sqrt(log))) ** 2
+    unsafe = 4 * safe
+    for _ in range(14):
         middle = (safe + unsafe) / 2
-        if _epsilon((middle * relative).tolist(), delta) <= epsilon:
+        if _epsilon(middle, delta) <= epsilon:
             safe = middle
         else:
             unsafe = middle
-    return tuple((safe * relative).tolist())
+    return safe
 
 
-def _epsilon(scales: list[float], delta: float) -> float:
-    queries = [_gaussian(scale) for scale in scales]
-    from opendp.combinators import make_composition, make_fix_delta, make_zCDP_to_approxDP
+def _epsilon(rho: float, delta: float) -> float:
+    query = _gaussian(1 / math.sqrt(2 * rho))
+    from opendp.combinators import make_fix_delta, make_zCDP_to_approxDP
     from opendp.mod import OpenDPException
 
-    series = make_fix_delta(make_zCDP_to_approxDP(make_composition(queries)), delta)
     try:
-        return float(series.map(float(SENSITIVITY))[0])
+        return float(make_fix_delta(make_zCDP_to_approxDP(query), delta).map(1.0)[0])
     except OpenDPException:  # it overflows at an epsilon of some hundreds
         return math.inf
 
 
+@lru_cache(maxsize=2)  # Every site of a process is asked for the same scale.
 def _gaussian(scale: float) -> Any:
     try:
         from opendp.domains import atom_domain, vector_domain

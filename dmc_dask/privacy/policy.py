@@ -8,7 +8,7 @@ from statistics import NormalDist
 from typing import Any, cast
 
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.privacy.bounds import checked_bounds
+from dmc_dask.privacy.bounds import checked_bounds, checked_levels
 
 DEFAULT_MAX_AUC = 0.62
 DEFAULT_DELTA = 1e-6
@@ -34,10 +34,11 @@ class Privacy:
         (guessing) to 1 (no limit).
     max_rounds: how many further exchanges of statistics a site takes part in, in one run.
     min_bits: the least log-privacy. A site releases the finest model that has it, or nothing.
-    epsilon, delta: make each release differentially private. delta defaults to 1e-6.
+    epsilon, delta: make each run or release differentially private. delta defaults to 1e-6.
     bounds: with epsilon, the public range of the values: (low, high), each a number or one per
         column, or {column: (low, high)}. The vMF family needs none.
-    budget: the most that the epsilons of all releases from a site's file may add up to.
+    levels: with epsilon, the public levels of each category: {column: [level, ...]}.
+    budget: the most that the epsilons of all runs and releases from a site's file may add up to.
     """
 
     min_records: int = 11
@@ -48,6 +49,7 @@ class Privacy:
     bounds: Any = None
     budget: float | None = None
     max_auc: float = DEFAULT_MAX_AUC
+    levels: Any = None
 
     def __post_init__(self) -> None:
         for name in ("min_records", "max_rounds"):
@@ -66,7 +68,7 @@ class Privacy:
                 raise DmcError(f"{name} must be {wanted}.")
             object.__setattr__(self, name, float(value))
         if self.epsilon is None:
-            for name in ("delta", "bounds", "budget"):
+            for name in ("delta", "bounds", "levels", "budget"):
                 if getattr(self, name) is not None:
                     raise DmcError(f"{name} belongs to differential privacy, so it needs epsilon.")
             return
@@ -78,6 +80,7 @@ class Privacy:
             raise DmcError("budget is less than epsilon, so nothing could be released.")
         object.__setattr__(self, "delta", self.delta or DEFAULT_DELTA)
         object.__setattr__(self, "bounds", checked_bounds(self.bounds))
+        object.__setattr__(self, "levels", checked_levels(self.levels))
 
     @classmethod
     def off(cls) -> Privacy:
@@ -102,11 +105,8 @@ class Privacy:
             f"AUC of {self.max_auc:g}."
         )
 
-    def too_many_rounds(self) -> DmcError:
-        return DmcError(f"Its owner's policy allows {self.max_rounds} further rounds at most.")
-
     def at_least(self, floor: Privacy | None) -> Privacy:
-        """The stricter of each setting. The budget, and any bounds, are the owner's alone."""
+        """The stricter of each setting. The budget, bounds and levels are the owner's."""
         if floor is None:
             return self
         epsilon, delta = floor.epsilon, floor.delta
@@ -121,6 +121,7 @@ class Privacy:
             epsilon=min(_given(self.epsilon, epsilon), default=None),
             delta=min(_given(self.delta, delta), default=None),
             bounds=floor.bounds or self.bounds,
+            levels=floor.levels or self.levels,
         )
 
 

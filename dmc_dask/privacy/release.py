@@ -5,10 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 from dmc_dask.errors import DmcError
-from dmc_dask.families.arrays import Statistics
 from dmc_dask.mixture.model import Model, as_html
 from dmc_dask.privacy.policy import Privacy
 
@@ -30,17 +27,6 @@ class Release:
 
     def _repr_html_(self) -> str | None:
         return as_html(self)
-
-
-@dataclass(frozen=True, eq=False)
-class RoundRelease:
-    """A site's statistics under the global model in a further round; zero where withheld."""
-
-    site: str
-    round: int
-    counts: np.ndarray
-    statistics: Statistics
-    privacy: Privacy
 
 
 def check_site_name(name: str) -> str:

@@ -13,20 +13,20 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.arrays import Arrays
 from dmc_dask.families.base import Family
 from dmc_dask.mixture.model import Model
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.records.schema import Schema
 
 VERSION = 2
 MAX_BYTES = 256 << 20
 
-_TEXTS: WeakKeyDictionary[Release | RoundRelease, str] = WeakKeyDictionary()
+_TEXTS: WeakKeyDictionary[Release, str] = WeakKeyDictionary()
 
 
 def model_json(model: Model) -> str:
     return _layout(model_document(model))
 
 
-def release_json(release: Release | RoundRelease) -> str:
+def release_json(release: Release) -> str:
     """Made once, since a release is both measured and saved."""
     if release not in _TEXTS:
         _TEXTS[release] = _layout(release_document(release))
@@ -37,11 +37,8 @@ def model_document(model: Model) -> dict[str, Any]:
     return {"format": "dmc-model", "version": VERSION, **_mixture_fields(model)}
 
 
-def release_document(release: Release | RoundRelease) -> dict[str, Any]:
+def release_document(release: Release) -> dict[str, Any]:
     head = {"version": VERSION, "site": release.site, "privacy": asdict(release.privacy)}
-    if isinstance(release, RoundRelease):
-        body = {"counts": release.counts.tolist(), "statistics": _array_fields(release.statistics)}
-        return {"format": "dmc-round", **head, "round": release.round, **body}
     head |= {"records": release.n_records, "log_privacy_bits": release.log_privacy}
     head["asked"] = dict(zip(("clusters", "components"), release.asked, strict=True))
     return {"format": "dmc-release", **head, **_mixture_fields(release.model)}

@@ -24,7 +24,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.findings.outcomes import MAX_OUTCOMES
 from dmc_dask.mixture.selection import MAX_CLUSTERS
 from dmc_dask.privacy.policy import Privacy
-from dmc_dask.privacy.release import Release, RoundRelease
+from dmc_dask.privacy.release import Release
 from dmc_dask.protocol import files, validation
 from dmc_dask.protocol.parts import AnyFamily, AnyModel, Part, Policy, carried
 from dmc_dask.protocol.refusals import Code
@@ -137,15 +137,6 @@ class SumsAnswer(Answer):
 
     kind: Literal["sums"] = "sums"
     words: Words
-
-
-class RoundAnswer(Answer):
-    kind: Literal["round"] = "round"
-    release: Annotated[
-        RoundRelease,
-        carried(RoundRelease, lambda document, asked: validation.as_round(document, asked.model)),
-        PlainSerializer(files.release_document),
-    ]
 
 
 class LabelAnswer(Answer):
@@ -280,18 +271,6 @@ class SumsRequest(Request):
         return super().__getstate__() | {"__dict__": fields}  # without what is cached
 
 
-class RoundRequest(Request):
-    """Release the statistics of the records under a global model, with differential privacy."""
-
-    answer_type = RoundAnswer
-
-    kind: Literal["round"] = "round"
-    model: AnyModel
-    number: Annotated[int, Field(ge=1)]
-    privacy: Policy = Field(default_factory=Privacy)
-    seed: Seed = 0
-
-
 class LabelRequest(Request):
     """Label the records, and keep the labels where the owner has said."""
 
@@ -318,7 +297,6 @@ REQUESTS: dict[str, type[Request]] = {
     "check": CheckRequest,
     "join": JoinRequest,
     "sums": SumsRequest,
-    "round": RoundRequest,
     "label": LabelRequest,
     "labelings": LabelingsRequest,
 }
@@ -332,7 +310,7 @@ def read_answer(text: str, request: Request, site: str) -> Answer:
     """site: the one that was asked."""
     kinds: dict[str, type[Answer]] = {request.kind: request.answer_type, "refusal": Refusal}
     made = _read(text, kinds, request)
-    if isinstance(made, ReleaseAnswer | RoundAnswer) and made.release and made.release.site != site:
+    if isinstance(made, ReleaseAnswer) and made.release and made.release.site != site:
         raise DmcError("it is in another site's name")
     return made
 

@@ -19,6 +19,7 @@ class Code(StrEnum):
     ROSTER = "roster"
     OVERFLOW = "overflow"
     BUDGET = "budget"
+    SPENT = "spent"
     TOO_FEW = "too-few"
     RECORDS = "records"
     CHANGED = "changed"
@@ -71,6 +72,10 @@ MEANINGS: dict[Code, tuple[type[DmcError], str]] = {
         "the model; mend them, or fit with --rounds 0.",
     ),
     Code.BUDGET: (SiteError, "Its privacy budget is spent. Only its owner can raise it."),
+    Code.SPENT: (
+        DmcError,
+        "It has spent this run's epsilon on other sums. Begin a new run, under another name.",
+    ),
     Code.TOO_FEW: (TooFewRecords, "It has too few records to release anything under its policy."),
     Code.RECORDS: (
         DataError,

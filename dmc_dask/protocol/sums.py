@@ -20,9 +20,11 @@ from dmc_dask.findings.survey import OutcomeCensus
 from dmc_dask.findings.tables import Tables
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy import census
+from dmc_dask.privacy.bounds import checked_bounds
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.masks import WORD
 from dmc_dask.privacy.roster import Member, Roster, Share
+from dmc_dask.privacy.steps import Kind, Step
 from dmc_dask.privacy.totals import Candidates, model_digest
 from dmc_dask.protocol import files, validation
 from dmc_dask.protocol.parts import AnyModel, Part, carried
@@ -35,6 +37,7 @@ MAX_MODELS = 64  # in one request
 MAX_WORDS = 1 << 24  # in one answer, which is then 171 MiB of text
 
 Size = Annotated[int, Field(ge=0, le=10**15)]
+Loss = Annotated[float, Field(gt=1e-16, lt=1e10)]  # The noise then fits in a word.
 Key = Annotated[str, Field(pattern="^([0-9a-f]{64})?$")]
 
 
@@ -115,6 +118,20 @@ Summary = Annotated[
 ]
 
 
+class PrivateTerms(Part):
+    """A site's differential privacy. rho: what a run may lose. limits: of each numeric column.
+
+    listed: the number of sites in its study, or 0.
+    """
+
+    epsilon: Annotated[float, Field(gt=1e-4, lt=1e9)]
+    delta: Annotated[float, Field(gt=1e-100, lt=0.1)]
+    rho: Loss
+    limits: Annotated[list[tuple[float, float]], Field(max_length=validation.MAX_COLUMNS)] | None
+    sparse: bool
+    listed: Annotated[int, Field(ge=0, le=MAX_SITES)]
+
+
 class Introduction(Part):
     """What a site says of itself in order to join the sums.
 
@@ -122,6 +139,7 @@ class Introduction(Part):
     key: its public key. min_records, max_rounds: its policy for this run.
     columns, reading: only from a site that has no release to give them.
     summary: of its columns, if the sites are to be compared. Nothing else names a level or a value.
+    terms: only from a site with an epsilon, which gives 0 for its records and its people.
     """
 
     records: Size
@@ -133,6 +151,17 @@ class Introduction(Part):
     columns: AnySchema | None = None
     reading: ModelReading = ModelReading()
     summary: Summary = ()
+    terms: PrivateTerms | None = None
+
+    @model_validator(mode="after")
+    def _one_range_each(self) -> Self:
+        if self.terms and not self.columns:
+            raise DmcError("the columns are missing")
+        if self.terms and self.columns and (limits := self.terms.limits) is not None:
+            if len(limits) != len(self.columns.numeric):
+                raise DmcError("the ranges and the numeric columns differ in number")
+            checked_bounds(dict(enumerate(limits)) or None)
+        return self
 
 
 class ModelsQuery(Part):
@@ -250,7 +279,20 @@ def _is_measured(each: Measured) -> bool:
     )
 
 
+class PrivateQuery(Part):
+    """Counts, means, spreads and tallies by group, with differentially private noise."""
+
+    query: Literal["private"] = "private"
+    model: AnyModel
+    rho: Loss
+    kind: Kind
+    honest: Annotated[int, Field(ge=1, le=MAX_SITES)] = 1  # So many sites' noise makes the whole.
+
+    def summand(self, roster: Roster) -> Any:
+        return Step(self.model, self.rho, self.kind)
+
+
 Query = Annotated[
-    ModelsQuery | LevelsQuery | NamesQuery | ScalesQuery | CensusQuery | TablesQuery,
+    PrivateQuery | ModelsQuery | LevelsQuery | NamesQuery | ScalesQuery | CensusQuery | TablesQuery,
     Field(discriminator="query"),
 ]

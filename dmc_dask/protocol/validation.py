@@ -13,7 +13,7 @@ from dmc_dask.errors import DmcError
 from dmc_dask.families.base import Family, family_named
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.policy import Privacy
-from dmc_dask.privacy.release import Release, RoundRelease, check_site_name
+from dmc_dask.privacy.release import Release, check_site_name
 from dmc_dask.protocol.files import fields_of
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
@@ -76,14 +76,6 @@ class _ReleaseFile(_ModelFile):
     asked: _Asked
 
 
-class _RoundFile(_Strict):
-    site: str
-    privacy: dict[Name, Any]
-    round: int
-    counts: list[Annotated[float, Field(ge=0)]] = Field(fail_fast=True)
-    statistics: dict[Name, Any]
-
-
 def as_model(document: Any) -> Model:
     return _model(validated(_ModelFile, fields_of(document, "model")))
 
@@ -93,18 +85,6 @@ def as_release(document: Any) -> Release:
     model, privacy = _model(file), as_privacy(file.privacy)
     site, asked = check_site_name(file.site), (file.asked.clusters, file.asked.components)
     return Release(site, file.records, model, privacy, file.log_privacy_bits, asked)
-
-
-def as_round(document: Any, model: Model) -> RoundRelease:
-    """model: the one under which the statistics were asked for."""
-    file, kind = validated(_RoundFile, fields_of(document, "round")), model.family.statistics_type
-    statistics = _arrays(kind, file.statistics)
-    statistics.check_shapes(model.n_components, model.schema)
-    finite = all(np.isfinite(array).all() for _, array in statistics.items())
-    if len(file.counts) != model.n_components or not finite:
-        raise DmcError("its counts or statistics do not fit the model")
-    site, privacy = check_site_name(file.site), as_privacy(file.privacy)
-    return RoundRelease(site, file.round, np.array(file.counts), statistics, privacy)
 
 
 def as_schema(document: Any) -> Schema:

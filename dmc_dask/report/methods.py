@@ -89,8 +89,6 @@ def _releases(run: Run) -> Iterator[str]:
         for s in summary["sites"].values()
     ):
         yield "The sites had chosen weights, not ones in proportion to their sizes."
-    if further := len({release.round for release in run.round_releases}):
-        yield f"It was refined in {counted(further, 'further round')}, each a release of its own."
 
 
 def _rounds(summary: Mapping[str, Any]) -> Iterator[str]:

@@ -22,6 +22,7 @@ from dmc_dask import __version__
 from dmc_dask.errors import DataError, DmcError, StorageError, TooFewRecords
 from dmc_dask.io.stamps import data_stamp, is_path
 from dmc_dask.kernels.threads import serial_blas
+from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.files import MAX_BYTES
 from dmc_dask.protocol.messages import (
     Answer,
@@ -36,7 +37,8 @@ from dmc_dask.protocol.messages import (
 )
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.site.budget import affording
-from dmc_dask.site.ledger import Entry, Ledger
+from dmc_dask.site.differential import check_plan, record_loss
+from dmc_dask.site.ledger import Book, Entry, Ledger
 from dmc_dask.site.local import LocalSite
 from dmc_dask.site.policy import check_quotas, permitted
 from dmc_dask.site.work import compute
@@ -71,7 +73,8 @@ def answer(site: LocalSite, request: Request) -> Answer:
                 if earlier and not isinstance(request, LabelRequest):
                     book.add(replace(entry, repeats=earlier[0]))
                     return _logged(_repeated(earlier[1], request, site.name), request)
-            with affording(policy, ledger, site.data):
+                cost = _cost(book, request, policy)
+            with affording(cost, ledger, site.data):
                 pass  # A spent budget is refused before any record is read.
 
             made = compute(site, request, policy, fitted_here=bool(opening))
@@ -80,8 +83,12 @@ def answer(site: LocalSite, request: Request) -> Answer:
             if site.review and not site.review(request, made):
                 raise Refused(Code.DECLINED)
 
-            with affording(policy, ledger, site.data) as balance, ledger.open() as book:
+            if getattr(made, "introduction", None):
+                cost = None  # With an epsilon, a site that joins the sums has said nothing yet.
+            with affording(cost, ledger, site.data) as balance, ledger.open() as book:
                 check_quotas(site, book, entry, new=True)
+                if isinstance(request, SumsRequest) and policy and policy.epsilon:
+                    record_loss(book, request, policy)
                 if policy and balance:
                     made = made.with_private(made.private.model_copy(update=balance._asdict()))
                     entry = replace(
@@ -120,6 +127,14 @@ def refuse_unread(site: LocalSite, cause: str, text: str = "") -> Refusal:
 
 def _entry(kind: str, request: str | None, run: str | None) -> Entry:
     return Entry(datetime.now(UTC).isoformat(timespec="microseconds"), kind, run, request=request)
+
+
+def _cost(book: Book, request: Request, policy: Privacy | None) -> Privacy | None:
+    """The policy whose epsilon the answer costs. A run's first sum pays for all of them."""
+    if not (isinstance(request, SumsRequest) and policy and policy.epsilon):
+        return policy
+    check_plan(book, request, policy)
+    return None if book.charge_for_sums(request.run) else policy
 
 
 def _key(site: LocalSite, request: Request, stamp: str | None, policy: Any) -> str:

@@ -61,8 +61,9 @@ def terms(site: LocalSite) -> list[str]:
     lines += ["No other column is read."] * (ANY not in study.columns)
     if policy.epsilon:
         protection = (
-            f"Each is differentially private at epsilon {policy.epsilon:g}, within a budget of "
-            f"{policy.budget:g}."
+            f"All of a run is differentially private at epsilon {policy.epsilon:g}, within a "
+            f"budget of {policy.budget:g}. The sites share the noise of a sum, so that takes half "
+            "of its sites to be honest."
         )
     elif policy.gated:
         protection = f"Each group rests on at least {policy.min_records} people, and carries noise."

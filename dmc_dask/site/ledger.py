@@ -80,12 +80,6 @@ class Book:
         row = self._sql(f"SELECT number, stamp FROM entries WHERE {where}", [run]).fetchone()
         return row or (0, None)
 
-    def rounds(self, run: str) -> set[str]:
-        """The keys of the rounds that the run has had since its opening."""
-        where = "run = ? AND kind = 'round' AND code IS NULL AND number > ?"
-        rows = self._sql(f"SELECT key FROM entries WHERE {where}", [run, self.opening(run)[0]])
-        return {key for (key,) in rows}
-
     def sums(self, run: str) -> set[str]:
         """The keys of the run's sums. Each is that of its content, its roster and its run."""
         where = "run = ? AND kind = 'sums' AND code IS NULL"
@@ -117,6 +111,20 @@ class Book:
         self._sql("INSERT OR IGNORE INTO editions VALUES (?, ?)", [shape, content])
         rows = self._sql("SELECT content FROM editions WHERE shape = ? ORDER BY rowid", [shape])
         return [known for (known,) in rows].index(content)
+
+    def losses(self, run: str) -> dict[bytes, float]:
+        """The rho of each differentially private sum of the run, by the hash of its request."""
+        self._sql("CREATE TABLE IF NOT EXISTS losses (run, request, rho, UNIQUE (run, request))")
+        return dict(self._sql("SELECT request, rho FROM losses WHERE run = ?", [run]))
+
+    def add_loss(self, run: str, request: bytes, rho: float) -> None:
+        self._sql("INSERT INTO losses VALUES (?, ?, ?)", [run, request, rho])
+
+    def charge_for_sums(self, run: str) -> tuple[float, float] | None:
+        """The epsilon and the delta that the run's first sum was charged, for all of them."""
+        where = "run = ? AND kind = 'sums' AND epsilon IS NOT NULL"
+        row = self._sql(f"SELECT epsilon, delta FROM entries WHERE {where}", [run]).fetchone()
+        return row and (row[0], row[1])
 
     def secret(self) -> bytes:
         """32 random bytes that are made once, and never leave."""

@@ -13,6 +13,7 @@ from dmc_dask.protocol.messages import (
 )
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.protocol.study import Study
+from dmc_dask.protocol.sums import PrivateQuery
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
 from dmc_dask.site.ledger import Book, Entry
@@ -66,8 +67,6 @@ def check_quotas(site: LocalSite, book: Book, entry: Entry, new: bool) -> None:
             not book.has_summed(entry.key.split()[0])
             and book.disclosures(entry.run) > book.disclosures()
         )
-    if entry.kind == "round" and len(book.rounds(entry.run) | {entry.key}) > site.policy.max_rounds:
-        raise Refused(Code.ROUNDS)
     if new and site.policy.gated and book.disclosures() >= site.max_releases:
         raise Refused(Code.QUOTA)
 
@@ -90,8 +89,12 @@ def _check_study(site: LocalSite, study: Study, request: Request) -> None:
 
 def _check_sums(site: LocalSite, request: SumsRequest | JoinRequest | CheckRequest) -> None:
     policy = request.privacy.at_least(site.policy)
-    if policy.epsilon:
-        raise Refused(Code.UNSUPPORTED, "Sums and summaries are not differentially private.")
+    queries = request.queries if isinstance(request, SumsRequest) else ()
+    private = [isinstance(query, PrivateQuery) for query in queries]
+    if policy.epsilon and private != [True]:
+        raise Refused(Code.UNSUPPORTED, "With an epsilon, only the sums of a private fit leave.")
+    if any(private) and not policy.epsilon:
+        raise Refused(Code.EPSILON)
     if not isinstance(request, SumsRequest):
         return
     roster = request.roster

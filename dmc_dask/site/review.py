@@ -47,17 +47,17 @@ class Reviewer:
 def described(request: Request, made: Answer) -> list[str]:
     lines = []
     if release := getattr(made, "release", None):
-        if model := getattr(release, "model", None):
-            schema = model.schema
-            lines.append(
-                f"The share, centre and spread of {model.n_components} groups among "
-                f"{release.n_records:,} records, in the columns {_listed(schema.columns)}."
-            )
-            lines += [f"The levels of {n}: {_listed(v)}." for n, v in schema.levels.items()]
-        else:
-            lines.append(f"This site's own counts and sums for {len(release.counts)} clusters.")
+        schema = release.model.schema
+        lines.append(
+            f"The share, centre and spread of {release.model.n_components} groups among "
+            f"{release.n_records:,} records, in the columns {_listed(schema.columns)}."
+        )
+        lines += [f"The levels of {n}: {_listed(v)}." for n, v in schema.levels.items()]
     if introduction := getattr(made, "introduction", None):
-        lines.append(f"The count of {introduction.people:,} people, to join the masked sums.")
+        said = f"The count of {introduction.people:,} people"
+        if introduction.terms:
+            said = "The names of the columns and their public ranges and levels"
+        lines.append(f"{said}, to join the masked sums.")
     if summary := getattr(introduction or made, "summary", None):
         names = tuple(column.name for column in summary)
         lines.append(f"This site's own rough quantiles and common levels of {_listed(names)}.")

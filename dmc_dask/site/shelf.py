@@ -6,10 +6,13 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from dmc_dask.privacy.counted import CountedRecords
+from dmc_dask.privacy.steps import PrivateRecords
+
+R = TypeVar("R", CountedRecords, PrivateRecords)
 
 MAX_CELLS = 1 << 26  # half a gigabyte for all of a process's sites; further records are streamed
 _IDLE_SECONDS = 300
@@ -26,13 +29,11 @@ class Shelf:
 
     def __init__(self, name: str | None = None) -> None:
         self.name, self.used = name or uuid.uuid4().hex, time.monotonic()
-        self._held: dict[str, tuple[Hashable, CountedRecords]] = {}
+        self._held: dict[str, tuple[Hashable, Any]] = {}
         self._cells = 0
         _SHELVES[self.name] = self
 
-    def take(
-        self, site: str, key: Hashable, read: Callable[[float], CountedRecords], streams: bool
-    ) -> CountedRecords:
+    def take(self, site: str, key: Hashable, read: Callable[[float], R], streams: bool) -> R:
         """The site's records for `key`, or else read(the cells for which there is room).
 
         streams: whether records for which there is no room take no memory, as a file's do.
@@ -41,7 +42,7 @@ class Shelf:
         with _LOCK:
             held = self._held.get(site)
             if held and held[0] == key:
-                return held[1]
+                return cast(R, held[1])
             self._drop(site)
         records = read(MAX_CELLS - self._cells)
         if not (records.kept_cells or streams):

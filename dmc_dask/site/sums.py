@@ -14,7 +14,6 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.privacy import masks
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.policy import Privacy
-from dmc_dask.privacy.roster import Member
 from dmc_dask.privacy.support import rare_terms, without_columns
 from dmc_dask.protocol.messages import Joining, SumsAnswer, SumsRequest
 from dmc_dask.protocol.refusals import Code, Refused
@@ -31,6 +30,11 @@ def secret_key(site: LocalSite) -> bytes:
         return site.key.agreement.private_bytes_raw()
     with (site.ledger or Ledger.of_data(site.data)).open() as book:
         return book.secret()
+
+
+def public_key(site: LocalSite, request: Joining) -> str:
+    masked = site.policy is not None or request.join == "masked"
+    return masks.public_key(secret_key(site)).hex() if masked else ""
 
 
 def introduce(
@@ -51,12 +55,11 @@ def introduce(
         rare = rare_terms(sample, policy.min_records, records.checksum)
         columns = without_columns(columns, sample.schema, rare)
         columns = columns if len(columns.columns) > 1 else None
-    masked = site.policy is not None or request.join == "masked"
     return Introduction(
         records=records.n_records,
         people=records.n_people,
         edition=edition(site, records),
-        key=masks.public_key(secret_key(site)).hex() if masked else "",
+        key=public_key(site, request),
         min_records=policy.min_records,
         max_rounds=policy.max_rounds,
         columns=columns,
@@ -85,7 +88,7 @@ def summary(
 
 def answer_sums(site: LocalSite, request: SumsRequest, records: CountedRecords) -> SumsAnswer:
     roster = request.roster
-    member = _checked_member(site, request, records)
+    _check_member(site, request, records)
     share = records.share(roster)
     vector = np.empty(request.size)  # This refuses a request that is too large.
     np.concatenate([summand.vector(records, share) for summand in request.summands], out=vector)
@@ -93,16 +96,22 @@ def answer_sums(site: LocalSite, request: SumsRequest, records: CountedRecords) 
         words = masks.to_fixed(vector, len(roster.members))
     except masks.Overflow as error:
         raise Refused(Code.OVERFLOW, str(error)) from None
-    if roster.keys:
-        secret = secret_key(site)
-        if masks.public_key(secret).hex() != member.key:
+    return masked_answer(site, request, words)
+
+
+def masked_answer(
+    site: LocalSite, request: SumsRequest, words: np.ndarray, with_all: bool = False
+) -> SumsAnswer:
+    if keys := request.roster.keys:
+        secret, place = secret_key(site), request.roster.places[site.name]
+        if masks.public_key(secret) != keys[place]:
             raise Refused(Code.ROSTER, "The request lists another key than this site's own.")
-        words = masks.masked(words, secret, roster.places[site.name], roster.keys, request.context)
+        words = masks.masked(words, secret, place, keys, request.context, with_all)
     return SumsAnswer(words=words)
 
 
-def _checked_member(site: LocalSite, request: SumsRequest, records: CountedRecords) -> Member:
-    """The site as the roster lists it, if that is true and its records allow the request."""
+def _check_member(site: LocalSite, request: SumsRequest, records: CountedRecords) -> None:
+    """Whether the roster lists the site as it is, and its records allow the request."""
     roster, policy = request.roster, request.privacy.at_least(site.policy)
     member = roster.ring[roster.places[site.name]]
     if (member.people, member.edition) != (records.n_people, edition(site, records)):
@@ -118,7 +127,6 @@ def _checked_member(site: LocalSite, request: SumsRequest, records: CountedRecor
         )
         if any(_log_privacy(model, records) < policy.min_bits for model in asked):
             raise Refused(Code.ROUNDS, "A model has less log-privacy here than min_bits allows.")
-    return member
 
 
 def _log_privacy(model: Model, records: CountedRecords) -> float:

@@ -12,8 +12,6 @@ from dmc_dask.consensus.views import Recipe, cluster_view
 from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
-from dmc_dask.families.gaussian.parameters import GaussianComponents
-from dmc_dask.families.tabular import Tabular
 from dmc_dask.io.beside import offers, read_as_found, read_beside
 from dmc_dask.io.formats import model_options
 from dmc_dask.io.labelings import Labelings
@@ -26,8 +24,8 @@ from dmc_dask.mixture.fitting import CACHED_CELLS
 from dmc_dask.mixture.outlines import Outline, labelling_notes
 from dmc_dask.privacy import local
 from dmc_dask.privacy.counted import CountedRecords
-from dmc_dask.privacy.differential import release_round
 from dmc_dask.privacy.policy import Privacy
+from dmc_dask.privacy.steps import PrivateRecords
 from dmc_dask.privacy.support import counts_terms
 from dmc_dask.protocol.messages import (
     Answer,
@@ -44,8 +42,6 @@ from dmc_dask.protocol.messages import (
     ReleaseAnswer,
     ReleaseRequest,
     Request,
-    RoundAnswer,
-    RoundRequest,
     SumsRequest,
 )
 from dmc_dask.protocol.refusals import Code, Refused
@@ -53,6 +49,7 @@ from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
+from dmc_dask.site.differential import answer_privately, introduce_privately
 from dmc_dask.site.local import LocalSite
 from dmc_dask.site.sums import answer_sums, introduce, summary
 
@@ -72,10 +69,10 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
             terms = _counts_terms(site, request, request.family, counted.source)
             columns = summary(counted, request.family, policy, terms)
             return CheckAnswer(summary=columns, absent=_absent(site, terms, counted))
+        case SumsRequest() if policy and policy.epsilon:
+            return answer_privately(site, request, _private(site, request, policy))
         case SumsRequest():
             return answer_sums(site, request, _counted(site, request))
-        case RoundRequest() if policy:
-            return _round(site, request, policy)
         case LabelRequest():
             site.shelf.clear(site.name)
             return _label(site, request, fitted_here)
@@ -88,20 +85,26 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
     family, counted = request.family, None
     if request.join != "no" and not policy.epsilon:
         counted = _counted(site, request)
+    elif request.join != "no" and site.fitted is None:
+        private = _private(site, request, policy)
+        if private.public:
+            return ReleaseAnswer(
+                release=None,
+                introduction=introduce_privately(site, request, policy, private),
+                absent=private.absent if site.policy is None else (),
+            )
     records = counted.source if counted else _records(site, request, family).cached(CACHED_CELLS)
     assert isinstance(records, Records)
-    plain = family.plain() if policy.epsilon and isinstance(family, Tabular) else family
-    public = bool(site.reading.declared)  # A study lists the columns and the levels.
     terms = not policy.epsilon and _counts_terms(site, request, family, records)
     wanted = local.Request(
-        plain,
+        family,
         request.clusters,
         request.components,
         policy,
         request.seed,
         site.fitted,
         terms,
-        public,
+        site.reading.declared,
     )
     # Whether a table of terms has some column would tell whether anyone holds that term. Under an
     # epsilon no cell may decide that, so every table counts as one.
@@ -109,6 +112,8 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
     try:
         release, withheld = local.fit_and_release(site.name, records, wanted)
     except TooFewRecords as error:
+        if policy.epsilon:  # Its noisy sums have decided so, and are charged for.
+            return ReleaseAnswer(release=None, private=Private(cause=str(error)))
         if counted is None:
             raise Refused(Code.TOO_FEW, str(error), absent) from None
         return ReleaseAnswer(
@@ -118,8 +123,6 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
             private=Private(cause=str(error)),
         )
     model = release.model
-    if plain != family and isinstance(model.components, GaussianComponents):
-        model = replace(model, family=family, components=Tabular.of_gaussian(model.components))
     reading = ModelReading.of(site.reading, model.schema.columns, family.sequential)
     return ReleaseAnswer(
         release=replace(release, model=replace(model, reading=reading)),
@@ -177,14 +180,21 @@ def _absent(site: LocalSite, terms: bool, records: CountedRecords) -> tuple[str,
     return () if site.policy is not None and terms else records.source.absent
 
 
-def _round(site: LocalSite, request: RoundRequest, policy: Privacy) -> RoundAnswer:
-    if not policy.epsilon:
-        raise Refused(Code.UNSUPPORTED, "Without an epsilon, statistics leave only in secure sums.")
-    if request.number > policy.max_rounds:
-        raise Refused(Code.ROUNDS)
-    model = request.model
-    records = _records(site, request, model.family, model.schema).cached(CACHED_CELLS)
-    return RoundAnswer(release=release_round(site.name, records, model, policy, request.number))
+def _private(site: LocalSite, request: Joining | SumsRequest, policy: Privacy) -> PrivateRecords:
+    """The same under an epsilon."""
+    key = (
+        request.run,
+        data_stamp(site.data, site.reading),
+        request.family,
+        request.columns,
+        policy,
+    )
+
+    def read(room: float) -> PrivateRecords:
+        records = _records(site, request, request.family)
+        return PrivateRecords(records, request.family, policy, site.reading.declared, room)
+
+    return site.shelf.take(site.name, key, read, streams=is_path(site.data))
 
 
 def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAnswer:

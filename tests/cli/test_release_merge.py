@@ -94,15 +94,14 @@ def test_releases_without_a_budget_or_from_another_home_are_charged_too():
         dmc(f"{private} --budget 2.5")
 
 
-def test_each_round_spends_the_budget():
+def test_a_run_spends_its_epsilon_once_whatever_its_rounds():
     pytest.importorskip("opendp")
     privacy = Privacy(epsilon=1, bounds=(-5, 15), budget=3)
     model = DistributedMixture(1, privacy=privacy, reading=Reading(id="who"), n_virtual=0)
-    with pytest.raises(DmcError, match="does not cover"):
-        model.set_params(rounds=3).fit(["north.csv"])
-    model.set_params(rounds=2).fit(["north.csv"])
+    for rounds in "auto", 2, 0:
+        model.set_params(rounds=rounds).fit(["north.csv", "south.csv"])
     with pytest.raises(DmcError, match="3 is spent"):
-        model.set_params(rounds=0).fit(["north.csv"])
+        model.set_params(rounds="auto").fit(["north.csv"])
 
 
 @pytest.mark.parametrize(

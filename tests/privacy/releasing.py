@@ -5,7 +5,6 @@ import pandas as pd
 from scipy.sparse import csr_array, issparse, vstack
 
 from dmc_dask import Privacy
-from dmc_dask.privacy.differential import release_round
 from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.source import Source
@@ -21,10 +20,6 @@ def source(data, family, schema=None):
 def release(data, family, k=3, local=None, privacy=DEFAULT, seed=0):
     request = Request(family, k, local, privacy, seed)
     return fit_and_release("site", source(data, family), request)[0]
-
-
-def round_release(data, model, privacy):
-    return release_round("site", source(data, model.family, model.schema), model, privacy, 1)
 
 
 def joined(*parts):

@@ -7,10 +7,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from dmc_dask import Privacy
 from dmc_dask.errors import DmcError
-from dmc_dask.mixture.em import expect
-from dmc_dask.privacy.release import RoundRelease
 from dmc_dask.privacy.roster import Member, Roster
 from dmc_dask.protocol import files
 from dmc_dask.protocol.messages import (
@@ -23,15 +20,13 @@ from dmc_dask.protocol.messages import (
     Private,
     Refusal,
     ReleaseAnswer,
-    RoundAnswer,
-    RoundRequest,
     SumsAnswer,
     SumsRequest,
     new_run,
     read_answer,
     read_request,
 )
-from dmc_dask.protocol.sums import Introduction, ModelsQuery, NamesQuery, ScalesQuery
+from dmc_dask.protocol.sums import Introduction, ModelsQuery, NamesQuery, PrivateQuery, ScalesQuery
 from tests.io.test_formats import paths
 from tests.makers import make_case
 from tests.privacy.releasing import release
@@ -55,15 +50,15 @@ def exchanges():
     )
     roster = Roster((Member("a", 4, 0, "ab" * 32), Member("b", 9, 1, "cd" * 32)), 11)
     summed = SumsRequest(run=run, family=case.family, roster=roster, queries=queries)
-    totals = expect(model, model.draw(50, np.random.default_rng(0))[0])
-    private = RoundRelease("site", 1, totals.counts, totals.statistics, Privacy(epsilon=1))
+    step = PrivateQuery(model=model, rho=0.01, kind="drawn")
+    private = SumsRequest(run=run, family=case.family, roster=roster, queries=(step,))
     return [
         (release_request(family=case.family), ReleaseAnswer(release=made, absent=["a"])),
         (release_request(), Refusal(code="quota")),
         (release_request(join="masked"), ReleaseAnswer(release=None, introduction=joined)),
         (JoinRequest(run=run, family=case.family), JoinAnswer(introduction=joined)),
         (summed, SumsAnswer(words=np.arange(summed.size, dtype=np.uint64))),
-        (RoundRequest(run=run, model=model, number=1), RoundAnswer(release=private)),
+        (private, SumsAnswer(words=np.arange(private.size, dtype=np.uint64))),
         (LabelRequest(run=run, model=model), LabelAnswer(store="labels/a.zarr")),
         (LabelingsRequest(run=run, clusters=2), LabelingsAnswer(labels=labels, ids=["a", "é"])),
     ]

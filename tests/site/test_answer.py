@@ -17,7 +17,6 @@ from dmc_dask.protocol.messages import (
     JoinRequest,
     LabelingsRequest,
     LabelRequest,
-    RoundRequest,
     new_run,
 )
 from dmc_dask.site import work
@@ -40,10 +39,6 @@ def code(made):
     return getattr(made, "code", None)
 
 
-def round_request(first, model, number=1, privacy=OFF):
-    return RoundRequest(run=first.run, model=model, number=number, privacy=privacy)
-
-
 def labelings_request(**changes):
     return LabelingsRequest(**{"run": new_run(), "clusters": 2} | changes)
 
@@ -56,7 +51,6 @@ def every_request(site, model, columns):
         CheckRequest(**common, family=first.family),
         sums_request(site, first, model),
         release_request(**common, family=Mixed(["a", "marker_column"])),
-        RoundRequest(**common, model=model, number=1, privacy=OFF),
         LabelRequest(**common, model=model),
         LabelingsRequest(**common, clusters=2),
     ]
@@ -89,7 +83,7 @@ def test_every_answer_is_in_the_ledger_and_holds_no_marker(tmp_path, frame, capl
     recorded = entries(site)
     answers = [e.answer if e.repeats is None else recorded[e.repeats - 1].answer for e in recorded]
     assert answers == left
-    assert {json.loads(text)["kind"] for text in left} == {*REQUESTS, "refusal"} - {"round"}
+    assert {json.loads(text)["kind"] for text in left} == {*REQUESTS, "refusal"}
     exposed = "".join([*left, caplog.text])
     assert WORD not in exposed and str(NUMBER)[:-2] not in exposed
     assert "row 301" in (home / "errors.log").read_text() and "row" not in exposed
@@ -129,7 +123,6 @@ def test_the_gate_stays_on(tmp_path):
     site, first = guarded(tmp_path, Privacy(min_records=40)), release_request(components=300)
     made = ask(site, first).release
     assert made.privacy.min_records == 40 and made.model.weights.min() * 300 >= 40
-    assert code(ask(site, round_request(first, made.model))) == "unsupported"
     weaker = sums_request(guarded(tmp_path), first, made.model)
     assert code(ask(site, weaker)) == "roster"
     assert not code(ask(site, sums_request(site, first, made.model)))
@@ -138,17 +131,6 @@ def test_the_gate_stays_on(tmp_path):
 def test_a_coordinators_epsilon_does_not_take_the_gates_place(tmp_path):
     asked = release_request(privacy=Privacy(epsilon=1, bounds=(-5, 15)))
     assert code(ask(guarded(tmp_path), asked)) == "epsilon"
-
-
-def test_private_rounds_are_counted_however_they_are_numbered(tmp_path):
-    pytest.importorskip("opendp")
-    policy = replace(PRIVATE, budget=10, max_rounds=2)
-    site, first = guarded(tmp_path, policy), release_request()
-    model = ask(site, first).release.model
-    for k in 1, 2, 2:
-        assert not code(ask(site, round_request(first, model[np.zeros(k, int)])))
-    for number in 1, 3:
-        assert code(ask(site, round_request(first, model[np.zeros(3, int)], number))) == "rounds"
 
 
 def test_fresh_seeds_run_out_but_a_repeat_is_free(tmp_path):
@@ -240,7 +222,7 @@ def test_a_private_site_answers_privately_until_its_budget_ends(tmp_path):
     assert made.privacy == PRIVATE and made.log_privacy is None
     assert ask(site, first).release.model.weights.tolist() == made.model.weights.tolist()
     rich = Privacy(epsilon=100, bounds=(0, 1), budget=1000)
-    assert ask(site, round_request(first, made.model, privacy=rich)).release.privacy == PRIVATE
+    assert ask(site, release_request(privacy=rich)).release.privacy == PRIVATE
     (tmp_path / "north.csv").write_text("a,b,who\n1,oops,x\n")  # It is refused unread.
     for family in first.family, Mixed(["a"]):
         assert code(ask(site, release_request(privacy=rich, family=family))) == "budget"

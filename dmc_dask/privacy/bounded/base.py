@@ -1,58 +1,74 @@
-"""What a family supplies for differential privacy: sums to which no record adds much."""
+"""What a family needs for differential privacy: sums to which no record adds much."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
 
 import numpy as np
 
-from dmc_dask.families.arrays import Components
+from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.schema import Schema
 
-B = TypeVar("B", bound=Block)
-C = TypeVar("C", bound=Components)
-
 # Sums are whole numbers, so that they are exact. One record changes them by at most this, in L2.
-SENSITIVITY = 1 << 26
+# It is also what a secure sum reads as 1.
+SENSITIVITY = 1 << 24
 
 
-class BoundedSums(ABC, Generic[B, C]):
-    """Only `prepare` and `sums` see records, and they treat each record by itself."""
+class BoundedSums(ABC):
+    """Only `prepare` and `sums` see records, and they treat each record by itself.
+
+    limits: each numeric column's low and high, (2, columns), or None if there are no bounds.
+    noise: the deviation of each sum's noise. Noisy sums and it are in units of SENSITIVITY.
+    """
+
+    needs_limits = False
+
+    def check(self, schema: Schema, sparse: bool) -> None:
+        """Raise DmcError for records of a shape that the family cannot take."""
+        return
 
     @abstractmethod
-    def first(self, schema: Schema, limits: np.ndarray | None, sparse: bool) -> C:
-        """One component, from public facts alone. limits: each column's low and high."""
+    def first(self, schema: Schema, limits: np.ndarray | None, sparse: bool) -> Model:
+        """One component, from public facts alone."""
 
-    @abstractmethod
-    def prepare(self, block: B, limits: np.ndarray | None) -> B:
+    def prepare(self, block: Block) -> Block:
         """Records as `log_density` and `sums` take them. No value may raise an error."""
+        return block
 
     @abstractmethod
-    def sums(self, components: C, block: B, groups: np.ndarray) -> np.ndarray:
-        """(k, m) integers. Each record adds to its group's row a vector within SENSITIVITY."""
+    def width(self, model: Model) -> int:
+        """How many sums each component has."""
 
     @abstractmethod
-    def counts(self, sums: np.ndarray, noise: float) -> tuple[np.ndarray, float]:
-        """Each group's size and its error, from sums and their noise in units of SENSITIVITY."""
+    def sums(self, model: Model, block: Block, groups: np.ndarray) -> np.ndarray:
+        """(k, width) integers. Each record adds to its group's row a vector within SENSITIVITY."""
 
     @abstractmethod
-    def update(self, components: C, counts: np.ndarray, sums: np.ndarray, noise: float) -> C:
-        """Valid components, however noisy the sums. The counts are positive."""
+    def count_unit(self, model: Model) -> float:
+        """What each record adds to the first sum of its group."""
 
     @abstractmethod
-    def halves(self, components: C, limits: np.ndarray | None, rng: np.random.Generator) -> C:
-        """One half of each component, followed by the other halves."""
+    def update(
+        self,
+        model: Model,
+        counts: np.ndarray,
+        sums: np.ndarray,
+        noise: float,
+        limits: np.ndarray | None,
+    ) -> Model:
+        """A valid model, however noisy the sums. The counts are positive."""
 
     @abstractmethod
-    def least_count(self, components: C, noise: float) -> float:
+    def parted(
+        self, model: Model, n_pairs: int, limits: np.ndarray | None, rng: np.random.Generator
+    ) -> Model:
+        """Components i and n_pairs + i are copies, for each i below n_pairs. Move them apart."""
+
+    @abstractmethod
+    def least_count(self, model: Model, noise: float) -> float:
         """How many records a component needs to stand out from this noise."""
 
-    def within(self, components: C, limits: np.ndarray | None) -> C:
-        """Components that the noise has not carried beyond the public bounds."""
-        return components
-
-    def without(self, components: C, absent: np.ndarray) -> C:
-        """Components that say nothing of some columns, if the family allows missing cells."""
-        return components
+    def without(self, model: Model, absent: np.ndarray) -> Model:
+        """A model that says nothing of some columns: the numeric ones, then the categorical."""
+        return model
