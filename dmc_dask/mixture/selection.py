@@ -82,6 +82,8 @@ class Choice:
         n, tried, values = self._n, dict(sorted(self.candidates.items())), self._bics
         if self.endless:
             counts, scores = np.array([*tried]), np.array([c.merit for c in tried.values()])
+            if self._of_terms:  # A topic has a parameter for each term, most of them mere noise.
+                scores = np.array([*values.values()]) / (-2 * n)
             gains = np.maximum.accumulate(scores - scores[0])[1:] / (counts[1:] - counts[0])
             costs = np.append(0, np.cumsum(_ELBOW * gains * np.diff(counts)))
             elbow = 2 * n * (costs - scores)
@@ -91,8 +93,15 @@ class Choice:
 
     @property
     def endless(self) -> bool:
-        """Whether BIC goes on improving past many clusters, so that the elbow decides."""
-        return min(self._bics, key=self._bics.__getitem__) > max(_MANY, min(self.candidates))
+        """Whether the elbow decides: for text, or if BIC still improves past many clusters."""
+        return self._of_terms or min(self._bics, key=self._bics.__getitem__) > max(
+            _MANY, min(self.candidates)
+        )
+
+    @property
+    def _of_terms(self) -> bool:
+        model = next(iter(self.candidates.values())).model
+        return len(self.candidates) > 1 and model.family.has_terms(model.components)
 
     @property
     def _bics(self) -> dict[int, float]:

@@ -29,6 +29,7 @@ from dmc_dask.families.wild import tame_rows, without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema, column_key
 
+_TAILS = 0.01  # nats per column, for each unit by which log weights lie below even ones
 _SURVEYED = 4000  # records that types and floors are judged by
 _FEW_GROUPS = 20  # With more, a start is one of a fine model, which any k-means will serve.
 
@@ -262,12 +263,16 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         """A third of what the components gain by differing in their covariances.
 
         Cutting one skewed cluster into a narrow and a broad part gains much in that way, and
-        clusters that lie apart are the ones that users look for.
+        clusters that lie apart are the ones that users look for. A tiny component gains by
+        gathering the others' tails, the more so in more columns, and is charged for that.
         """
         spreads = components.inner if components.factors else components.gaussian.filled[1]
         spreads = np.concatenate([spreads, np.tensordot(weights, spreads, 1)[None]])
         logs = np.linalg.slogdet(spreads)[1] if spreads.ndim == 3 else np.log(spreads).sum(axis=1)
-        return float(logs[-1] - weights @ logs[:-1]) / 2 / 3
+        unevenness = -np.log(len(weights) * weights).mean()
+        return float(
+            (logs[-1] - weights @ logs[:-1]) / 2 / 3 + _TAILS * spreads.shape[1] * unevenness
+        )
 
     def tolerance(self, components: TabularComponents, tol: float) -> float:
         """In a wide table the axes go on turning, for gains that move no record."""

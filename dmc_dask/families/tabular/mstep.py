@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmc_dask.families.gaussian.parameters import Moments, estimate, floored
+from dmc_dask.families.gaussian.parameters import Moments, estimate
 from dmc_dask.families.tabular import discrete
 from dmc_dask.families.tabular.factors import near_axes
 from dmc_dask.families.tabular.parameters import TabularComponents, TabularSums
@@ -52,9 +52,14 @@ def maximise(
 def toward(
     old: TabularComponents, new: TabularComponents, lengths: np.ndarray
 ) -> TabularComponents:
-    """Each component `lengths` times as far from `old` as it is in `new`."""
+    """Each component `lengths` times as far from `old` as it is in `new`.
 
-    def along(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    Covariances go no further than `new`. Beyond it they would shed their shrinkage, and the
+    likelihood would reward that.
+    """
+    short = np.minimum(lengths, 1)
+
+    def along(first: np.ndarray, second: np.ndarray, lengths: np.ndarray = lengths) -> np.ndarray:
         return np.asarray(first + ((second - first).T * lengths).T)
 
     def scaled(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -63,13 +68,8 @@ def toward(
         return np.asarray(np.maximum(along(first, second), second * np.minimum(growth, 1) / 2))
 
     (before, narrow), (after, wide) = old.gaussian.filled, new.gaussian.filled
-    if new.factors:  # Their diagonal is shared, and the axes have turned.
-        covariances = wide
-    elif wide.ndim == 2:
-        covariances = np.maximum(scaled(narrow, wide), new.gaussian.floor)
-    else:  # Along their roots, covariances stay positive definite.
-        roots = along(old.gaussian.roots, new.gaussian.roots)
-        covariances = floored(roots @ roots.mT, new.gaussian.floor)
+    # With factors the diagonal is shared, and the axes have turned.
+    covariances = wide if new.factors else along(narrow, wide, short)
     moved = new.with_numbers(
         along(before, after),
         covariances,
