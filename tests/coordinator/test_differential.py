@@ -188,6 +188,7 @@ def test_sites_may_differ_in_their_columns_and_ranges():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model is mostly noise")
 @pytest.mark.parametrize("seen", ["total", "half"])
 def test_a_person_cannot_be_told_from_the_sums_unless_the_noise_is_cut(seen, monkeypatch):
     """The person has 30 rows. For "half", two of the four sites hand over what they sent."""

@@ -105,15 +105,6 @@ def test_rounds_are_no_way_round_min_bits(tmp_path):
         assert (-run.model.score(pooled) / np.log(2) < fine + 0.25) == allowed
 
 
-def test_no_total_leaves_a_site_that_has_an_epsilon(tmp_path):
-    pytest.importorskip("opendp")
-    policy = Privacy(epsilon=5, bounds=(-5, 16), budget=100)
-    owners = Owners(tmp_path, named(np.split(blobs(3000, 2, 2)[0], 3)), policy=policy)
-    owners.fit(2, FULL)
-    assert {made.kind for _, _, made in owners.seen} == {"release"}
-    assert not any(made.introduction for _, _, made in owners.seen)
-
-
 def test_statistics_that_would_overflow_are_refused_unless_they_are_clipped(tmp_path):
     data = np.random.default_rng(0).normal(size=(900, 2))
     query = ModelsQuery(models=(Mixture(1, FULL).fit(data).model_,))

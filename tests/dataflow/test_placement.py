@@ -74,7 +74,7 @@ def test_a_site_whose_budget_is_spent_is_left_out_and_named(cluster):
     cluster.site("east", *owner)
     cluster.wait_for("east")
     cluster.fit("first", "--min-records", 0, sites=["east"]).succeeds()
-    assert [entry.epsilon for entry in cluster.releases("east")] == [1]
+    assert [e.epsilon for e in cluster.releases("east", ["release", "sums"]) if e.epsilon] == [1]
     cluster.remove("east")
     cluster.site("east", *owner)
     cluster.wait_for("east")

@@ -114,7 +114,10 @@ def test_without_sums_the_tables_are_the_models_estimates_and_say_so(settings):
         fitted = DistributedMixture(3, Gaussian("diag"), outcomes="died", **settings).fit(sites)
     facts, found = fitted.summary_["findings"], fitted.tables_
     assert facts["source"] == "model" and facts["reason"]
-    assert found["outcomes"].empty and found["sites"]["estimated"].all()
+    assert found["outcomes"].empty
+    # A site's shares are estimated from its release, and under an epsilon it has none.
+    shares = found["sites"]
+    assert shares["estimated"].all() if fitted.releases_ else shares["share"].isna().all()
     np.testing.assert_allclose(found["clusters"]["mean"], fitted.means_.T.ravel(), atol=0.15)
     np.testing.assert_allclose(found["sizes"]["share"], fitted.weights_, atol=0.01)
 
