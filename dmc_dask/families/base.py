@@ -214,6 +214,10 @@ class Family(ABC, Generic[B, C, S]):
         m = 32
         return self.sample(components, schema, np.arange(len(components)).repeat(m), rng), m
 
+    def remoteness(self, components: C, divergences: np.ndarray) -> np.ndarray:
+        """How far apart merging takes components with these divergences to be."""
+        return divergences
+
     def virtual_size(self, components: C) -> int:
         """How many virtual records a global model like this needs; 0 to merge in closed form."""
         # Fitting p parameters to m draws costs about p / 2m nats per record.

@@ -75,7 +75,8 @@ class SigmaPoints:
     @cached_property
     def distances(self) -> np.ndarray:
         """The smaller divergence, so that a tight component is near a broad one that covers it."""
-        return np.minimum(self.divergences, self.divergences.T)
+        smaller = np.minimum(self.divergences, self.divergences.T)
+        return self.source.family.remoteness(self.source.components, smaller)
 
     @cached_property
     def divergences(self) -> np.ndarray:

@@ -97,7 +97,7 @@ def test_an_outlier_is_not_released_but_is_labelled():
     outlier = np.array([612.5, -405])
     records = np.vstack([np.random.default_rng(0).normal(size=(5000, 2)), outlier])
     model = DistributedMixture(3, n_init=2).fit([records])
-    components = model.releases_[0].model.components
+    components = model.releases_[0].model.outline.components
     assert np.abs(components.means).max() < 5
     assert np.linalg.eigvalsh(components.covariances).max() < 5
     assert model.predict([outlier])[0] >= 0

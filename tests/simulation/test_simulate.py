@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from distributed import Client
 
-from dmc_dask import CategoricalHMM, Mixture, Privacy, Reading, simulate
+from dmc_dask import CategoricalHMM, Gaussian, Mixture, Privacy, Reading, simulate
 from dmc_dask.errors import DmcError
 from dmc_dask.simulation.results import MODELS
 from tests.makers import make_case
@@ -47,7 +47,7 @@ def test_the_table_holds_the_spread_of_the_trials():
 def test_scores_are_on_records_that_no_model_saw():
     noise = np.random.default_rng(0).normal(size=(200, 5))
     entropy = 5 * np.log(2 * np.pi * np.e) / 2
-    means = simulate(noise, 8, sites=2, privacy=Privacy.off(), **QUICK).wide()
+    means = simulate(noise, 8, Gaussian(), sites=2, privacy=Privacy.off(), **QUICK).wide()
     assert (means["log_likelihood"] < -entropy - 0.3).all()
     assert means.loc["global", "log_privacy"] * np.log(2) < entropy - 0.3
     assert means.loc["global", "membership_auc"] > 0.7
@@ -82,7 +82,7 @@ def test_a_known_mixture_gives_divergences_that_match_the_likelihoods():
     ],
 )
 def test_a_sweep_changes_what_it_should_and_not_the_pooled_fit(sweep, options, model, measure):
-    means = simulate(CASE.data, 3, sweep=sweep, **options, **QUICK).wide()
+    means = simulate(CASE.data, 3, Gaussian(), sweep=sweep, **options, **QUICK).wide()
     ((low, high),) = sweep.values()
     assert means.loc[(low, model), measure] < means.loc[(high, model), measure]
     pd.testing.assert_series_equal(

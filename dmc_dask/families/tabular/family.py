@@ -29,7 +29,7 @@ from dmc_dask.families.wild import tame_rows, without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema, column_key
 
-_TAILS = 0.01  # nats per column, for each unit by which log weights lie below even ones
+_TAILS = 0.2  # nats per member and column, times the log of a share below a quarter of even
 _SURVEYED = 4000  # records that types and floors are judged by
 _FEW_GROUPS = 20  # With more, a start is one of a fine model, which any k-means will serve.
 
@@ -269,7 +269,7 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         spreads = components.inner if components.factors else components.gaussian.filled[1]
         spreads = np.concatenate([spreads, np.tensordot(weights, spreads, 1)[None]])
         logs = np.linalg.slogdet(spreads)[1] if spreads.ndim == 3 else np.log(spreads).sum(axis=1)
-        unevenness = -np.log(len(weights) * weights).mean()
+        unevenness = weights @ np.maximum(-np.log(4 * len(weights) * weights), 0)
         return float(
             (logs[-1] - weights @ logs[:-1]) / 2 / 3 + _TAILS * spreads.shape[1] * unevenness
         )
@@ -302,6 +302,12 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
     ) -> tuple[Table, int]:
         m = int(np.clip(4 * BLOCK_CELLS // max(components.means.size, 1), 4, 32))
         return self.sample(components, schema, np.arange(len(components)).repeat(m), rng), m
+
+    def remoteness(self, components: TabularComponents, divergences: np.ndarray) -> np.ndarray:
+        """As under Gaussian tails, or a rare cluster far away would be cheap to merge."""
+        most = estep.limit(len(components.floor))
+        steep = most * np.exp(np.minimum(divergences / most - 1, 30))
+        return np.where(divergences > most, steep, divergences)
 
     def virtual_size(self, components: TabularComponents) -> int:
         # In a wide table a few records of a component say as much as many do in a narrow one.
