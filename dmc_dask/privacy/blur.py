@@ -46,16 +46,19 @@ def lasting_weights(people: np.ndarray, variance: float, secrets: list[bytes]) -
     return weights
 
 
-def virtual_records(model: Model, variance: float, secret: bytes, parts: int) -> Block:
-    """An equal number from each component in turn, whose signed weights have this variance in all.
+def draws_per_component(model: Model, parts: int) -> int:
+    """Of virtual records, at each of the `parts` sites among which the drawing is shared."""
+    if model.family.has_terms(model.components):
+        return 1  # A virtual document holds a trace of every term, far less than their own noise.
+    # With fewer, the noise on a covariance would not have full rank.
+    return int(np.ceil(max(_LEAST_DRAWS, 8 * parameters_per_column(model)) / parts))
+
+
+def virtual_records(model: Model, m: int, variance: float, secret: bytes) -> Block:
+    """`m` from each component in turn, whose signed weights have this variance in all.
 
     The same secret gives the same standard draws under another model.
-    parts: among how many sites the drawing is shared.
     """
-    if model.family.has_terms(model.components):
-        m = 1  # A virtual document holds a trace of every term, far less than their own noise.
-    else:  # With fewer, the noise on a covariance would not have full rank.
-        m = int(np.ceil(max(_LEAST_DRAWS, 8 * parameters_per_column(model)) / parts))
     labels = np.arange(model.n_components).repeat(m)
     drawn = model.family.sample(model.components, model.schema, labels, seeded(secret, "records"))
     return drawn.reweighted(seeded(secret, "weights").normal(0, np.sqrt(variance / m), len(labels)))

@@ -16,7 +16,7 @@ from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.noisy import NoisyTotals, tally_units
-from dmc_dask.privacy.blur import virtual_noise, virtual_records
+from dmc_dask.privacy.blur import draws_per_component, virtual_noise, virtual_records
 from dmc_dask.privacy.clipping import Radii, clip_responsibilities
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.roster import Roster, Share
@@ -134,9 +134,11 @@ class _Stack:
 
     def noise(self, share: Share) -> np.ndarray:
         model, k = self.joint, self.joint.n_components
-        given = self._half * share.part, share.seed(), self.roster.n_noise_makers
-        lasting = concatenate([virtual_records(each, *given) for each in self.models])
-        fresh = virtual_records(model, given[0], share.seed(self.digest), given[2])
+        # The models are tallied as one, so all must draw alike, though some may lack a column.
+        m = max(draws_per_component(each, self.roster.n_noise_makers) for each in self.models)
+        given, secret = (m, self._half * share.part), share.seed()
+        lasting = concatenate([virtual_records(each, *given, secret) for each in self.models])
+        fresh = virtual_records(model, *given, share.seed(self.digest))
         noise = virtual_noise(model, lasting) + virtual_noise(model, fresh)
 
         def independent(name: str, like: np.ndarray) -> np.ndarray:

@@ -279,3 +279,13 @@ def test_the_noise_is_the_same_whatever_the_number_of_sites_or_records():
         sites = list(rng.normal(size=(n_sites, size, 200)))
         noisy, exact = (summed(sites, [model], p)[0].totals.statistics for p in (DEFAULT, OFF))
         assert 22 < np.var(noisy.first - exact.first) < 50
+
+
+def test_candidates_that_lack_different_columns_are_summed_together():
+    rng = np.random.default_rng(0)
+    sites = [rng.normal(size=(200, 30)) for _ in range(3)]
+    whole = Mixture(2, Gaussian("full"), n_init=1).fit(sites[0]).model_
+    absent = np.outer([True, False], np.arange(30) < 10)
+    partial = replace(whole, components=whole.components.without(absent))
+    for found in summed(sites, [whole, partial]):
+        assert found.sizes.sum() == pytest.approx(600, abs=40)
