@@ -89,6 +89,7 @@ def merge(
     output: opt.RunFolder,
     compound: opt.Compound = None,
     weight: opt.Weights = None,
+    allow_difference: opt.AllowDifference = None,
     seed: opt.Seed = 0,
     force: opt.Force = False,
 ) -> None:
@@ -112,6 +113,7 @@ def merge(
             family,
             family,
             privacy=releases[0].privacy,
+            allow_difference=tuple(opt.split_names(allow_difference)),
             seed=seed,
             compound=opt.compound(compound),
         )

@@ -127,6 +127,8 @@ def label(
         say(f"Note: {n_empty:,} empty records are labelled -1.")
     for note in private.notes:
         say(f"Note: {note}")
+    if not (reading.id or reading.sequence or request.model.reading.sequence):
+        say("No ids were written, so the labels go by row. For ids, give --id or --study.")
     say(f"The labels are in {output}")
 
 

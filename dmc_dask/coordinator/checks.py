@@ -30,7 +30,8 @@ _HEADINGS = ("site", "column", "level", "n", "missing", *_QUARTILES, "share")
 class Checks:
     """summaries: by site; empty for one that is too small. allowed: columns that really differ.
 
-    estimated: whether the summaries come from the sites' releases, which are too rough to stop for.
+    estimated: whether the summaries come from the sites' releases. Their numbers are too rough to
+    stop for, but their levels' names are exact.
     """
 
     summaries: Mapping[str, Sequence[ColumnSummary]]
@@ -41,7 +42,8 @@ class Checks:
     @cached_property
     def mismatches(self) -> list[Mismatch]:
         found = mismatches(self.summaries, self.allowed)
-        return [each._replace(clear=False) for each in found] if self.estimated else found
+        rough = ("units", "code") if self.estimated else ()
+        return [each._replace(clear=False) if each.kind in rough else each for each in found]
 
     @cached_property
     def table(self) -> pd.DataFrame:

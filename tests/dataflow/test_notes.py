@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from dmc_dask import (
     CategoricalHMM,
     DistributedMixture,
+    DmcError,
     Gaussian,
     Mixed,
     Mixture,
@@ -40,10 +41,28 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize(("change", "note"), CHANGES)
+@pytest.mark.parametrize(("change", "note"), CHANGES[:3])
 def test_releases_alone_give_a_note_on_a_site_that_writes_a_column_differently(change, note):
     notes = notes_of([Site("north", clinic(0, 400)), Site("south", change(clinic(1)))], rounds=0)
     assert note.partition(" ")[0] in notes and ("'south'" in notes) == bool(note) == bool(notes)
+
+
+@pytest.mark.parametrize("levels", [("Y", "N"), ("YES", "no"), (2, 1)])
+def test_releases_alone_stop_a_fit_or_a_merge_for_other_levels(tmp_path, monkeypatch, levels):
+    monkeypatch.chdir(tmp_path)
+    usual = (1, 0) if levels == (2, 1) else ("yes", "no")
+    for seed, (name, own) in enumerate({"north": usual, "south": levels}.items()):
+        frame = clinic(seed)
+        frame.assign(smoker=np.where(frame["smoker"] == "yes", *own)).to_csv(
+            f"{name}.csv", index=False
+        )
+        release = f"release {name}.csv -k 2 --categorical smoker -o {name}.json"
+        assert CliRunner().invoke(app, release).exit_code == 0
+    with pytest.raises(DmcError, match=r"(?s)'smoker'.*'south'.*--allow-difference smoker"):
+        notes_of(["north.csv", "south.csv"], rounds=0)
+    merge = "merge north.json south.json -k 2 -o run"
+    assert "--allow-difference smoker" in str(CliRunner().invoke(app, merge).exception)
+    assert CliRunner().invoke(app, f"{merge} --allow-difference smoker").exit_code == 0
 
 
 @pytest.mark.parametrize(("change", "note"), CHANGES)
@@ -52,7 +71,7 @@ def test_a_file_that_is_written_unlike_the_model_is_noted(tmp_path, change, note
     change(clinic(1)).to_csv(file := tmp_path / "new.csv", index=False)
     result = CliRunner().invoke(app, ["label", str(model), str(file), "-o", f"{tmp_path}/o.csv"])
     assert result.exit_code == 0 and note in result.stdout
-    assert ("Note" in result.stdout) == bool(note)
+    assert ("Note" in result.stdout) == bool(note) and "No ids were written" in result.stdout
 
 
 def test_sites_with_different_clusters_are_no_cause_for_a_note():
