@@ -79,6 +79,7 @@ for command in (
 def main() -> None:
     gc.set_threshold(500_000)  # more objects than imports make, which leave next to no garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds like Ctrl-C
+    sys.unraisablehook = _unraisable
     try:
         app(_arguments())
     except (DmcError, OSError) as error:
@@ -86,6 +87,15 @@ def main() -> None:
         _exit(1)
     except SystemExit as stop:
         _exit(stop.code)
+
+
+def _unraisable(lost: Any) -> None:
+    """Python drops a stop that arrives within a callback, as LLVM makes while kernels compile."""
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        _exit(128 + signal.SIGINT)
+    if isinstance(lost.exc_value, SystemExit) and lost.exc_value.code == 128 + signal.SIGTERM:
+        _exit(lost.exc_value.code)
+    sys.__unraisablehook__(lost)
 
 
 def _arguments() -> list[str]:

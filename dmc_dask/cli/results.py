@@ -33,6 +33,8 @@ def show_run(run: Run) -> None:
         ["Site", "Records", "Components", "Sent", "KL", "Main clusters"],
         [(name, *_site_cells(site), main.get(name, "")) for name, site in sites.items()],
     )
+    if found.counted and summary["findings"]["min_records"]:
+        say("The clusters' counts carry noise, so they need not add up to the sites' records.")
     say("Stability: 1 if resampling always finds the cluster again. ≈: an estimate, not a count.")
     say("Components: in the site's own release. KL: how far the result lies from that release.\n")
     for note in summary["notes"]:

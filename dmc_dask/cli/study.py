@@ -63,6 +63,7 @@ def reading_study(command: opt.Command) -> opt.Command:
             from dmc_dask.io.studies import read_study
 
             study = read_study(study)
+            _note_looser(study, given)
             for name, value in study.limits.items():
                 if given.get(f"privacy__{name}", value) is None:
                     given[f"privacy__{name}"] = value
@@ -70,6 +71,16 @@ def reading_study(command: opt.Command) -> opt.Command:
 
     run.__signature__ = inspect.signature(command, eval_str=True)  # type: ignore[attr-defined]
     return run
+
+
+def _note_looser(study: Any, given: dict[str, Any]) -> None:
+    agreed = vars(study.privacy) | {"max_releases": study.max_releases}
+    for name, limit in agreed.items():
+        own: Any = given.get(f"privacy__{name}", given.get(name))
+        numbers = isinstance(own, int | float) and isinstance(limit, int | float)
+        if numbers and (own < limit if name.startswith("min_") else own > limit):
+            option = f"--{name.replace('_', '-')} {own:g}"
+            say(f"Note: {option} is looser than the study's {limit:g}, which holds.", stderr=True)
 
 
 @with_reading

@@ -25,7 +25,7 @@ from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.summary import summarise
-from dmc_dask.coordinator.sums import Exhausted, Sums
+from dmc_dask.coordinator.sums import Exhausted, Sums, renewed_noise
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.findings.summaries import summarise_model
 from dmc_dask.findings.tables import Counts
@@ -184,6 +184,7 @@ class Flow:
             if sums.allowed and (releases or any(i.columns for i in self.introductions.values())):
                 self.sums = sums
                 sums.carry(self.survey.steps())
+                self.notes += renewed_noise(sums.roster)
         taking_part = {*releases, *(self.sums.roster.places if self.sums else ())}
         taking_part.update(waiting if self.private else ())
         if len(taking_part) < (settings.min_sites or 1):

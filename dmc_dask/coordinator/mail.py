@@ -151,6 +151,7 @@ class MailRoute(Route):
         self.run, self._folder = journal.run, journal.folder / "mail" / post.study.fingerprint
         self._awaited: dict[str, _Letter] = {}
         self._failed: list[Path] = []  # the slips that the latest exchange left without an answer
+        self._replies: list[tuple[str, Answer | SiteError]] = []  # not yet handed on
         self._told: set[str] = set()
 
     def faults(self, sites: Sequence[Site]) -> dict[str, str]:
@@ -171,9 +172,7 @@ class MailRoute(Route):
         ]
         self._failed = []
         self._awaited = {x.site: x for x in letters if not (x.slip.answer or x.slip.lost)}
-        for letter in letters:
-            if letter.site not in self._awaited:
-                yield letter.site, self._reply(letter)
+        self._replies = [(x.site, self._reply(x)) for x in letters if x.site not in self._awaited]
         # Answers that came while no command was running need no further request.
         yield from self._arrivals([x for x in self._awaited.values() if x.slip.since], every=True)
         self.mailbox.each(self._send, self._awaited.values())
@@ -192,6 +191,10 @@ class MailRoute(Route):
                 if waited > self.post.timeout:
                     raise
                 self._tell_once(f"{error} Trying again.")
+
+    def at_hand(self) -> list[tuple[str, Answer | SiteError]]:
+        replies, self._replies = self._replies, []
+        return replies
 
     def reopen(self) -> None:
         """After a failure, so that the same command asks those sites again who caused it."""
@@ -231,7 +234,9 @@ class MailRoute(Route):
             if letter.slip.answer or letter.slip.lost:
                 letter.slip.write(letter.path)
                 del self._awaited[letter.site]
-                yield letter.site, self._reply(letter)
+                self._replies.append((letter.site, self._reply(letter)))
+        while self._replies:
+            yield self._replies.pop(0)
 
     def _look(self, letter: _Letter, every: bool) -> None:
         slip, sender = letter.slip, self.study.sites[letter.site]

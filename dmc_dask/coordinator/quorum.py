@@ -32,6 +32,10 @@ class Route(ABC):
     ) -> Iterator[tuple[str, Answer | SiteError]]:
         """Each site's name with its validated answer or the cause of its silence, as they come."""
 
+    def at_hand(self) -> list[tuple[str, Answer | SiteError]]:
+        """Take from the current exchange the replies that have come, and need no wait."""
+        return []
+
 
 class Quorum:
     """min_sites: how many must answer; None for all. A site that fails is not asked again.
@@ -73,37 +77,48 @@ class Quorum:
         self.has_asked = True
         self.progress.board.asked(asked.values())
         with self.progress.stage(title, len(asked)) as step:
-            for name, reply in replies:
-                if isinstance(reply, Refusal) and reply.code not in expected:
-                    reply = self._forgiven(asked[name][0], reply)
-                if isinstance(reply, SiteError):
-                    miss({name: str(reply)})
-                else:
-                    answers[name] = reply
-                    self.progress.board.answered(name, reply)
-                step()
+            for first in replies:
+                # Failures that have come together are named together.
+                failures: dict[str, DmcError] = {}
+                for name, reply in (first, *self.route.at_hand()):
+                    if isinstance(reply, SiteError):
+                        failures[name] = reply
+                    elif isinstance(reply, Refusal) and reply.code not in expected:
+                        failures[name] = self._refused(asked[name][0], reply)
+                    else:
+                        answers[name] = reply
+                        self.progress.board.answered(name, reply)
+                    step()
+                causes = {name: str(error) for name, error in failures.items()}
+                for error in failures.values():
+                    if not isinstance(error, SiteError):
+                        raise type(error)("\n".join(_by_site(causes)))
+                miss(causes)
         return {name: answers[name] for name in asked if name in answers}
 
-    def _forgiven(self, site: Site, refusal: Refusal) -> SiteError:
-        """The site's own failure. Any other refusal stops the run."""
+    def _refused(self, site: Site, refusal: Refusal) -> DmcError:
+        """A SiteError is the site's own failure. Any other error stops the run."""
         kind = MEANINGS[refusal.code][0]
         if refusal.code == Code.STORAGE and not site.remote:
             kind = StorageError  # The disk is the caller's own.
         stops = kind is not SiteError or not self.min_sites
         self.progress.board.refused(site.name, refusal.code, stops)
-        if kind is not SiteError:
-            raise kind(f"Site {site.name!r}: {cause_of(refusal)}")
-        return SiteError(cause_of(refusal))
+        return kind(cause_of(refusal))
 
     def _shortfall(self, n_sites: int) -> str:
-        lines = [f"Site {name!r}: {cause}" for name, cause in self.missing.items()]
-        if len(lines) > _NAMED:
-            lines[_NAMED:] = [f"{len(lines) - _NAMED} more sites have failed."]
+        lines = _by_site(self.missing)
         if self.min_sites:
             lines.append(f"That leaves fewer than --min-sites {self.min_sites}.")
         elif len(self.missing) < n_sites:
             lines.append("To go on without some sites, give --min-sites (min_sites in Python).")
         return "\n".join(lines)
+
+
+def _by_site(causes: Mapping[str, str]) -> list[str]:
+    lines = [f"Site {name!r}: {cause}" for name, cause in causes.items()]
+    if len(lines) > _NAMED:
+        lines[_NAMED:] = [f"{len(lines) - _NAMED} more sites have failed."]
+    return lines
 
 
 def cause_of(answer: Answer) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +19,7 @@ from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.files import family_fields
 from dmc_dask.protocol.study import Study
 from dmc_dask.records.reading import Reading
+from dmc_dask.records.schema import column_key
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Settings:
             raise DmcError("privacy must be a Privacy, such as Privacy() or Privacy.off().")
         if not isinstance(self.reading, Reading):
             raise DmcError('reading must be a Reading, such as Reading(ignore=["label"]).')
+        named = set(map(column_key, self.outcomes.columns))  # An outcome is left out already.
+        ignore = [name for name in self.reading.ignore if column_key(name) not in named]
+        object.__setattr__(self, "reading", replace(self.reading, ignore=tuple(ignore)))
         if study := self.study:
             for name in "family", "local_family":
                 typed = study.family(getattr(self, name), self.reading.ignore)

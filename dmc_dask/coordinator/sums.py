@@ -11,6 +11,7 @@ from dmc_dask.coordinator.quorum import Quorum, cause_of, lacking_outcomes
 from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.errors import DmcError
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.privacy import masks
 from dmc_dask.privacy.roster import Member, Roster
 from dmc_dask.protocol.messages import JoinAnswer, Joining, JoinRequest, SumsAnswer, SumsRequest
@@ -160,6 +161,18 @@ class Sums:
         return Roster(
             tuple(members), max((i.min_records for i in introductions.values()), default=0)
         )
+
+
+def renewed_noise(roster: Roster) -> list[str]:
+    """A note on why the seed does not give the model that it gives elsewhere."""
+    edited = [member.name for member in roster.members if member.edition]
+    if not (edited and roster.min_records):
+        return []
+    return [
+        f"Other values of these columns were summed before at {listed(edited)}, from an edited "
+        "file or under other settings. All sites have therefore drawn their noise anew, and this "
+        "model differs a little from the one that the same seed gives from local files."
+    ]
 
 
 def _add(*parts: np.ndarray) -> np.ndarray:

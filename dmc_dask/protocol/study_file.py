@@ -34,6 +34,13 @@ TYPES = {
     "category": ("levels",),
 }
 _OUTCOME_TYPES = TYPES | {"time": ("range", "event", "until")}
+# By what the TOML parser says.
+_CURES = {
+    "overwrite|twice|Duplicate": "Each name may stand only once",
+    "inline table": "A comma is missing, or the } that must end the same line",
+    "Unclosed array|Expected ']": "A comma or a ] is missing",
+    "Invalid value|string|Illegal character": 'Text needs straight "quotes" at both ends',
+}
 _TABLES = ("sites", "columns", "outcomes", "privacy")
 
 _PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
@@ -66,8 +73,7 @@ def parse_study(text: str, source: str = "The study") -> Study:
         cause, _, place = str(error).partition(" (at ")
         found = re.match(r"line (\d+)", place)
         line = int(found[1]) if found else text.rstrip().count("\n") + 1 if place else None
-        twice = "overwrite" in cause or "twice" in cause or "Duplicate" in cause
-        cure = "Each name may stand only once" if twice else 'Text needs straight "quotes"'
+        cure = next((cure for sign, cure in _CURES.items() if re.search(sign, cause)), "")
         cause = f"it is not valid TOML ({cause[:MAX_NAME]}). {cure}"
     raise DmcError(f"{source}{f', line {line}' if line else ''}: {cause.rstrip('.')}.")
 

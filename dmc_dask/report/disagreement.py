@@ -56,6 +56,7 @@ def differences(site: Model, everyone: Model) -> list[dict[str, Any]]:
 def own_clusters(run: Run) -> dict[str, list[int]]:
     """By site, the clusters that are mostly its people, and far more than its size explains."""
     table, everyone = run.tables["sites"], run.summary["sites"] | run.summary["small_sites"]
+    table = table[table["site"].isin(list(everyone))]  # The others took no part.
     shares = table.pivot(index="site", columns="cluster", values="share").fillna(0)
     records = np.array([everyone[site]["records"] or 0 for site in shares.index])[:, None]
     counts, total = records * shares.to_numpy(float), run.summary["records"]

@@ -28,19 +28,24 @@ def approve(site: LocalSite, fingerprint: str | None = None) -> None:
         last = earlier and {name: str(earlier[-1][name]) for name in ("fingerprint", "text")}
     except (ValueError, LookupError, TypeError):
         raise DmcError(f"{path} is damaged. Restore it, or remove it to approve anew.") from None
-    if last and last["fingerprint"] == study.fingerprint:
+    known = last and last["fingerprint"] == study.fingerprint
+    if known and fingerprint in (None, study.fingerprint):
         return
     if (last or fingerprint) and fingerprint != study.fingerprint:
-        news = f"The study's fingerprint is {study.fingerprint}, not {fingerprint}."
-        if last:
+        wrong = (
+            f"--approve gives {fingerprint}, but the study's fingerprint is {study.fingerprint}."
+        )
+        news = [wrong] if fingerprint else []
+        if last and not known:
             lines = difflib.unified_diff(last["text"].splitlines(), study.text.splitlines(), n=0)
             changes = [f"  {line}" for line in [*lines][2:] if not line.startswith("@@")]
             changes[_SHOWN:] = ["  and more"] * (len(changes) > _SHOWN)
-            news = "\n".join(["The study has changed since it was approved here:", *changes])
-        raise DmcError(
-            f"{news}\nRead it and compare its fingerprint with the other owners'. To approve it, "
+            news += ["The study has changed since it was approved here:", *changes]
+        news.append(
+            "Read it and compare its fingerprint with the other owners'. To approve it, "
             f"add --approve {study.fingerprint}"
         )
+        raise DmcError("\n".join(news))
     time = datetime.now(UTC).isoformat(timespec="seconds")
     entry = {"time": time, "site": site.name, "fingerprint": study.fingerprint, "text": study.text}
     document = {"format": "dmc-approval", "version": 1, "studies": [*earlier, entry]}
@@ -82,6 +87,8 @@ def terms(site: LocalSite) -> list[str]:
         f"  Sums and tables by cluster, in up to {policy.max_rounds} rounds a run. They are "
         "masked, so that only the total of all sites can be read.",
         f"  {protection}",
+        "  How the file is read: the names of its columns that are used, any sequence and step "
+        "column among them, and your --missing codes.",
         f"  A code for each refusal. After {site.max_releases} different answers, all is refused.",
         f"  {labels} Labels and the ledger of all that left stay in {site.home}",
         "",

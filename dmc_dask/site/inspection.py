@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -89,9 +90,14 @@ def inspect(data: Any, reading: Reading) -> list[str]:
     rows = sum(Grids(data, reading).each(looked_through))
     if not rows:
         raise DataError("The file has column names but no records.")
-    if unlike := [each.finding() for each in seen.values() if 2 * each.strays > each.values]:
+    if unlike := [each for each in seen.values() if 2 * each.strays > each.values]:
         cure = "Convert its units or codes to the study's, or leave it out with --ignore."
-        raise DataError("\n".join([*unlike, f"That is most of the column. {cure}"]))
+        found = [*(each.finding() for each in unlike), f"That is most of the column. {cure}"]
+        for each in unlike:
+            for word, _ in each.unknown.most_common(1):
+                option = shlex.quote(f"{each.column.name}={word[:40]}")
+                found.append(f"If {word[:40]!r} stands for a gap, give --missing {option}")
+        raise DataError("\n".join(found))
     lines = [_people(rows, people, bool(reading.sequence or reading.step))]
     for each in seen.values():
         if each.strays:

@@ -148,6 +148,8 @@ def edition(site: LocalSite, records: CountedRecords) -> int:
     """
     if site.policy is None:
         return 0
-    shape = repr((records.n_people, records.schema.sorted().columns)).encode(errors="replace")
+    # Families differ in which columns they read as categories, and that is no edit.
+    schema = records.schema.sorted()
+    shape = repr((records.n_people, schema.numeric, schema.categorical)).encode(errors="replace")
     with (site.ledger or Ledger.of_data(site.data)).open() as book:
         return book.edition(sha256(shape).hexdigest(), records.content)

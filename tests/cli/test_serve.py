@@ -218,3 +218,36 @@ def test_killed_parties_go_on_and_workers_give_the_same_model(tmp_path):
         len({(tmp_path / run / "model.json").read_text() for run in ("run", "workers", "files")})
         == 1
     )
+
+
+STOPPED_IN_A_CALLBACK = """
+import ctypes, signal, sys
+from dmc_dask import cli
+
+def command(_):
+    ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(int(sys.argv[1])))()
+    print("still running")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.app = command
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_is_not_lost_in_a_callback_of_the_compiler(number):
+    command = [sys.executable, "-c", STOPPED_IN_A_CALLBACK, str(int(number))]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stdout) == (128 + number, "")
+
+
+def test_a_small_site_is_left_out_without_rounds_and_a_looser_option_is_noted(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write_study(tmp_path, SIZES)
+    files = (f"{site}.csv" for site in SIZES)
+    shown = dmc(*FIT, *files, "--rounds", 0, "--min-records", 3, "--max-rounds", 5, "-o", "run")
+    assert "--min-records 3 is looser than the study's 11" in shown.stderr
+    assert "--max-rounds" not in shown.stderr and "'east'" in shown.stdout
+    assert (tmp_path / "run/report.html").exists()

@@ -193,6 +193,9 @@ def test_the_start_checks_the_file_and_says_what_may_leave(parties):
     table.assign(age=table["age"] * 12).to_csv(parties.files["north"], index=False)
     with pytest.raises(DmcError, match=r"(?s)'age'.*most of the column"):
         parties.serve("north")
+    table.assign(sex="not asked").to_csv(parties.files["north"], index=False)
+    with pytest.raises(DmcError, match="give --missing 'sex=not asked'"):
+        parties.serve("north")
     table.rename(columns={"bili": "bilir"}).to_csv(parties.files["north"], index=False)
     with pytest.raises(DmcError, match=r"Missing columns.*'bili'\. The file has 'bilir'"):
         parties.serve("north")
@@ -213,6 +216,30 @@ def test_a_changed_study_needs_approving_again(parties):
             parties.serve("north", **options)
     assert not parties.entries("north")
     assert parties.serve("north", approve=new) == 1 and parties.serve("north") == 0
+    with pytest.raises(DmcError, match=f"--approve gives {old}, but .* is {new}"):
+        parties.serve("north", approve=old)
+
+
+def test_all_sites_that_refuse_are_named_at_once_and_asked_again(parties):
+    step = parties.mixture().fit
+    for site in parties.awaited(step):
+        parties.serve(site, review=lambda _: False)
+    with pytest.raises(DmcError) as stop:
+        step()
+    assert all(f"Site {site!r}" in str(stop.value) for site in SIZES)
+    assert parties.awaited(step) == tuple(SIZES)
+
+
+def test_only_an_edit_makes_a_used_home_give_another_model_and_a_note_says_so(parties):
+    parties.complete(parties.mixture().fit)
+    family = Gaussian("full")  # It reads the ordinal column as a category.
+    fitted = parties.complete(parties.mixture(family).fit)
+    assert model_json(fitted.model_) == parties.local(family)
+    assert "noise anew" not in str(fitted.summary_["notes"])
+    table = patients("north", 120)
+    table.assign(age=table["age"] + (table.index == 0)).to_csv(parties.files["north"], index=False)
+    notes = parties.complete(parties.mixture(family).fit).summary_["notes"]
+    assert any("at north," in note and "noise anew" in note for note in notes)
 
 
 @pytest.mark.slow

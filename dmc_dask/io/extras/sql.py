@@ -28,6 +28,7 @@ _TABLES = {
     ".postgresql": "SELECT table_name::text FROM information_schema.tables "
     "WHERE table_schema = ANY(current_schemas(false))",
 }
+_NAMED = 20  # tables in one message
 _PAGE = 512  # SQLite's smallest
 SUFFIXES = tuple(_TABLES)
 # Without the last two, the rows of a large table come in another order on each pass.
@@ -124,7 +125,10 @@ def _source(cursor: Any, file: File, reading: Reading) -> str:
         return ".".join(map(_quoted, parts))
     cursor.execute(_TABLES[file.suffix])
     if len(tables := cursor.fetchall()) != 1:
-        raise DataError(f"The database has {len(tables)} tables. Give --table or --query.")
+        names = sorted(repr(name) for (name,) in tables)
+        shown = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
+        found = f"{len(names)} tables: {shown}" if names else "no table"
+        raise DataError(f"The database has {found}. Give --table or --query.")
     return _quoted(tables[0][0])
 
 

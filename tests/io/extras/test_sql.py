@@ -83,8 +83,8 @@ def test_the_only_table_a_named_one_or_a_query(database, read, refusal):
     block = read(database.address, family, id="who")
     np.testing.assert_array_equal(block.values, expected)
     assert block.ids[7] == "07" and block.codes[:2, 0].tolist() == [0, -1]
-    database.run("CREATE TABLE secret (a int)")
-    assert "--table or --query" in refusal(database.address)
+    database.run("CREATE TABLE wards (a int)")
+    assert "'wards'. Give --table or --query" in refusal(database.address)
     assert len(read(database.address, family, id="who", table='my "visits')) == len(i)
     query = """SELECT "Weight" FROM "my ""visits" WHERE who LIKE '%7' ORDER BY 1 DESC;"""
     np.testing.assert_array_equal(
