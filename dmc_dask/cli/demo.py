@@ -22,18 +22,20 @@ def demo(
     from tempfile import TemporaryDirectory
 
     import numpy as np
+    import pandas as pd
     from sklearn.datasets import load_breast_cancer
     from sklearn.metrics import adjusted_rand_score
 
-    from dmc_dask import Gaussian, Mixture
+    from dmc_dask import Mixture, Tabular
     from dmc_dask.cli.fit import fit_and_label
     from dmc_dask.coordinator.settings import Settings
     from dmc_dask.coordinator.sites import as_sites
+    from dmc_dask.findings.outcomes import Outcomes
 
     say(
         "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin).\n"
         "Sites north and east get mostly benign cases, and south mostly malignant ones.\n"
-        "Each sends only parameters and sums; the diagnosis is left out of the fit."
+        "Each sends only parameters and sums; the diagnosis is an outcome, with no part in the fit."
     )
     data = load_breast_cancer()
     records = data.data[:, [list(data.feature_names).index(name) for name in COLUMNS]]
@@ -42,9 +44,12 @@ def demo(
     home = np.array([rng.choice(len(CLINICS), p=p / p.sum()) for p in chances[data.target]])
     with TemporaryDirectory() as folder:
         files = [Path(folder, f"{name}.csv") for name in CLINICS]
+        table = pd.DataFrame(records, columns=COLUMNS)
+        table["diagnosis"] = data.target_names[data.target]
         for i, file in enumerate(files):
-            np.savetxt(file, records[home == i], "%g", ",", header=",".join(COLUMNS), comments="")
-        settings = Settings(2, Gaussian(), Gaussian(), rounds="auto")
+            table[home == i].to_csv(file, index=False)
+        outcomes = Outcomes.of(["diagnosis"], None)
+        settings = Settings(2, Tabular(), Tabular(), rounds="auto", outcomes=outcomes)
         run = fit_and_label(as_sites(files), settings, output or f"{folder}/run", force)
 
     models = {

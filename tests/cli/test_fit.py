@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -116,6 +117,7 @@ def test_the_demo_runs_without_arguments(tmp_path):
     result = dmc("demo", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "2 clusters from 569 records at 3 sites" in result.stdout
+    assert re.search(r"diagnosis.*malignant.*\d%", result.stdout)
     assert not list(tmp_path.iterdir())
 
 
