@@ -104,18 +104,12 @@ def differential():
     frames = laboratories()
     for size, epsilon in (1000, 1), (None, 0.1):
         privacy = Privacy(epsilon=epsilon, bounds=(0, 4096))
-        for name, family, rounds in (
-            ("default", None, "auto"),
-            ("full", Gaussian(), "auto"),
-            ("no rounds", None, 0),
-        ):
+        for name, family in ("default", None), ("full", Gaussian()):
             found = []
             for seed in range(5):
                 own = [frame.sample(size or len(frame), random_state=seed) for frame in frames]
                 sites, labels = list(map(features, own)), pd.concat(own)["label"]
-                fit = DistributedMixture(
-                    10, family, privacy=privacy, rounds=rounds, random_state=seed
-                )
+                fit = DistributedMixture(10, family, privacy=privacy, random_state=seed)
                 predicted = fit.fit(sites).predict(np.vstack(sites))
                 found.append(normalized_mutual_info_score(labels, predicted))
             report(f"NMI, cytometry, {len(labels):,} records, epsilon {epsilon}, {name}", found)
