@@ -29,6 +29,7 @@ MOST_COMPONENTS = 80
 _RECORDS_EACH = 28  # Fewer would fit a component's shape to chance.
 _FEWEST = 3  # records in a cluster
 _MOST_COLUMNS = 10  # In more, no affordable number of components traces a shape.
+_PLANE = 3  # columns in which a curve or surface is likelier than clusters within clusters
 _DRAWS = 4000
 _TEMPERATURE = 1.5  # Fitted components are a little too narrow, which makes false gaps in a curve.
 _TOLL = 1e-5  # added to every cut, so that a few stray records are no cluster for free
@@ -96,11 +97,14 @@ class Graph:
         if gaps.get(own, 0) > _CONFIRMS[self.is_irregular(simple)]:
             return own
         best = max(gaps, key=gaps.__getitem__)
-        if gaps[best] * self._caution / _CLEANER > _OVERRULES:
+        d = len(self.fine.schema.columns)
+        seamless = _SEAMLESS * max(d - 1, 1)
+        # In many columns, the valleys that are left within the parts may well be between clusters.
+        whole = d <= _PLANE or self._leak(best + 1) > seamless
+        if whole and gaps[best] * self._caution / _CLEANER > _OVERRULES:
             return best
         # Components that only trace one irregular mass have no valley anywhere between them.
-        seamless = self._leak(2) > _SEAMLESS * max(len(self.fine.schema.columns) - 1, 1)
-        return 1 if 1 in allowed and seamless and self.is_irregular(simple) else own
+        return 1 if 1 in allowed and self._leak(2) > seamless and self.is_irregular(simple) else own
 
     def parts(self, k: int) -> np.ndarray:
         """Each component's cluster, from the better of a greedy and a spectral cut."""

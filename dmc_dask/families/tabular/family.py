@@ -29,7 +29,7 @@ from dmc_dask.families.wild import tame_rows, without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 from dmc_dask.records.schema import Schema, column_key
 
-_TAILS = 0.2  # nats per member and column, times the log of a share below a quarter of even
+_TAILS = 0.25  # nats per member and column, times the log of a share below a third of even
 _SURVEYED = 4000  # records that types and floors are judged by
 _FEW_GROUPS = 20  # With more, a start is one of a fine model, which any k-means will serve.
 
@@ -269,7 +269,7 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         spreads = components.inner if components.factors else components.gaussian.filled[1]
         spreads = np.concatenate([spreads, np.tensordot(weights, spreads, 1)[None]])
         logs = np.linalg.slogdet(spreads)[1] if spreads.ndim == 3 else np.log(spreads).sum(axis=1)
-        unevenness = weights @ np.maximum(-np.log(4 * len(weights) * weights), 0)
+        unevenness = weights @ np.maximum(-np.log(3 * len(weights) * weights), 0)
         return float(
             (logs[-1] - weights @ logs[:-1]) / 2 / 3 + _TAILS * spreads.shape[1] * unevenness
         )
