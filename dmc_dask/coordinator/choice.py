@@ -13,8 +13,9 @@ import numpy as np
 
 from dmc_dask.coordinator.refit import GlobalFit
 from dmc_dask.coordinator.rounds import Rounds
-from dmc_dask.coordinator.search import MAX_CANDIDATES, Tracing
+from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing
 from dmc_dask.coordinator.settings import Settings
+from dmc_dask.families.tabular.columns import WIDE
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import AUTO, Candidate, Choice
@@ -24,6 +25,7 @@ from dmc_dask.records.schema import Schema
 
 _ROOMY = 8  # candidates to an exchange, from which the records are few enough to try everything on
 _AHEAD = 3  # numbers of clusters tried beyond the best so far
+_ABREAST = 10  # numbers of clusters in one exchange, whose request holds at most 64 models
 _GLANCE = 8  # exchanges in which numbers of clusters are compared; the chosen one then goes on
 _FROM_NOTHING = 6  # the clusters first tried where no site has a release
 
@@ -77,6 +79,11 @@ def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
     def starts_for(k: int) -> Sequence[Model]:
         # The sketch knows each column's own clusters, and `whole` how the columns go together.
         rngs = generator(settings.seed, "grow", k).spawn(4 // len(counts) + 1)
+        if (
+            k > 1 and base.family.shrinks and len(schema.numeric) > WIDE
+        ):  # The clusters lie along `whole`'s axes.
+            drawn = whole.draw(40 * k, rngs[0])[0]
+            return [start(base, drawn, k, rngs[0]), whole]
         return [whole, *(start(base, sketch, k, rng) for rng in rngs if k > 1)]
 
     fine = None
@@ -120,15 +127,20 @@ def _compared(
     choice = Choice(candidates, roster.people, allowed)
     most = min(allowed[-1], int(roster.people // max(2 * roster.min_records, 5)))
     places = max(MAX_CANDIDATES // len(counts), 4)
-    searches = [rounds.search(starts_for(k), k, places) for k in counts]
-    # A range that the user gave is for a table of fits, so each of them must settle.
-    while searches and rounds.run(searches, tracing, _GLANCE if allowed == AUTO else np.inf):
+    waiting, glance = list(counts), _GLANCE if allowed == AUTO else np.inf
+    searches: list[Search] = []
+    while searches or waiting:
+        searches = searches or [rounds.search(starts_for(k), k, places) for k in waiting[:_ABREAST]]
+        waiting = waiting[_ABREAST:]
+        # A range that the user gave is for a table of fits, so each of them must settle.
+        if not rounds.run(searches, tracing, glance):
+            break
         for search in searches:
             if (leader := search.leader).model.n_components == search.k or not candidates:
                 candidates[search.k] = Candidate.of(search.model(), leader.score)
-        tried = searches[-1].k
-        further = range(tried + 1, min(choice.k + _AHEAD, most) + 1)
-        if allowed != AUTO or choice.endless or choice.k + 1 < tried or rounds.left < 2 * _GLANCE:
-            break
-        searches = [rounds.search([choice.model], k, MAX_CANDIDATES // _AHEAD) for k in further]
+        tried, searches = searches[-1].k, []
+        near_the_end = allowed == AUTO and not choice.endless and choice.k + 1 >= tried
+        if near_the_end and not waiting and rounds.left >= 2 * _GLANCE:
+            further = range(tried + 1, min(choice.k + _AHEAD, most) + 1)
+            searches = [rounds.search([choice.model], k, MAX_CANDIDATES // _AHEAD) for k in further]
     return choice if candidates else None
