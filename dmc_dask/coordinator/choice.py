@@ -15,7 +15,6 @@ from dmc_dask.coordinator.refit import GlobalFit
 from dmc_dask.coordinator.rounds import Rounds
 from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing
 from dmc_dask.coordinator.settings import Settings
-from dmc_dask.families.tabular.columns import WIDE
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import AUTO, Candidate, Choice
@@ -79,11 +78,6 @@ def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
     def starts_for(k: int) -> Sequence[Model]:
         # The sketch knows each column's own clusters, and `whole` how the columns go together.
         rngs = generator(settings.seed, "grow", k).spawn(4 // len(counts) + 1)
-        if (
-            k > 1 and base.family.shrinks and len(schema.numeric) > WIDE
-        ):  # The clusters lie along `whole`'s axes.
-            drawn = whole.draw(40 * k, rngs[0])[0]
-            return [start(base, drawn, k, rngs[0]), whole]
         return [whole, *(start(base, sketch, k, rng) for rng in rngs if k > 1)]
 
     fine = None
