@@ -46,7 +46,8 @@ def test_the_audit_gives_each_figure_and_writes_nothing(frame):
 
 def test_a_leaky_release_is_called_one(frame):
     write_site("others.csv", seed=1)
-    dmc("release north.csv -k 2 --id who --local-k 100 --min-records 0 -o exact.json")
+    exact = "--covariance full --local-k 100 --min-records 0"
+    dmc(f"release north.csv -k 2 --id who {exact} -o exact.json")
     text = dmc("audit exact.json north.csv --held-out others.csv")
     assert "The gate is off" in text and "do not send this" in text and "held-out" in text
     assert "FAIL: the release of site north breaks 3 of" in text

@@ -21,6 +21,9 @@ def shown(value):
 
 def test_models_releases_and_mixtures_show_their_clusters():
     frame = records(300, 0, columns=NAMES)
+    # Only columns that set a cluster apart are shown, so each must do that.
+    frame[NAMES[1]] += 9 * (frame[NAMES[0]] < 4.5)
+    frame[NAMES[3]] += 9 * frame[NAMES[0]].between(4.5, 20)
     fitted = fit({SITE: frame})
     for value in fitted, fitted.model_, fitted.releases_[0], Mixture(3).fit(frame):
         page = shown(value)

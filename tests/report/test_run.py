@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 
-from dmc_dask import DistributedMixture, DmcError, Privacy
+from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy
 from dmc_dask.report.component_map import component_map
 from dmc_dask.report.disagreement import _median_of_others, disagreements, own_clusters
 from dmc_dask.report.run import run_report
@@ -101,7 +101,8 @@ def test_the_map_keeps_the_order_of_the_distances(fitted):
 @pytest.mark.parametrize("change", [lambda x: x + 4, lambda x: x * 10 + 9], ids=["shift", "units"])
 def test_a_site_with_other_measurements_stands_out_in_that_column(change, tmp_path):
     sites, odd = {f"s{i}": records(600, i) for i in range(5)}, records(600, 9)
-    fitted = fit(sites | {"odd": odd.assign(d=change(odd["d"]))}, allow_difference=["d"])
+    sites["odd"] = odd.assign(d=change(odd["d"]))
+    fitted = fit(sites, family=Gaussian(), allow_difference=["d"])
     assert [each.site for each in disagreements(as_run(fitted)) if each.stands_out] == ["odd"]
     text = report_of(fitted, tmp_path).text
     assert "Site odd disagrees with the rest, most of all in d" in text

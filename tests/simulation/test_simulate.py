@@ -67,8 +67,8 @@ def test_a_known_mixture_gives_divergences_that_match_the_likelihoods():
 @pytest.mark.parametrize(
     ("sweep", "options", "model", "measure"),
     [
-        ({"n_virtual": [40, 4000]}, {}, "global", "log_likelihood"),
-        ({"local_components": [1, 3]}, {}, "global", "log_likelihood"),
+        ({"n_virtual": [40, 4000]}, {"rounds": 0}, "global", "log_likelihood"),
+        ({"local_components": [1, 3]}, {"rounds": 0}, "global", "log_likelihood"),
         ({"skew": [0.01, 100]}, {"partition": "dirichlet"}, "worst local", "nmi_pooled"),
         ({"skew": [1000, 1]}, {"partition": "paper"}, "average local", "log_likelihood"),
         ({"sites": [15, 2]}, {}, "average local", "log_likelihood"),
