@@ -32,6 +32,14 @@ def seeded(*parts: bytes | str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest))
 
 
+def leading_bits(values: np.ndarray) -> np.ndarray:
+    """Without the last bits, which may depend on the number of threads or on the compiler.
+
+    The cut lies a little below round numbers, since a share of 1/4 may be computed as just less.
+    """
+    return (values.view(np.uint64) + np.uint64(1 << 12)) >> np.uint64(36)
+
+
 def lasting_weights(people: np.ndarray, variance: float, secrets: list[bytes]) -> np.ndarray:
     """Weights of mean 1. people: a uint64 for each record, equal for those of one person.
 

@@ -20,7 +20,7 @@ import numpy as np
 from dmc_dask.families import Components
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import search
-from dmc_dask.privacy.blur import lasting_weights, seeded
+from dmc_dask.privacy.blur import lasting_weights, leading_bits, seeded
 from dmc_dask.privacy.groups import Groups, group
 from dmc_dask.privacy.outliers import one_row_each
 from dmc_dask.privacy.people import People
@@ -138,7 +138,7 @@ class Gate(NamedTuple):
             [model.weights, *(a for _, a in model.components.items())], axis=None
         )
         held = np.flatnonzero(values != 0)
-        rounded = values[held].view(np.uint64) >> np.uint64(36)
+        rounded = leading_bits(values[held])
         return seeded(settings, *(a.tobytes() for a in (self.sample.fingerprints(), held, rounded)))
 
 

@@ -16,7 +16,7 @@ from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals, tally
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.noisy import NoisyTotals, tally_units
-from dmc_dask.privacy.blur import draws_per_component, virtual_noise, virtual_records
+from dmc_dask.privacy.blur import draws_per_component, leading_bits, virtual_noise, virtual_records
 from dmc_dask.privacy.clipping import Radii, clip_responsibilities
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.roster import Roster, Share
@@ -198,6 +198,5 @@ def _stackable(run: list[Model], model: Model) -> bool:
 
 
 def model_digest(model: Model) -> bytes:
-    """Without the last bits, which may depend on the number of threads."""
     values = np.concatenate([model.weights, *(a for _, a in model.components.items())], axis=None)
-    return hashlib.sha256((values.view(np.uint64) >> np.uint64(36)).tobytes()).digest()
+    return hashlib.sha256(leading_bits(values).tobytes()).digest()
