@@ -2,7 +2,8 @@
 
 An exchange may take a day, so each scores many candidates. A *line* is one run of EM. The leading
 lines try steps of several lengths and keep the best, lines that cannot catch up are ended, and the
-places that they leave go to splits and merges of the leader.
+places that they leave go to splits and merges of the leader. Text takes *detours* instead: EM on
+more components than are wanted, which are then merged. One detour does the work of many moves.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.moves import moved
+from dmc_dask.mixture.moves import halved, merged, moved
 from dmc_dask.mixture.noisy import NoisyTotals
 
 MAX_CANDIDATES = 24
@@ -26,6 +27,9 @@ _FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
 _USUAL_LENGTH = 1.5  # of a lone step; near an optimum, any length below 2 is a gain
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
+_DETOURS = 4  # at most; they end sooner when one does not pay
+_DETOUR_STEPS = 4  # by which the halves of a topic have parted
+_SURPLUS = 1.2  # times the components wanted, on a detour; more would drown in the noise
 _TRACING_STEPS = 10  # by which a fine model's components have found the gaps between clusters
 _TERMS = 100  # in a usual document
 _MANY_SITES = 500  # with more, each one's work on its answer counts, and it gets fewer candidates
@@ -76,7 +80,12 @@ class Search:
         # Where there is little room, an exchange is dear: it gets less patience, and moves only
         # in order to grow.
         self._roomy = places >= 4
-        self._moves = self._allowed_moves = places * (self._roomy and k > 1)
+        text = starts[0].family.has_terms(starts[0].components)
+        self._moves = self._allowed_moves = places * (self._roomy and k > 1 and not text)
+        self._detours = _DETOURS * (text and k > 1)
+        self._detour: Tracing | None = None
+        self._explored = -np.inf  # the leader's score before the last detour
+        self._rested = 0  # exchanges since the start or the last detour
         self._growths = _GROWTHS
         self._asked: list[tuple[_Line | None, float, Model]] = []
         self._asked += [(None, 1.0, model) for model in starts[: max(places // 3, 1)]]
@@ -84,7 +93,9 @@ class Search:
 
     @property
     def candidates(self) -> list[Model]:
-        return [model for _, _, model in self._asked]
+        # Where there is little room, the lines wait for a detour.
+        asked = [model for _, _, model in self._asked if self._roomy or not self._detour]
+        return [*asked, self._detour.model] if self._detour else asked
 
     @property
     def leader(self) -> NoisyTotals:
@@ -104,9 +115,26 @@ class Search:
         return line.best.step(min(line.length, _USUAL_LENGTH), self.least)
 
     def advance(self, answers: Sequence[NoisyTotals]) -> None:
-        former, outdated = self._lines[:1], self._outdated
         if not answers:
             return
+        if detour := self._detour:
+            detour.advance(answers[-1:])
+            answers = answers[:-1]
+        if answers:
+            self._advance_lines(answers)
+        self._rested += 1
+        if detour and detour.n_steps == _DETOUR_STEPS:
+            found = (None, 1.0, merged(detour.model, self.k, self._rng))
+            self._asked = [*self._asked[: self.places - 1], found]
+            self._detour, self._rested = None, 0
+        elif not detour and self._is_time_for_a_detour():
+            self._detours, self._explored = self._detours - 1, self.leader.score
+            size = int(np.ceil(_SURPLUS * self.k))
+            model = halved(self.leader.step(1.0, self.least), size, self._rng)
+            self._detour = Tracing(model, self.least)
+
+    def _advance_lines(self, answers: Sequence[NoisyTotals]) -> None:
+        former, outdated = self._lines[:1], self._outdated
         if outdated:
             self._lines, self._outdated = [], False
         tried: dict[_Line, list[tuple[float, NoisyTotals]]] = {}
@@ -131,7 +159,7 @@ class Search:
 
     def outdate(self) -> None:
         """The next answers are over other sites, so no earlier score can be compared with them."""
-        if self._asked and self._lines:
+        if self.candidates and self._lines:
             self._outdated, self._waiting = True, [self.leader.model]
 
     def prolong(self) -> None:
@@ -142,6 +170,13 @@ class Search:
         """Begin again from the next candidate of each line, changed."""
         steps = (line.best.step(1.0, self.least) for line in self._lines[: self.places])
         self._asked, self._outdated = [(None, 1.0, change(step)) for step in steps], True
+        self._detour = None
+
+    def _is_time_for_a_detour(self) -> bool:
+        """Plain steps gain most at first, so a run of few exchanges has only those."""
+        paid = self.leader.score > self._explored + _WORTHWHILE * self._tolerance
+        rest = _DETOUR_STEPS if self._detours == _DETOURS else 2
+        return bool(self._detours and paid and (self._rested > rest or not self._asked))
 
     def _take_best(self, line: _Line, steps: list[tuple[float, NoisyTotals]]) -> None:
         length, totals = max(steps, key=lambda step: step[1].score)
@@ -178,7 +213,9 @@ class Search:
 
     def _add_moves(self, model: Model, far: np.ndarray) -> None:
         n_moves = min(self._moves, self.places - len(self._asked), self.places // 3)
-        if model.n_components < self.k and self._growths and n_moves <= 0:
+        # The first detour is yet to come, and will bring back what text has lost.
+        growing = model.n_components < self.k and self._growths
+        if growing and n_moves <= 0 and not (self._detours == _DETOURS and self._lines):
             n_moves, self._growths = 1, self._growths - 1
         elif model.n_components >= self.k and not self._lines:
             n_moves //= 2  # Later ones will start from a better model.

@@ -6,25 +6,36 @@ EM cannot move a component from where two share a cluster to where one covers tw
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.kernels.draws import in_proportion
 from dmc_dask.mixture.em import m_step, tally
+from dmc_dask.mixture.merge import SigmaPoints, merge
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import start
 from dmc_dask.records.blocks import Block
 
 _CELLS = 1 << 21  # of virtual records for one move, at most
 _BROAD = 0.03  # the share of a component that is to gather what the others fit badly
+_VIRTUAL_SEQUENCES = 150  # for each component of a fresh start
+_NUDGE = 0.1  # the relative difference that sets the two halves of a topic apart
+_REGROUPED = 0.7  # the share of the moves of sequences that begin afresh
 
 
 def moved(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.Generator) -> Model:
     """A random neighbour with up to k components. If `model` has k, two of them are merged first.
 
+    Text is only split, since its merges come at the end of a detour.
     far: how many of the people lie beyond each component's radius, which marks it as a poor fit.
     """
     family, weights = model.family, model.weights
+    if family.has_terms(model.components):
+        return halved(model, k, rng)
+    if family.sequential and rng.random() < _REGROUPED:
+        return _regrouped(model, k, rng)
     cells = model.draw(8, rng)[0].n_cells / 8
     size = np.clip(50 * model.n_parameters, 4000, 40_000) / (8 if family.sequential else 1)
     size = int(max(min(size, _CELLS / cells), 20 * k))
@@ -68,6 +79,43 @@ def moved(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.G
     )
     seed = Model.of_counts(family, model.schema, np.ones(len(seeds)), components)
     return m_step(seed, tally(seed, drawn, rows))
+
+
+def halved(model: Model, k: int, rng: np.random.Generator) -> Model:
+    """k components of terms, by halving the largest. EM then finds what divides their documents.
+
+    Virtual documents would not help, since they know nothing of which terms go together.
+    """
+    parents, shares = list(range(model.n_components)), list(model.weights)
+    while len(parents) < k:
+        j = int(np.argmax(shares))
+        shares[j] /= 2
+        parents, shares = [*parents, parents[j]], [*shares, shares[j]]
+    copies = replace(model[np.array(parents)], weights=np.array(shares))
+    totals = SigmaPoints.of(copies, rng).totals(copies, np.eye(len(parents)))
+    nudges = _NUDGE * (np.bincount(parents)[parents] > 1)[:, None]
+    nudged = {name: a * rng.normal(1, nudges, a.shape) for name, a in totals.statistics.items()}
+    return m_step(copies, replace(totals, statistics=replace(totals.statistics, **nudged)))
+
+
+def merged(model: Model, k: int, rng: np.random.Generator) -> Model:
+    """The closest model of at most k components."""
+    if model.n_components <= k:
+        return model
+    return merge(SigmaPoints.of(model, rng), model[np.array([0])], k, rng, by_ward=True).model
+
+
+def _regrouped(model: Model, k: int, rng: np.random.Generator) -> Model:
+    """The family's own start, on virtual records.
+
+    A chain can serve several clusters, each with some of its states, and so share a cluster with
+    other chains. No one split or merge undoes that, but its draws still fall into those clusters.
+    """
+    cells = model.draw(8, rng)[0].n_cells / 8
+    drawn, _ = model.draw(int(max(min(_VIRTUAL_SEQUENCES * k, _CELLS / cells), 20 * k)), rng)
+    base = model.family.inherit(model.components, model.weights, drawn)
+    sample = model.family.excerpt(drawn, k, rng)
+    return start(replace(model, weights=np.ones(1), components=base), sample, k, rng)
 
 
 def _closest(

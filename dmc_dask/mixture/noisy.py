@@ -12,6 +12,7 @@ from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import Totals
 from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.terms import denoised
 
 _TRACE = 1e-6  # of a person: a component with less is empty
 _OVERSHOOT, _SHORTENINGS = 3.0, 8
@@ -152,7 +153,7 @@ class NoisyTotals:
         for name, unit in tally_units(self.model, statistics).items():
             array, error = getattr(statistics, name), unit * np.sqrt(self.tally_variance)
             if self.model.family.has_terms(self.model.components):
-                cleaned[name] = array * (np.abs(array) > 2.5 * error)
+                cleaned[name] = denoised(array, error)
             elif name in sparse:
                 held = array.sum(axis=0) > 5 * error * np.sqrt(len(array))
                 cleaned[name] = np.maximum(array, 0) * held
