@@ -17,6 +17,7 @@ from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.moves import moved
 from dmc_dask.mixture.selection import AUTO, Candidate, Choice
 from dmc_dask.mixture.shapes import Graph, fine_size, shaped
 from dmc_dask.mixture.starts import start
@@ -26,6 +27,7 @@ _ROOMY = 8  # candidates to an exchange, from which the records are few enough t
 _AHEAD = 3  # numbers of clusters tried beyond the best so far
 _ABREAST = 10  # numbers of clusters in one exchange, whose request holds at most 64 models
 _GLANCE = 8  # exchanges in which numbers of clusters are compared; the chosen one then goes on
+_MERGING = 3  # exchanges for a merge, which starts near its optimum
 _FROM_NOTHING = 6  # the clusters first tried where no site has a release
 
 
@@ -137,4 +139,27 @@ def _compared(
         if near_the_end and not waiting and rounds.left >= 2 * _GLANCE:
             further = range(tried + 1, min(choice.k + _AHEAD, most) + 1)
             searches = [rounds.search([choice.model], k, MAX_CANDIDATES // _AHEAD) for k in further]
-    return choice if candidates else None
+    if not candidates:
+        return None
+    _merge_down(rounds, choice, candidates)
+    return choice
+
+
+def _merge_down(rounds: Rounds, choice: Choice, candidates: dict[int, Candidate]) -> None:
+    """Try one cluster fewer from merges of the best model, for as long as that is chosen.
+
+    A poor optimum at the right number would otherwise hand the choice to a larger one.
+    """
+    people, rng = rounds.sums.roster.people, generator(rounds.settings.seed, "fewer")
+    while (k := choice.k - 1) > 1 and k in choice.allowed and rounds.left > 2 * _MERGING:
+        model = choice.model
+        starts = [moved(model, k, people, np.zeros(model.n_components), rng) for _ in range(8)]
+        if model.n_components != k + 1 or not rounds.run(
+            [search := rounds.search(starts, k)], None, _MERGING
+        ):
+            return
+        merged = Candidate.of(search.model(), search.leader.score)
+        if merged.model.n_components == k:
+            candidates[k] = max(candidates.get(k, merged), merged, key=lambda each: each.merit)
+        if choice.k != k:
+            return

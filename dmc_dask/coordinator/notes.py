@@ -24,6 +24,12 @@ def run_notes(run: Run) -> Iterator[str]:
             f"The {'records' if summed else 'releases'} support only {k} of the {asked} components "
             "asked for, so the model has fewer."
         )
+    made_for = max((release.asked[0] or k for release in run.releases), default=k)
+    if made_for < k and not summed:
+        yield (
+            f"The releases were made with -k {made_for}, so they may be too coarse for {k} "
+            f"clusters. Have the sites release again with -k {k}."
+        )
     coarse = all(r.model.n_components == 1 and r.asked[1] is None for r in run.releases)
     if k > 1 and coarse and not summed:
         noisy = any(release.privacy.epsilon for release in run.releases)

@@ -132,3 +132,10 @@ def test_mistakes_get_a_message_and_no_file(line, message):
     with pytest.raises(DmcError, match=message):
         dmc(line)
     assert not Path("x.json").exists()
+
+
+def test_releases_made_for_fewer_clusters_get_a_note():
+    for name in "north", "south":
+        dmc(f"release {name}.csv {OPTIONS} --local-k 4 -o {name}.json")
+    assert "made with -k 2" in dmc("merge north.json south.json -k 4 -o more")
+    assert "made with" not in dmc("merge north.json south.json -k 2 -o same")
