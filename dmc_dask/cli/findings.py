@@ -175,6 +175,9 @@ def _show_checks(checks: "Checks") -> None:
         show_table(column, header, [row[1:] for row in rows if row[0] == column])
     if len(sizes) > _SIDE_BY_SIDE or table["column"].nunique() > _COLUMNS:
         say("Only the largest sites and the first columns are shown. -o writes them all.")
+    summaries = (column for own in checks.summaries.values() for column in own)
+    if spiked := list(dict.fromkeys(c.name for c in summaries if c.codes and c.quantiles)):
+        say(f"Note: the quartiles of {listed(spiked)} leave out the values listed beside them.")
     if checks.silent:
         say(f"Note: too few people to summarise so many columns at {listed(checks.silent)}.")
     for remark in checks.remarks:

@@ -40,8 +40,12 @@ def down(names: Sequence[str]) -> np.ndarray:
 
 
 def share_error(share: np.ndarray, total: np.ndarray, counts: Counts) -> np.ndarray:
-    """The standard error of a share of `total` people, with the noise."""
+    """The standard errors of shares of `total` people, which lie along the first axis.
+
+    They include the noise, and the coarseness of what the withheld cells add to the total.
+    """
     spread = share * (1 - share) * total * counts.inflation + counts.columns.variance
+    spread += (np.nansum(share, axis=0) < 1 - 1e-9) * (share * counts.least / 4) ** 2
     return np.asarray(np.sqrt(spread) / total)
 
 
@@ -134,7 +138,7 @@ def _shares(cells: Cells, column: str, least: int) -> tuple[np.ndarray, np.ndarr
 
     The holders add up to the group's size, so the difference between the two tells nothing more.
     """
-    holders, total = shown(cells.of_levels(column), least)
+    holders, total = shown(cells.of_levels(column), least, spare=True)
     shares = holders / total[:, None]
     missing = cells.missing_levels[:, cells.table.schema.categorical.index(column)]
     known = cells.sizes - missing * (missing >= least)
@@ -186,6 +190,7 @@ def fit_frame(scores: Sequence[Scores], people: float, least: int) -> pd.DataFra
     log_likelihood = np.array([each.log_likelihood for each in scores])
     entropy = np.clip([each.entropy for each in scores], 0, people * np.log(k))
     smallest = np.array([each.sizes.min() for each in scores])
+    totals = np.array([each.sizes.sum() for each in scores])
     bic = parameters * np.log(people) - 2 * log_likelihood
     part = {
         "k": k,
@@ -196,7 +201,7 @@ def fit_frame(scores: Sequence[Scores], people: float, least: int) -> pd.DataFra
         "sabic": parameters * np.log((people + 2) / 24) - 2 * log_likelihood,
         "icl": bic + 2 * entropy,
         "entropy": 1 - entropy / (people * np.log(k)),
-        "smallest": np.where(smallest < least, np.nan, smallest / people),
+        "smallest": np.where(smallest < least, np.nan, smallest / totals),
         "chosen": np.arange(len(k)) == 0,
     }
     return frame(list(part), [part]).sort_values("k", kind="stable", ignore_index=True)

@@ -21,6 +21,7 @@ from dmc_dask.records.schema import column_key
 
 _LEAST_FACTOR = 1.7  # Pounds against kilograms, at 2.2, is about the smallest change of units.
 _SURE = 2.5  # noise levels: two samples of one distribution are this far apart once in 100,000
+_APART = 5  # deviations of the other sites; a site that is nearer may be the end of a continuum
 _CANDIDATES = 11  # of the largest sites, among which the most typical is the reference for levels
 _MIDDLE = len(SHARES) // 2
 
@@ -152,10 +153,13 @@ class _Compared:
         factor = min(factors, key=lambda f: _distance(own / f, usual))
         size, after = abs(np.log(factor)), _distance(own / factor, usual)
         error = noise * np.sqrt(len(SHARES) / both.sum()) * 0.8  # of the stretch's logarithm
+        # A spread that changes by even more than the factor is no sign of a mere shift.
+        beyond = np.log(stretch / factor) * np.sign(np.log(factor))
         if (
             size < max(np.log(_LEAST_FACTOR), 3 * error, self._usual_factor)
             or after > min(0.03 + 1.2 * noise, before / 3)
-            or abs(np.log(stretch / factor)) > min(0.3 + 2.5 * error, size / 2)
+            or abs(beyond) > 0.3 + 2.5 * error
+            or beyond < -size / 2
         ):
             return
         # A long tail times two is still much like itself, as real differences between sites are.
@@ -169,12 +173,26 @@ class _Compared:
         )
         doubtful = _CLOSE if sharp or before > 3.3 * noise else _NEVER
         doubtful = _UNKNOWN + 1e-9 if size > np.log(8) else doubtful
-        yield _Suspect(site, "units", text, limit if size > 3.5 * error else _NEVER, doubtful)
+        apart = size > _APART * self._spread_without(site)
+        if apart or size > np.log(8):
+            clear = apart and size > max(3.5 * error, 2 * beyond)
+            yield _Suspect(site, "units", text, limit if clear else _NEVER, doubtful)
+
+    @cached_property
+    def _sizes(self) -> dict[str, float]:
+        """The logarithm of the values' size at each site."""
+        return {s: np.log(np.nanmean(np.abs(own)) + 1e-300) for s, own in self._quantiles.items()}
+
+    def _spread_without(self, site: str) -> float:
+        """How far the usual sites differ in size among themselves. Other odd ones do not count."""
+        sizes = np.array([*self._sizes.values()]) - self._sizes[self._middle_site]
+        usual = sizes[np.abs(sizes) < abs(self._sizes[site] - self._sizes[self._middle_site]) / 2]
+        return float(np.std(usual, ddof=1)) if len(usual) > 1 else 0.0
 
     @cached_property
     def _usual_factor(self) -> float:
         """The logarithm of a factor by which many sites are seen to differ anyway."""
-        sizes = np.log([np.nanmean(np.abs(own)) + 1e-300 for own in self._quantiles.values()])
+        sizes = np.array([*self._sizes.values()])
         return 7 * float(np.median(np.abs(sizes - np.median(sizes)))) if len(sizes) > 7 else 0.0
 
     def _codes(self) -> Iterator[_Suspect]:

@@ -9,7 +9,7 @@ that cluster are all that it needs. Standard errors are sandwich estimates, with
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from dmc_dask.findings.tables import Counts
 from dmc_dask.privacy.cells import shown
 
 _Z = 1.959964  # for 95% intervals
+_REMAINING = 0.08  # "About a tenth", so that chance alone seldom cuts a curve's last interval off.
 _INTERVAL = ("estimate", "low", "high", "se")
 OUTCOMES = ("outcome", "level", "cluster", *_INTERVAL, "n", "treatment", "measure")
 EFFECTS = ("outcome", "level", "cluster", "treatment", "reference", *_INTERVAL, "measure")
@@ -51,6 +52,8 @@ def outcome_frames(counts: Counts) -> dict[str, pd.DataFrame]:
         common = {"outcome": each.outcome.name, "cluster": np.arange(table.n_clusters)}
         found = {name: arm.estimates(each) for name, arm in arms.items()}
         if each.times:
+            each = replace(each, times=each.times[: arms[""].n_followed(each)])
+            found = {a: _rows(own, [*range(len(each.times) + 1)]) for a, own in found.items()}
             for name, curve in found.items():
                 own = {"time": np.array([0, *each.times])[:, None], "at_risk": curve.n}
                 rows["survival"].append(common | own | {"treatment": name} | curve._asdict())
@@ -58,7 +61,8 @@ def outcome_frames(counts: Counts) -> dict[str, pd.DataFrame]:
         common |= {"measure": measure, "level": down(list(listed))}
         found = {name: _rows(own, list(listed.values())) for name, own in found.items()}
         rows["outcomes"] += [common | {"treatment": a} | own._asdict() for a, own in found.items()]
-        rows["effects"] += [common | part for part in _effects(found, table.arms)]
+        mirrored = measure == "share" and len(listed) == 2
+        rows["effects"] += [common | part for part in _effects(found, table.arms, mirrored)]
     headings = {"outcomes": OUTCOMES, "effects": EFFECTS, "survival": SURVIVAL}
     return {name: frame(headings[name], parts) for name, parts in rows.items() if parts}
 
@@ -78,18 +82,25 @@ def _rows(estimates: Estimates, rows: list[int]) -> Estimates:
     return Estimates(*(np.broadcast_to(a, estimates.estimate.shape)[rows] for a in estimates))
 
 
-def _effects(found: dict[str, Estimates], arms: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    """Each arm less the first. The interval combines the arms' own, as in Newcombe's method."""
+def _effects(
+    found: dict[str, Estimates], arms: tuple[str, ...], mirrored: bool
+) -> Iterator[dict[str, Any]]:
+    """Each arm less the first. The interval combines the arms' own, as in Newcombe's method.
+
+    mirrored: whether there are two levels, whose effects are then shown or withheld together.
+    """
     for name in arms[1:]:
         own, base = found[name], found[arms[0]]
         change = own.estimate - base.estimate
+        if mirrored:
+            change += 0 * change[::-1]
         yield {
             "treatment": name,
             "reference": arms[0],
             "estimate": change,
             "low": change - np.hypot(own.estimate - own.low, base.high - base.estimate),
             "high": change + np.hypot(own.high - own.estimate, base.estimate - base.low),
-            "se": np.hypot(own.se, base.se),
+            "se": np.hypot(own.se, base.se) + 0 * change,
         }
 
 
@@ -106,6 +117,13 @@ class Arm:
             return self._mean(self.cells.table.schema.numeric.index(each.outcome.name))
         tallies = self._summed(self.cells.of_levels(each.outcome.name))
         return self._survival(tallies, each) if each.times else self._shares(tallies)
+
+    def n_followed(self, each: Measured) -> int:
+        """How many of a time's intervals to show. The census knew only roughly where to end."""
+        t, tallies = len(each.times), self.cells.of_levels(each.outcome.name).sum(axis=0)
+        remaining = 1 - (tallies[:t] + tallies[t : 2 * t]).cumsum() / tallies.sum()
+        last = np.flatnonzero(remaining >= _REMAINING).max(initial=0)
+        return t if each.outcome.until else int(last) + 1
 
     @cached_property
     def _weights(self) -> np.ndarray:
@@ -148,7 +166,9 @@ class Arm:
 
     def _shares(self, tallies: np.ndarray) -> Estimates:
         least, weighted = self.counts.least, (self._weights.T @ tallies)
-        holders, people = shown(weighted, least) if least else (weighted, weighted.sum(axis=1))
+        holders, people = (
+            shown(weighted, least, spare=True) if least else (weighted, weighted.sum(axis=1))
+        )
         people = np.where(people < self._least, np.nan, people)[:, None]
         shares, variances = (holders / people).clip(0, 1), self._variances(tallies)
         # A level's own tally pulls its share up, and all other tallies pull it down.
@@ -194,9 +214,13 @@ class Arm:
 
 
 def _with_interval(shares: np.ndarray, errors: np.ndarray, people: np.ndarray) -> Estimates:
-    """Wilson's interval, for as many people as would give a plain share the same error."""
-    inner = shares.clip(1 / (people + 2), 1 - 1 / (people + 2))
-    z2 = _Z**2 * np.maximum(errors**2 / (inner * (1 - inner)), (errors == 0) / people)
-    middle, reach = shares + z2 / 2, np.sqrt(z2 * shares * (1 - shares) + z2**2 / 4)
+    """Wilson's interval, widened by the variance that a plain share of the people would not have.
+
+    That part, from noise and weights, does not vanish at 0 and 1 as a share's own variance does.
+    """
+    plain = shares * (1 - shares)
+    z2 = _Z**2 * np.fmin(1 / people, errors**2 / plain)
+    further = np.maximum((_Z * errors) ** 2 - z2 * plain, 0)
+    middle, reach = shares + z2 / 2, np.sqrt(z2 * plain + z2**2 / 4 + (1 + z2) * further)
     low, high = ((middle + sign * reach) / (1 + z2) for sign in (-1, 1))
     return Estimates(shares, low.clip(0, shares), high.clip(shares, 1), errors, people.round())

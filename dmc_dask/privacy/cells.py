@@ -101,11 +101,15 @@ def coarse(count: np.ndarray, least: float) -> np.ndarray:
     return np.where(count >= least, count, np.where(count < least / 2, 0, 0.75 * least))
 
 
-def shown(counts: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+def shown(counts: np.ndarray, least: float, spare: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Cells with NaN for the small ones, and their total along the last axis.
 
     The small cells enter the total coarsely, so taking the others from it does not give them back.
+    "Hardly any" counts as the middle of its range, or else the others would seem to be everyone.
+    spare: whether the last cell is for unnamed levels, which several named ones mostly leave empty.
     """
     small = counts < least
-    total = (counts * ~small).sum(axis=-1) + coarse((counts * small).sum(axis=-1), least)
-    return np.where(small, np.nan, counts), total
+    n_shown, rest = (~small).sum(axis=-1), coarse((counts * small).sum(axis=-1), least)
+    withheld = np.where(spare & (n_shown > 1), small[..., :-1].any(axis=-1), small.any(axis=-1))
+    rest = np.maximum(rest, (withheld & (n_shown > 0)) * least / 4)
+    return np.where(small, np.nan, counts), (counts * ~small).sum(axis=-1) + rest

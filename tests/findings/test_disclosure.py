@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from dmc_dask import Privacy
 from dmc_dask.findings.outcomes import Measured, Outcome
 from dmc_dask.findings.summaries import SHARES, summarise
+from dmc_dask.privacy.cells import shown
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.roster import Member, Roster
 from dmc_dask.protocol.sums import TablesQuery
@@ -120,3 +121,16 @@ def test_a_summary_holds_no_ones_value_and_names_no_rare_one():
     assert told and not np.isin(told, values).any() and max(told) < 130 and not column.codes
     assert summary(values, 0, np.inf)[0].codes == ((999, 0.05),)
     assert summary(values[:21], 11) == summary(np.tile(values, 100), 11) == []
+
+
+def test_a_share_beside_a_withheld_cell_is_not_of_the_shown_cells_alone():
+    cells, totals = shown(np.array([[20, 3, 0], [20, -2, 0], [20, 8, 0], [20, 30, 1]]), 11, True)
+    np.testing.assert_array_equal(totals, [22.75, 22.75, 28.25, 50])
+    assert np.isnan(cells[:3, 1]).all()
+    frame, _ = with_holders(0, 2)
+    frame = frame.assign(arm=frame.index // 4 % 2)
+    found = tables(MODEL, dealt(frame), outcomes=[RARE.outcome], treatment="arm")
+    others = found["outcomes"].query("cluster == 0 and level == '0'")
+    assert others["estimate"].between(0.85, 0.995).all()
+    assert found["effects"].query("cluster == 0")[["estimate", "se"]].isna().all(axis=None)
+    assert found["effects"].query("cluster == 1")["estimate"].notna().all()

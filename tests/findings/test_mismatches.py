@@ -1,8 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 
 from dmc_dask import DistributedMixture, DmcError, Mixed, Site, check
+from dmc_dask.findings.mismatches import mismatches
+from dmc_dask.findings.summaries import SHARES, ColumnSummary
 
 
 def patients(n, rng, kinds=(0, 1, 2)):
@@ -83,3 +86,24 @@ def test_a_fit_stops_on_spellings_that_only_the_totals_can_name():
     frames[::2] = [frame.replace("icu", "ICU") for frame in frames[::2]]
     with pytest.raises(DmcError, match="'ward' has both 'ICU' and 'icu'"):
         DistributedMixture(1, Mixed(["ward"], "diag")).fit(frames)
+
+
+def weights(*quantiles, worth=300):
+    """Summaries of sites that are alike in age."""
+    age = ColumnSummary("age", 300, 0, worth, tuple(norm.ppf(SHARES, 50, 10)))
+    return {
+        f"s{i}": [age, ColumnSummary("weight", 300, 0, worth, tuple(own))]
+        for i, own in enumerate(quantiles)
+    }
+
+
+def test_the_end_of_a_continuum_of_sites_is_no_mismatch():
+    usual = norm.ppf(SHARES, 70, 10)
+    assert not mismatches(weights(*np.outer([0.48, 0.8, 1, 1.19], usual)))
+    (found,) = mismatches(weights(*np.outer([0.48, 0.97, 1, 1.04], usual)))
+    assert found.site == "s0" and found.clear
+
+
+def test_pounds_get_a_note_where_noise_has_distorted_the_spread():
+    (found,) = mismatches(weights(norm.ppf(SHARES, 58, 6), norm.ppf(SHARES, 128, 22), worth=50))
+    assert found.kind == "units" and not found.clear

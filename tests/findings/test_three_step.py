@@ -106,3 +106,25 @@ def test_an_event_column_that_is_not_yes_or_no_needs_its_level():
 def test_a_malformed_outcome_is_named(text):
     with pytest.raises(DmcError, match=r"[Oo]utcome"):
         Outcome.of(text)
+
+
+def test_intervals_near_certain_survival_cover_and_are_as_wide_as_their_errors_say():
+    model, covered = true_model(8), []
+    for seed in range(15):
+        frame, truth = trial(450, 8, seed)
+        frame["event"] *= (truth > 0) | (np.random.default_rng(seed).random(450) < 0.03)
+        frame.loc[frame["event"] == 0, "days"] = 500
+        rows = tables(model, dealt(frame), outcomes="days:event:200")["outcomes"]
+        rows = rows.query("cluster == 0")
+        assert (rows["estimate"] - rows["low"] < 3 * rows["se"] + 4 / rows["n"]).all()
+        row, alive = rows.iloc[-1], 1 - 0.03 * (1 - TRUTHS["days"][0]) * 0.9
+        covered.append(row["low"] <= alive <= row["high"])
+    assert np.mean(covered) > 0.85
+
+
+def test_curves_end_while_about_a_tenth_of_the_people_remain():
+    frame = trial(450, 8)[0]
+    for end in 1100, 1400, 1700, 2100:
+        frame["days"] = np.random.default_rng(0).integers(end // 2, end, 450)
+        last = tables(true_model(8), dealt(frame), outcomes="days:event")["survival"]["time"].max()
+        assert np.mean(frame["days"] >= last) > 0.05
