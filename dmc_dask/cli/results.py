@@ -20,7 +20,15 @@ def show_run(run: Run) -> None:
     summary, found = run.summary, pages_of(run)
     sites = summary["sites"] | summary["small_sites"]
     records = counted(summary["records"], "record")
+    epsilons = [summary["rounds"].get("epsilon"), *(r.privacy.epsilon for r in run.releases)]
+    epsilon = max(filter(None, epsilons), default=None)
+    records = f"about {records}" if epsilon else records
     say(f"\n{counted(found.k, 'cluster')} from {records} at {counted(len(sites), 'site')}.")
+    if epsilon:
+        say(
+            f"With an epsilon of {epsilon:g}, this count and every estimate carry noise. The "
+            "tables give no standard errors, which would leave that noise out."
+        )
     say("\n".join([*run.summary.get("choices", ()), ""]))
     if curve := summary["criterion"]:
         least = min(point["bic"] for point in curve)
@@ -28,15 +36,17 @@ def show_run(run: Run) -> None:
         show_table("Choice of k (lower is better)", ["k", "Criterion above the best", ""], rows)
     show_findings(found)
     main = _main_clusters(found)
-    show_table(
-        "Sites",
-        ["Site", "Records", "Components", "Sent", "KL", "Main clusters"],
-        [(name, *_site_cells(site), main.get(name, "")) for name, site in sites.items()],
-    )
+    blank = {name: None for name in summary["small_sites"] if name not in main}
+    if told := [(s, *_site_cells(sites[s]), main.get(s, "")) for s in sites if s not in blank]:
+        show_table("Sites", ["Site", "Records", "Components", "Sent", "KL", "Main clusters"], told)
+    if blank:
+        say(f"{counted(len(blank), 'site')} joined only the sums: {listed([*blank])}.")
     if found.counted and summary["findings"]["min_records"]:
         say("The clusters' counts carry noise, so they need not add up to the sites' records.")
     say("Stability: 1 if resampling always finds the cluster again. ≈: an estimate, not a count.")
-    say("Components: in the site's own release. KL: how far the result lies from that release.\n")
+    if told:
+        say("Components: in the site's own release. KL: how far the result lies from that release.")
+    say("")
     for note in summary["notes"]:
         say(f"Note: {note}")
     if apart := [each.site for each in disagreements(run) if each.stands_out]:

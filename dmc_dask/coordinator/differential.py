@@ -76,6 +76,7 @@ class PrivateSums(Sums):
         steps = min(or_none(settings.rounds) or self.allowed, self.allowed)
         self.plan = differential.Plan(most, wanted, min(each.rho for each in terms), steps)
         limits, rng = self._limits(columns), generator(settings.seed, "private")
+        self.bounds = {} if limits is None else dict(zip(columns.numeric, limits.T, strict=True))
         first = bounded_sums(settings.local_family).first(columns, limits, terms[0].sparse)
         model, sizes = differential.fit(self._step, first, limits, self.plan, self._deviation, rng)
         self.people = round(sizes.sum())

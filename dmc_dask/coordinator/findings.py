@@ -13,16 +13,19 @@ from dmc_dask.coordinator.checks import Checks
 from dmc_dask.coordinator.outcomes import Survey
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sums import Exhausted, Sums
+from dmc_dask.errors import DmcError
 from dmc_dask.findings.outcomes import Outcomes
 from dmc_dask.findings.stability import stability
 from dmc_dask.findings.tables import Counts, expected_counts
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model
+from dmc_dask.privacy.bounds import public_limits
 from dmc_dask.protocol.sums import MAX_MODELS, MAX_WORDS, TablesQuery
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_NO_ERRORS = "The tables give no standard errors, which would leave out the privacy noise."
 _STABILITY = (
     "Stability is a cluster's mean Jaccard index with its best match in {} refits to bootstrap "
     "samples of virtual people, who were drawn from the fitted models."
@@ -117,8 +120,12 @@ def with_findings(
     checks: Checks,
     settings: Settings,
     sites: Sequence[str],
+    bounds: Mapping[str, np.ndarray] | None = None,
 ) -> Run:
-    """The run with its tables. counts: or why there are none. others: the fits for other k."""
+    """The run with its tables. counts: or why there are none. others: the fits for other k.
+
+    bounds: the columns' public ranges, if the fit rests on differentially private sums.
+    """
     summary, model, reason = run.summary, run.model, counts if isinstance(counts, str) else ""
     # Releases that are coarser than the fit would blur its clusters, however many they are.
     detail = sum(r.model.n_components * r.n_records for r in run.releases) / summary["records"]
@@ -140,6 +147,9 @@ def with_findings(
         "mismatches": [m._asdict() for m in checks.mismatches],
     }
     facts["method"] += [_STABILITY.format(resamples)] * bool(resamples)
+    if reason and (bounds is not None or any(r.privacy.epsilon for r in run.releases)):
+        tables |= _under_epsilon(tables, bounds or _own_bounds(model, settings))
+        facts["method"] += [_NO_ERRORS]
     pairs = zip(summary["clusters"], firmness.round(3).tolist(), strict=True)
     added = {
         "clusters": [cluster | {"stability": value} for cluster, value in pairs],
@@ -147,6 +157,26 @@ def with_findings(
         "notes": [*summary["notes"], *checks.notes(), *found.notes],
     }
     return replace(run, summary=summary | added, tables=tables)
+
+
+def _under_epsilon(
+    tables: Mapping[str, pd.DataFrame], bounds: Mapping[str, np.ndarray]
+) -> dict[str, pd.DataFrame]:
+    """The model's tails reach past the bounds, and what the noise did to a fit is not known."""
+    clusters = tables["clusters"].assign(se=np.nan)
+    ends = [bounds.get(name, (-np.inf, np.inf)) for name in clusters["column"]]
+    low, high = np.array(ends, float).reshape(-1, 2).T
+    for name in "mean", "q1", "median", "q3", "overall":
+        clusters[name] = clusters[name].to_numpy(float).clip(low, high)
+    return {"clusters": clusters, "sizes": tables["sizes"].assign(se=np.nan)}
+
+
+def _own_bounds(model: Model, settings: Settings) -> dict[str, np.ndarray]:
+    """Those of the run's own policy, if it has some for every column."""
+    with suppress(DmcError):
+        given = settings.privacy.bounds, model.schema, model.family, settings.reading.declared
+        return dict(zip(model.schema.numeric, public_limits(*given).T, strict=True))
+    return {}
 
 
 def _by_records(model: Model, summary: Mapping[str, Any]) -> Model:

@@ -122,3 +122,21 @@ def test_check_fit_and_describe_go_through_a_mailbox_by_hand(tmp_path):
     for folder in "run", "again":
         deaths = pd.read_csv(f"{folder}/tables/outcomes.csv").query("level == 1")["estimate"]
         np.testing.assert_allclose(np.sort(deaths), [0.1, 0.6], atol=0.08)
+
+
+@pytest.mark.parametrize("rounds", ["auto", "0"])
+def test_under_an_epsilon_the_tables_claim_no_more_than_is_known(rounds):
+    write(trial(3000, 8)[0][COLUMNS].clip(0, 6))
+    private = "--epsilon", "4", "--bounds", "0:6", "--rounds", rounds
+    said = dmc("fit", *FILES, "-k", "2", *private, "-o", "run")
+    assert "from about " in said and "an epsilon of 4" in said
+    assert ("3 sites joined only the sums" in said) == (rounds == "auto") != ("Sent" in said)
+    clusters, sizes = (pd.read_csv(f"run/tables/{name}.csv") for name in ("clusters", "sizes"))
+    assert clusters["se"].isna().all() and sizes["se"].isna().all()
+    assert clusters[["mean", "q1", "median", "q3"]].stack().between(0, 6).all()
+
+
+def test_check_says_that_quartiles_leave_out_a_spike():
+    frame = trial(900)[0][["a", "b"]] + 50
+    write(frame.assign(a=frame["a"].mask(frame.index % 4 == 0, 0)))
+    assert "the quartiles of a leave out" in dmc("check", *FILES)

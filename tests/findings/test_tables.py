@@ -183,3 +183,8 @@ def test_quartiles_follow_the_records_where_the_model_is_far_wider():
     frame = trial(1800, 6)[0][COLUMNS].assign(c=0.4)
     rows = tables(true_model(6), dealt(frame), privacy=OFF)["clusters"].query("column == 'c'")
     np.testing.assert_allclose(rows[["q1", "median", "q3"]][:2], 0.4, atol=1e-3)
+
+
+def test_a_lone_cluster_is_everyone():
+    fitted = DistributedMixture(1, Gaussian("diag")).fit(dealt(trial(200)[0][COLUMNS]))
+    assert fitted.tables_["fit"]["smallest"].item() == 1
