@@ -217,7 +217,7 @@ class Cluster(Processes):
         """
         self.client.run(_install, _Trap(stage, number), workers=[self.joined()[name]])
 
-    def releases(self, site, kinds=("release", "round", "labelings")):
+    def releases(self, site, kinds=("release", "labelings")):
         """The entries of a site's ledger that hold a new answer of some kinds."""
         from dmc_dask.site.ledger import Ledger
 

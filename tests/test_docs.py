@@ -57,7 +57,7 @@ def paths(seed, n=120):
 
 def write_files():
     """What the pages' commands read."""
-    for seed, name in enumerate(["north", "south", "east", "yale", "ucla"]):
+    for seed, name in enumerate(["north", "south", "east", "yale", "ucla", "miami"]):
         table("abc", seed).to_csv(f"{name}.csv", index=False)
     table("abc", 0, 900, "digit").to_csv("digits.csv", index=False)
     for seed, name in enumerate(["va", "cleveland"]):

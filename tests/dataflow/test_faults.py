@@ -100,7 +100,7 @@ def test_a_frozen_site_is_named_or_left_out(cluster):
 
 def test_a_site_that_freezes_after_its_release_holds_nothing_up(cluster):
     warm_up(cluster)
-    cluster.trap("east", "round", signal.SIGSTOP)
+    cluster.trap("east", "sum-site", signal.SIGSTOP)
     cluster.fit("late", "--timeout", 10, "--min-sites", 2, "--rounds", 1).succeeds()
     _, summary = written(cluster, "late")
     assert list(summary["lost"]) == ["east"] and not summary["left_out"]
@@ -139,10 +139,12 @@ def test_a_stopped_client_resumes_without_a_new_release(cluster, number):
     assert run.finish() == (-number if number == signal.SIGKILL else 128 + number)
     assert "Traceback" not in run.output and not (cluster.folder / name).exists()
     cluster.workers["east"].signal(signal.SIGCONT)
-    assert n_released(cluster) == [n + 2 for n in before]
+    assert n_released(cluster) == [n + 1 for n in before]
+    sums = [cluster.releases(site, ["sums"]) for site in SITES]
 
     assert "Resuming" in cluster.fit(name, "--rounds", 1).succeeds()
-    assert n_released(cluster) == [n + 2 for n in before]
+    assert n_released(cluster) == [n + 1 for n in before]
+    assert all(sums) and [cluster.releases(site, ["sums"]) for site in SITES] == sums
     model, summary = written(cluster, name)
     assert model == expected(cluster, rounds=1)
     run_id = summary["remote_labels"]["east"].split("/")[1]
@@ -182,7 +184,8 @@ def test_a_failure_to_label_costs_only_the_releases_that_changed(cluster):
     os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))  # the same size and time
     cluster.fit("mended").succeeds()
     assert n_released(cluster) == [before[0] + 1, before[1] + 2, before[2] + 1]
-    assert written(cluster, "mended")[0] == expected(cluster)
+    # Edited records get new noise at their site, so the match is a fresh run at the same sites.
+    assert written(cluster, "mended")[0] == model_json(fit(cluster).model_)
 
 
 def test_two_runs_share_the_cluster(cluster):

@@ -133,7 +133,7 @@ def test_a_run_killed_while_writing_is_resumed_and_harms_nothing(processes, tmp_
 
     patched(processes, "work.local.fit_and_release", "raise SystemError", *again).succeeds()
     processes.dmc(*FIT, "fresh", "--rounds", 1).succeeds()
-    for file in ("model.json", "releases/north.json", "rounds/1/north.json", "withheld/north.json"):
+    for file in ("model.json", "releases/north.json", "tables/sizes.csv", "withheld/north.json"):
         assert (tmp_path / "run" / file).read_text() == (tmp_path / "fresh" / file).read_text()
     assert not leftovers(tmp_path)
 

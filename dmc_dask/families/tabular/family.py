@@ -135,11 +135,10 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         self.check_columns(virtual.schema)
         base = self._surveyed(virtual, _voted(released, weights))
         # Virtual records have none of the repeated values that raised the sites' floors.
-        alike = (released.codings == base.codings).all(axis=(0, 2))
-        floor = np.maximum(base.floor, released.floor * alike)
+        floor = np.maximum(base.floor, _recoded_floor(released, weights, base.code, virtual))
         probabilities = released.normalised(weights @ released.probabilities)[None]
         base = self.widened(replace(base, floor=floor, probabilities=probabilities))
-        kept = released.axes.shape == base.axes.shape and alike.all()
+        kept = released.axes.shape == base.axes.shape and (released.codings == base.codings).all()
         return replace(base, axes=released.axes) if kept else base
 
     def widened(self, base: TabularComponents) -> TabularComponents:
@@ -415,6 +414,21 @@ def _voted(released: TabularComponents, weights: np.ndarray) -> np.ndarray:
     columns = np.arange(codings.shape[1])
     medians = codings[order[(below >= below[-1] / 2).argmax(axis=0), columns], columns, SCALE]
     return np.where(votes.any(axis=0), medians * (below[-1] >= votes.sum(axis=0) / 2), np.nan)
+
+
+def _recoded_floor(
+    released: TabularComponents, weights: np.ndarray, code: Coding, virtual: Table
+) -> np.ndarray:
+    """The sites' floors under another coding, as the same share of each column's variance."""
+    values = np.nan_to_num(virtual.values[:: len(virtual) // 200 + 1])
+
+    def variances(code: Coding) -> np.ndarray:
+        found = np.zeros(values.shape[1])
+        found[code.continuous] = code.forward(values).var(axis=0)
+        return found
+
+    theirs = sum(weights[at].sum() * variances(own.code) for at, own in released.by_coding())
+    return np.asarray(released.floor * (variances(code) / np.where(theirs > 0, theirs, np.inf)))
 
 
 def _floors(numbers: np.ndarray, wide: bool) -> np.ndarray:

@@ -20,7 +20,7 @@ from dmc_dask.io.stamps import data_stamp
 from dmc_dask.records.reading import Reading
 from tests.clusters import Cluster, Processes, free_port
 
-PASSWORD = "secret-5f3a"
+PASSWORD = "hushed-5f3a"
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_the_only_table_a_named_one_or_a_query(database, read, refusal):
 
 
 def test_nothing_is_written_and_no_error_quotes_the_query(database, read, refusal):
-    for query in ("SELECT secret FROM secret", 'DELETE FROM "my ""visits" RETURNING 4242'):
+    for query in ("SELECT hushed FROM hushed", 'DELETE FROM "my ""visits" RETURNING 4242'):
         assert "refused the --table or --query" in refusal(database.address, query=query)
     assert "refused" in refusal(database.address, table='x"; DROP TABLE "my ""visits"; --')
     assert len(read(database.address, id="who", ignore="ward")) == 40_000
@@ -111,13 +111,13 @@ def test_a_change_between_passes_is_noticed(database):
         list(source.read())
 
 
-QUERY = """SELECT who, age, "Weight" FROM "my ""visits" WHERE who < '02' AND who <> 'secret'"""
+QUERY = """SELECT who, age, "Weight" FROM "my ""visits" WHERE who < '02' AND who <> 'hushed'"""
 
 
 def test_a_fitted_estimator_does_not_show_the_query(database):
     fitted = DistributedMixture(2, reading=Reading(id="who", query=QUERY))
     fitted.fit([Site("north", database.address)])
-    assert "secret" not in f"{fitted!r} {fitted.summary_} {fitted._repr_html_()}"
+    assert "hushed" not in f"{fitted!r} {fitted.summary_} {fitted._repr_html_()}"
 
 
 @pytest.mark.slow
@@ -137,9 +137,9 @@ def test_no_command_shows_or_stores_the_query_or_the_password(database, tmp_path
         outputs.append(
             processes.dmc("label", "run", address, "-o", "a.csv", "--table", "x").fails()
         )
-    assert all(outputs) and not [text for text in outputs if "secret" in text]
+    assert all(outputs) and not [text for text in outputs if "hushed" in text]
     files = [path for path in work.rglob("*") if path.is_file()]
-    assert len(files) > 9 and not [path for path in files if b"secret" in path.read_bytes()]
+    assert len(files) > 9 and not [path for path in files if b"hushed" in path.read_bytes()]
 
 
 @pytest.mark.slow
@@ -154,7 +154,7 @@ def test_types_of_postgresql_and_a_wrong_password(server, read, refusal):
     block = read(server, Mixed(["arm", "day"]), id="who", table="trial.t")
     assert block.schema.levels == {"arm": ("drug",), "day": ("2024-01-31",)}
     assert list(block.ids) == [key] and block.values.tolist() == [[1, 1.5]]
-    assert "refused the connection" in refusal(server.replace(PASSWORD, "secret-wrong"))
+    assert "refused the connection" in refusal(server.replace(PASSWORD, "hushed-wrong"))
 
 
 @pytest.mark.slow
@@ -168,5 +168,5 @@ def test_a_worker_keeps_its_query_and_password(database, tmp_path):
         shown = cluster.fit("run", sites=["north"]).succeeds()
         shown += f"{cluster.client.get_events()} {worker.output} {cluster.scheduler.output}"
     files = [path for path in work.rglob("*") if path.is_file()]
-    assert "secret" not in shown and (work / "run/model.json") in files
-    assert not [path for path in files if b"secret" in path.read_bytes()]
+    assert "hushed" not in shown and (work / "run/model.json") in files
+    assert not [path for path in files if b"hushed" in path.read_bytes()]
