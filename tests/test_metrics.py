@@ -14,6 +14,7 @@ from dmc_dask import (
     Gaussian,
     Mixed,
     Mixture,
+    Privacy,
     VonMisesFisher,
     metrics,
 )
@@ -158,7 +159,10 @@ def test_theorem_1_the_cost_splits_at_the_mean_model():
 def test_theorem_2_the_mean_model_beats_the_average_site(name):
     case = make_case(name, 450)
     truth = Mixture(3, case.family, n_init=1).fit(case.data)
-    joint = DistributedMixture(3, case.family, n_virtual=300, n_init=1).fit(split(case, 3))
+    # Noisy releases of text hardly overlap the truth, and L1 is then 2 for all models alike.
+    privacy = Privacy.off() if name in ("vmf-text", "vmf-tfidf") else Privacy()
+    joint = DistributedMixture(3, case.family, n_virtual=300, n_init=1, privacy=privacy)
+    joint.fit(split(case, 3))
     for divergence in DIVERGENCES:
         local = [divergence(truth, release, 2000).value for release in joint.releases_]
         assert 0 < float(divergence(truth, joint.mean_model_, 2000)) < np.mean(local)

@@ -118,10 +118,14 @@ def _place(distances: np.ndarray, centres: np.ndarray, rng: np.random.Generator)
     floor = 0.9 * np.quantile(nearest, 0.1)
     distances = np.sqrt(np.maximum(distances**2 - floor**2, (distances / 10) ** 2))
     weights = 1 / (distances + 0.05) ** 4
-    points = centres[distances.argmin(axis=1)] + rng.normal(scale=0.05, size=(len(distances), 2))
+    own = centres[distances.argmin(axis=1)]
+    points = own + rng.normal(scale=0.05, size=own.shape)
     for _ in range(_STEPS // 4):
         points = _pulled(points, centres, distances, weights)
-    return points
+    # A plane cannot keep all distances, but no point should seem to belong to another cluster.
+    others, offsets = centres - own[:, None], points - own
+    along = (others * offsets[:, None]).sum(axis=2) / np.maximum((others**2).sum(axis=2), 1e-18)
+    return np.asarray(own + offsets / np.maximum(along.max(axis=1, keepdims=True) / 0.45, 1))
 
 
 def _pulled(
