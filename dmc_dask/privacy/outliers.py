@@ -34,18 +34,21 @@ def clipping_factors(
     for run in runs if features.size else ():
         remoteness[run] = _robust_squares(features[run], _first_rows(block, run))
     for share, least, small in _PASSES:
+        bar = least / (1 + (small / sizes) ** 2)
         for run in runs if remoteness.any() else ():
             # Leave out the most remote, as long as they are a minority too few to be a group.
             run = run[np.argsort(-remoteness[run], kind="stable")]
             run = run[factors[run] > 0]
             people = weights[run].cumsum() + 1e-6
-            factors[run[people < min(min_records, share * weights[run].sum())]] = 0
+            # Those that the last fit put beyond this one's bar may not widen it for each other.
+            shares = np.where(factors[run] < bar[run], 0.5, share)
+            factors[run[people < np.minimum(min_records, shares * weights[run].sum())]] = 0
         model = fit(block.reweighted(factors))
         scores, own = model.family.log_density(model.components, block), np.arange(len(block))
         radii = Radii.of(model, np.full(len(runs), np.inf))
         remoteness = (radii.levels(model, block) - scores)[groups, own]
         factors = radii.factors(model, block, scores)[groups, own]
-        factors[~(factors >= least / (1 + (small / sizes) ** 2))] = 0
+        factors[~(factors >= bar)] = 0
         if not np.bincount(groups, factors).all():
             break
     return factors
