@@ -72,7 +72,7 @@ def penguins():
         3,
         "full",
         lambda *_: home,
-        lambda s: Mixture(3, random_state=s),
+        lambda s: Mixture(3, Gaussian("full"), random_state=s),
         adjusted_rand_score,
         seeds=10,
     )
@@ -85,7 +85,7 @@ def shuttle():
         7,
         "full",
         even,
-        lambda s: Mixture(7, random_state=s),
+        lambda s: Mixture(7, Gaussian("full"), random_state=s),
     )
 
 

@@ -1,4 +1,4 @@
-"""One round with our defaults, gate on, against the published one-round methods.
+"""One round with full Gaussians, gate on, against the published one-round methods.
 
     DMC_DATA=... python benchmarks/rivals.py [DATA SET ...]
 
@@ -21,12 +21,13 @@ from sklearn.metrics import normalized_mutual_info_score
 from sklearn.preprocessing import scale
 from timing import data_folder
 
-from dmc_dask import DistributedMixture, Mixture, Privacy
+from dmc_dask import DistributedMixture, Gaussian, Mixture, Privacy
 from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import floored
 from dmc_dask.simulation.splits import dirichlet, even
 
 SEEDS = range(100, 103)
+FULL = Gaussian("full")
 STARTS = 4
 MOST_RECORDS = 30_000  # larger sets are sampled anew in each trial
 
@@ -49,23 +50,25 @@ DATA_SETS = {
 
 
 def ours(sites, k, seed, _):
-    return DistributedMixture(k, rounds=0, random_state=seed).fit(sites)
+    return DistributedMixture(k, FULL, rounds=0, random_state=seed).fit(sites)
 
 
 def ungated(sites, k, seed, _):
-    return DistributedMixture(k, rounds=0, privacy=Privacy.off(), random_state=seed).fit(sites)
+    return DistributedMixture(k, FULL, rounds=0, privacy=Privacy.off(), random_state=seed).fit(
+        sites
+    )
 
 
 def pooled(sites, k, seed, _):
-    return Mixture(k, n_init=8, tol=1e-4, random_state=seed).fit(np.vstack(sites))
+    return Mixture(k, FULL, n_init=8, tol=1e-4, random_state=seed).fit(np.vstack(sites))
 
 
 def algorithm_1(sites, k, seed, _):
     """Merugu and Ghosh: k components at each site, and as many virtual records as real ones."""
     plain = {"local_components": k, "n_virtual": sum(map(len, sites)), "init": "sample"}
-    return DistributedMixture(k, rounds=0, privacy=Privacy.off(), random_state=seed, **plain).fit(
-        sites
-    )
+    return DistributedMixture(
+        k, FULL, rounds=0, privacy=Privacy.off(), random_state=seed, **plain
+    ).fit(sites)
 
 
 class Normals:

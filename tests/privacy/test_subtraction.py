@@ -87,7 +87,7 @@ def test_nor_is_it_with_more_columns_than_records(covariance):
 @SLOW
 @pytest.mark.parametrize("covariance, n, d", [("full", 12, 4), ("full", 30, 16), ("diag", 30, 16)])
 def test_many_requests_do_not_average_the_noise_away(covariance, n, d, monkeypatch):
-    assert error_ratio(many_requests, covariance, n, d, trials=40) >= 0.9
+    assert error_ratio(many_requests, covariance, n, d, trials=max(40, 640 // d)) >= 0.9
     monkeypatch.setattr(gate, "LASTING", 0)
     assert error_ratio(many_requests, covariance, n, d, trials=15) < 0.87
 
