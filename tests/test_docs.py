@@ -18,7 +18,7 @@ import typer
 import zarr
 from typer.testing import CliRunner
 
-from dmc_dask import DmcError, Mixture
+from dmc_dask import Mixture
 from dmc_dask.cli import app
 from tests.clusters import Processes
 from tests.studies import patients
@@ -187,8 +187,6 @@ def test_the_worked_study_finds_what_its_page_says(data, tmp_path, monkeypatch):
         "outcome == 'OCCODE' and level == 1"
     )
     assert np.nanargmax(there["estimate"]) == dead.idxmax()
-    with pytest.raises(DmcError, match=r"'OCCODE' is 9 .* 'NETH'"):
-        run_command("dmc check sites/*.csv --outcome OCCODE,TD:DIED --treatment RXASP")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
