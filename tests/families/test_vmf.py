@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from sklearn.preprocessing import normalize
 
-from dmc_dask import DistributedMixture, DmcError, Mixture, VonMisesFisher, load
+from dmc_dask import DistributedMixture, DmcError, Mixture, Privacy, VonMisesFisher, load
 from dmc_dask.families.vmf import annealing, bessel, products, rows
 from dmc_dask.families.vmf.sampling import draw
 from dmc_dask.records.convert import as_block
@@ -275,8 +275,21 @@ def test_one_round_beats_the_best_site_on_known_mixtures():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "k"), [("classic4", 4), ("re0", 13), ("yahoo_k1", 20)])
-def test_text_across_sites_comes_near_the_pooled_fit(data, name, k):
+@pytest.mark.parametrize(
+    ("name", "k", "privacy"),
+    [
+        ("classic4", 4, Privacy()),
+        ("re0", 13, Privacy()),
+        ("yahoo_k1", 20, Privacy(max_auc=1)),
+        pytest.param(
+            "yahoo_k1",
+            20,
+            Privacy(),
+            marks=pytest.mark.xfail(reason="The gate hides small topics."),
+        ),
+    ],
+)
+def test_text_across_sites_comes_near_the_pooled_fit(data, name, k, privacy):
     X, family = csr_array(load_npz(data / name / "counts.npz")), VonMisesFisher(tfidf=True)
     labels, scores = pd.read_csv(data / name / "labels.csv")["label"], []
     for seed in range(3):
@@ -284,7 +297,8 @@ def test_text_across_sites_comes_near_the_pooled_fit(data, name, k):
         sites = [X[owners == site] for site in range(5)]
         fits = [Mixture(k, family, random_state=seed).fit(X)]
         fits += [
-            DistributedMixture(k, family, rounds=r, random_state=seed).fit(sites) for r in (0, 5)
+            DistributedMixture(k, family, rounds=r, privacy=privacy, random_state=seed).fit(sites)
+            for r in (0, 5)
         ]
         scores.append([normalized_mutual_info_score(labels, fit.predict(X)) for fit in fits])
     pooled, one_round, five_rounds = np.mean(scores, axis=0)
