@@ -50,7 +50,7 @@ def test_a_symbol_of_few_sequences_is_not_named():
 @pytest.mark.parametrize("copies", [1, 12])
 def test_a_transition_of_one_sequence_looks_like_one_of_none(copies):
     with_it, without, exact = [], [], []
-    for seed in range(12):
+    for seed in range(40):
         common = cycles(100, np.random.default_rng(seed))
         odd = [[*"aabbaabbaabbaabbccaabbccaabbcc"]] * copies
         with_it.append(backwards(release(SYMBOLS, common + odd).model))

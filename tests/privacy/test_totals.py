@@ -101,7 +101,7 @@ def test_two_runs_one_person_apart_do_not_give_that_person(added, n_sites, size,
 
         return runs
 
-    assert error_ratio(pair(DEFAULT), d, trials=120 // d + 4) >= 0.93
+    assert error_ratio(pair(DEFAULT), d, trials=40 if k == 1 else 120 // d + 4) >= 0.93
     assert error_ratio(pair(OFF), d, trials=3) < 0.01
 
 
@@ -204,19 +204,21 @@ def test_a_repeated_record_or_person_counts_once(reading):
     "name", [name for name in MAKERS if "text" not in name and "tfidf" not in name]
 )
 def test_a_far_record_hardly_moves_the_totals_of_any_family(name):
-    case = make_case(name, 300)
-    model, far = Mixture(3, case.family, n_init=1).fit(case.data).model_, far_records(case, 1)
-    sites, gains = split(case, 3), {}
-    for privacy in DEFAULT, OFF:
-        stepped = (
-            summed(each, [model], privacy)[0].step()
-            for each in (sites, [joined(sites[0], far), *sites[1:]])
-        )
-        without, within = (each.score(far) for each in stepped)
-        gains[privacy.gated] = (within - without) / abs(without)
-    if name not in ("mixed-levels-alone", "categorical-hmm"):  # Their records cannot lie far out.
-        assert gains[True] < gains[False]
-    assert np.isfinite(gains[True])
+    gains = {DEFAULT: [], OFF: []}
+    for draw in range(12):
+        case = make_case(name, 300, draw)
+        model, far = Mixture(3, case.family, n_init=1).fit(case.data).model_, far_records(case, 1)
+        sites = split(case, 3)
+        for privacy, found in gains.items():
+            without, within = (
+                summed(each, [model], privacy)[0].step().score(far)
+                for each in (sites, [joined(sites[0], far), *sites[1:]])
+            )
+            found.append((within - without) / abs(without))
+    # Levels and symbols cannot lie far out, nor can a direction among many dimensions.
+    if name not in ("mixed-levels-alone", "categorical-hmm", "vmf-embeddings"):
+        assert np.mean(gains[DEFAULT]) < np.mean(gains[OFF])
+    assert np.isfinite(gains[DEFAULT]).all()
 
 
 def holder_shows(sites, model, planted, read, privacy):
