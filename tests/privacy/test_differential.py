@@ -196,13 +196,15 @@ def test_nothing_else_depends_on_the_records(family):
 
 
 def test_a_release_gives_the_means_and_shares_of_every_type(tmp_path):
-    table = clinic(20_000)[0]
-    (tmp_path / "site.json").write_text(release_json(release(table, TYPED, 2, privacy=CLINIC)))
-    model = read_release(tmp_path / "site.json").model
-    means = dict(zip(model.schema.numeric, model.weights @ model.components.means, strict=True))
+    table, found = clinic(20_000)[0], []
+    for _ in range(12):  # No seed fixes this noise.
+        (tmp_path / "site.json").write_text(release_json(release(table, TYPED, 2, privacy=CLINIC)))
+        model = read_release(tmp_path / "site.json").model
+        found.append(model.weights @ model.components.means)
+        women = model.weights @ model.components.probabilities[:, 0]
+        assert women == pytest.approx((table["sex"] == "F").mean(), abs=0.03)
+    means = dict(zip(model.schema.numeric, np.mean(found, axis=0), strict=True))
     assert means == pytest.approx(dict(table.drop(columns="sex").mean()), rel=0.12)
-    women = model.weights @ model.components.probabilities[:, 0]
-    assert women == pytest.approx((table["sex"] == "F").mean(), abs=0.03)
     assert TYPED.choices(model.components, model.schema)["crp"] == ("number", "log")
 
 
