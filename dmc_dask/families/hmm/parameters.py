@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -64,16 +63,6 @@ class NormalChains(Chains):
     def filled(self) -> tuple[np.ndarray, np.ndarray]:
         means, variances = self.normals.filled
         return means.reshape(self.means.shape), variances.reshape(self.means.shape)
-
-    def without_unseen(self, observed: np.ndarray) -> Self:
-        """A normal that has seen nothing in a column takes its whole component's moments there."""
-        (means, variances), normals = self.filled, (1, 2)
-        shares = shares_of_normals(observed)
-        centre, spread = mixed_moments(shares, means, variances, normals)
-        unknown = ~shares.any(axis=normals, keepdims=True)
-        centre[unknown] = spread[unknown] = np.nan
-        means, variances = np.where(shares, means, centre), np.where(shares, variances, spread)
-        return replace(self, means=means, variances=variances)
 
 
 @dataclass(frozen=True, eq=False)
