@@ -22,9 +22,9 @@ def text_of(name):
     return release_json(release(case.data, case.family, local=2))
 
 
-def changed(name, path, value):
-    """A release's text with one value replaced, or removed if it is `...`."""
-    document = inner = json.loads(text_of(name))
+def changed(text, path, value):
+    """A JSON text with one value replaced, or removed if it is `...`."""
+    document = inner = json.loads(text)
     *parents, last = [int(key) if key.isdecimal() else key for key in path.split(".")]
     for key in parents:
         inner = inner[key]
@@ -128,7 +128,7 @@ def empty(*shape):
     ids=lambda value: str(value)[:30],
 )
 def test_each_fault_is_named(tmp_path, name, path, value, cause):
-    assert cause in refusal(tmp_path, changed(name, path, value))
+    assert cause in refusal(tmp_path, changed(text_of(name), path, value))
 
 
 def test_a_small_file_cannot_declare_a_huge_model(tmp_path):
@@ -161,7 +161,7 @@ def test_any_wrong_value_anywhere_is_refused_or_gives_a_working_model(name, tmp_
     file, rng = tmp_path / "site.json", np.random.default_rng(0)
     for path in paths(json.loads(text_of(name))):
         for value in ..., None, True, "x", -1, 0, 1e308, 10**400, [], [[1]], {}, {"a": None}:
-            file.write_text(changed(name, path, value))
+            file.write_text(changed(text_of(name), path, value))
             try:
                 model = read_release(file).model
             except DmcError:

@@ -27,7 +27,7 @@ from dmc_dask.protocol.messages import (
     read_request,
 )
 from dmc_dask.protocol.sums import Introduction, ModelsQuery, NamesQuery, PrivateQuery, ScalesQuery
-from tests.io.test_formats import paths
+from tests.io.test_formats import changed, paths
 from tests.makers import make_case
 from tests.privacy.releasing import release
 from tests.site.asking import release_request
@@ -62,18 +62,6 @@ def exchanges():
         (LabelRequest(run=run, model=model), LabelAnswer(store="labels/a.zarr")),
         (LabelingsRequest(run=run, clusters=2), LabelingsAnswer(labels=labels, ids=["a", "é"])),
     ]
-
-
-def changed(text, path, value):
-    document = inner = json.loads(text)
-    *parents, last = [int(key) if key.isdecimal() else key for key in path.split(".")]
-    for key in parents:
-        inner = inner[key]
-    if value is ...:
-        del inner[last]
-    else:
-        inner[last] = value
-    return json.dumps(document)
 
 
 def test_messages_survive_their_text_exactly():
