@@ -99,7 +99,7 @@ def refit(
         finest = mean_model.n_components if settings.rounds == 0 else MAX_CLUSTERS
         wanted = settings.allowed[0], settings.compound, finest
         graph = runner.submit("fine-model", Refit.fine, shared, *wanted).result()
-    ranked = sorted(restarts, key=lambda each: each.model.discount - each.score)
+    ranked = sorted(restarts, key=lambda each: -each.merit)
     others = [each.model for each in ranked if not _alike(each.model, fit.model)]
     return GlobalFit(fit, n_virtual, others, choice, graph)
 

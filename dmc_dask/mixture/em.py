@@ -50,6 +50,14 @@ class Fit:
     def score(self) -> float:
         return self.history[-1]
 
+    @property
+    def merit(self) -> float:
+        """By which fits are ranked. Those that found one optimum tie, and the first then wins.
+
+        Their scores differ in the last bits, which depend on where the arrays lay in memory.
+        """
+        return round(self.score - self.model.discount, 7)
+
 
 EStep = Callable[[Model], Totals]
 

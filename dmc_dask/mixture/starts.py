@@ -50,7 +50,7 @@ def trial(model: Model, sample: Block, threads: int = 1, max_iter: int = TRIAL_I
 
 def best(fits: Iterable[Fit]) -> Fit:
     """The highest score among those that have kept the most components."""
-    return max(fits, key=lambda fit: (fit.model.n_components, fit.score - fit.model.discount))
+    return max(fits, key=lambda fit: (fit.model.n_components, fit.merit))
 
 
 def search(
