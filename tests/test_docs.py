@@ -5,6 +5,7 @@ Commands for a remote cluster or S3 are only parsed here; tests/deploy runs thei
 
 import glob
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -20,12 +21,15 @@ from typer.testing import CliRunner
 
 from dmc_dask import Mixture
 from dmc_dask.cli import app
+from dmc_dask.protocol.study_file import parse_study
 from tests.clusters import Processes
-from tests.studies import patients
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-STUDIES, STROKE = ROOT / "docs/studies.md", ROOT / "docs/stroke.md"
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+STUDY_PAGES = [ROOT / f"docs/{name}.md" for name in ("analyst", "owner", "engineer", "studies")]
+STROKE = ROOT / "docs/stroke.md"
+WITH_CODE = [page for page in PAGES if re.search(r"^(dmc |```python)", page.read_text(), re.M)]
 HEART = [
     "age",
     "sex",
@@ -75,6 +79,10 @@ def write_files():
         pd.DataFrame(rows, columns=["person", "month", "state"]).to_csv(f"{name}.csv", index=False)
 
 
+def write_patients():
+    runpy.run_path(str(ROOT / "examples/liver_patients.py"))
+
+
 def given(page):
     """What a page's Python takes for granted."""
     rng = np.random.default_rng(0)
@@ -118,12 +126,12 @@ def run_command(line):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p not in (STUDIES, STROKE)], ids=lambda page: page.stem
+    "page", [p for p in WITH_CODE if p not in (*STUDY_PAGES, STROKE)], ids=lambda page: page.stem
 )
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    write_files()
+    (write_patients if page == README else write_files)()
     run_page(page, given(page.stem))
 
 
@@ -144,36 +152,52 @@ def run_page(page, names):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
-def test_the_paths_through_a_study(tmp_path, monkeypatch):
-    """Each party runs its own lines of the page, and south does as north does."""
+def test_the_guides_lead_through_a_study(tmp_path, monkeypatch):
+    """Each party runs the lines of its own guide, and the other sites do as north does."""
     monkeypatch.chdir(tmp_path)
-    page, sites = STUDIES.read_text(), ("north", "south")
-    blocks = dict(re.findall(r"```(toml|python)\n(.*?)```", page, re.DOTALL))
-    draft, key, fit, own_key, serve, fit_once, serve_once = re.findall(r"^dmc .*", page, re.M)
+    pages, sites = [page.read_text() for page in STUDY_PAGES], ("north", "south", "east")
+    analyst, owner, engineer, by_hand = (re.findall(r"^dmc .*", page, re.M) for page in pages)
+    (draft, key, check, fit), (own_key, preview, serve, *afterwards) = analyst, owner
+    assert engineer == ["dmc demo"]  # tests/cli runs that, and tests/deploy the services.
 
     def run(line, site="north"):
         result = CliRunner().invoke(app, line.replace("north", site).split()[1:])
         assert result.exit_code == 0, (result.output, result.exception)
         return result.stdout.strip()
 
-    for name in "example", *sites:
-        patients(name, 200).to_csv(f"{name}.csv", index=False)
+    write_patients()
     run(draft)
-    study = blocks["toml"]
+    study, drafted = block(pages[0], "toml"), parse_study(Path("liver.toml").read_text())
+    shown = [column._replace(unit=None) for column in parse_study(study).columns.values()]
+    assert shown == [*drafted.columns.values()]
     for public in run(key), *(run(own_key, site) for site in sites):
         study = study.replace("<public key>", public, 1)
     Path("liver.toml").write_text(study)
+    assert parse_study(study).fingerprint in run(preview)
     with Processes(tmp_path) as host:
-        for site in sites:
-            host.start(*serve.replace("north", site).split()).wait_for("is ready")
-        assert "The run is in run" in run(fit)
-    for _ in range(8):
+        for server in [host.start(*serve.replace("north", site).split()) for site in sites]:
+            server.wait_for("is ready")
+        assert "No mismatch" in run(check)
+        assert "3 clusters from 760 records" in run(fit)
+    for name in re.findall(r"^\|.*\| `([\w/*]+\.\w+)` \|$", pages[0], re.M):
+        assert [*Path("run").glob(name)], name
+    assert "PASS" in "".join(map(run, afterwards))
+    assert len(pd.read_csv("north-labels.csv")["patient"]) == 400
+
+    fit_once, serve_once = by_hand
+    for _ in range(7):  # Six trips, as the page says, and the fit's last call.
         if "Waiting for" not in run(fit_once):
             break
         assert all("Next, the coordinator" in run(serve_once, site) for site in sites)
     assert Path("by-hand/report.html").exists() and len([*Path("north/labels").iterdir()]) == 2
-    exec(blocks["python"], names := {})
-    assert names["joint"].summary_["records"] == 400
+    exec(block(pages[3], "python"), names := {})
+    assert names["joint"].summary_["records"] == 760
+    rest = '[columns]\nage = { type = "number" }'
+    assert parse_study(f'name = "trial"\n{block(pages[3], "toml")}{rest}').treatment == "arm"
+
+
+def block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1]
 
 
 @pytest.mark.slow

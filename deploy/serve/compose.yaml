@@ -1,4 +1,4 @@
-# One site of a study. It publishes no port. See docs/deployment.md.
+# One site of a study. It publishes no port. See docs/engineer.md.
 name: dmc-serve
 
 x-writable: &writable {type: bind, bind: {create_host_path: false}}
