@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field, dataclass, field, fields
+from functools import cache
 from itertools import compress
 from typing import Any, Self
 
@@ -32,21 +33,23 @@ def axes(*names: str, absent: float = 0.0, sparse: bool = False) -> Any:
 @dataclass(frozen=True, eq=False)
 class Arrays:
     def items(self) -> Iterator[tuple[str, np.ndarray]]:
-        return ((f.name, getattr(self, f.name)) for f in fields(self))
+        return ((f.name, getattr(self, f.name)) for f in _fields(type(self)))
 
     def __len__(self) -> int:
         """The number of components."""
-        return next(len(getattr(self, f.name)) for f in fields(self) if _per_component(f))
+        return len(getattr(self, _by_component(type(self))[0]))
 
     def __getitem__(self, index: np.ndarray | slice | list[int]) -> Self:
         """Some of the components."""
-        return self._map(lambda f, array: array[index] if _per_component(f) else array)
+        own = _by_component(type(self))
+        return self._map(lambda f, array: array[index] if f.name in own else array)
 
     def __getstate__(self) -> dict[str, np.ndarray]:
         return dict(self.items())  # without what the kernels have cached on it
 
     def _map(self, change: Callable[[Field, np.ndarray], np.ndarray]) -> Self:
-        return type(self)(**{f.name: change(f, getattr(self, f.name)) for f in fields(self)})
+        kind = type(self)
+        return kind(**{f.name: change(f, getattr(self, f.name)) for f in _fields(kind)})
 
     def check_shapes(self, n_components: int, schema: Schema) -> None:
         sizes = {"component": n_components, "column": len(schema.numeric)}
@@ -112,7 +115,7 @@ class Components(Arrays):
             arrays = [getattr(part, f.name) for part in parts]
             if _per_component(f):
                 return np.concatenate(arrays)
-            return np.asarray(np.average(arrays, axis=0, weights=weights))
+            return np.asarray((np.array(arrays).T * weights).T.sum(axis=0) / sum(weights))
 
         return parts[0]._map(join)
 
@@ -127,6 +130,13 @@ class Statistics(Arrays):
     def scaled(self, factors: np.ndarray) -> Self:
         """As if component j had seen its records factors[j] times."""
         return self._map(lambda _, array: (array.T * factors).T.copy())
+
+
+# Small fits would spend a tenth of their time in looking these up.
+_fields: Callable[[type], tuple[Field, ...]] = cache(fields)
+_by_component: Callable[[type], list[str]] = cache(
+    lambda kind: [f.name for f in fields(kind) if _per_component(f)]
+)
 
 
 def _per_component(f: Field) -> bool:

@@ -109,6 +109,12 @@ class Family(ABC, Generic[B, C, S]):
     def start(self, base: C, sample: B, k: int, rng: np.random.Generator) -> tuple[np.ndarray, C]:
         """Counts and components from which EM does well; fewer than k if need be."""
 
+    def start_groups(self, base: C, sample: B, groups: np.ndarray, k: int) -> C:
+        """A start for each of k given groups of the records."""
+        rng, counted = np.random.default_rng(0), sample.record_weights() > 0
+        each = [self.start(base, sample[counted & (groups == j)], 1, rng)[1] for j in range(k)]
+        return base.pool([base[:0], *each], [1] + [0] * k)
+
     @abstractmethod
     def log_density(self, components: C, block: B) -> np.ndarray:
         """A new C-ordered array of shape (k, n)."""

@@ -8,10 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
+from dmc_dask.families.posterior import winners
 from dmc_dask.findings.crosstab import Cells, CrossTable, Rulers
 from dmc_dask.findings.features import Features, draws_by_cluster
 from dmc_dask.findings.outcomes import Measured, Outcome, OutcomeTable
+from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.seeds import generator
+from dmc_dask.kernels.simd import LANES, load, log, maximum, splat, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.cells import CellNoise, sketch
 from dmc_dask.privacy.clipping import Radii
@@ -113,11 +116,9 @@ class Tables:
             return block if prepared else model.prepare(block)
 
         own, k = rows(self.model), self.k
-        weights, (chances, clusters, scores) = own.record_weights(), self.scored(0, own)
-        by_cluster = [self.cross.tally(self.features.of(own), clusters, weights)]
-        by_cluster += [
-            np.bincount(clusters, row * weights, k)[:, None] / _CHANCE for row in chances
-        ]
+        weights, (confusion, clusters, scores) = own.record_weights(), self.scored(0, own)
+        columns = self.cross.tally(self.features.of(own), clusters, weights)
+        by_cluster = [columns, confusion / _CHANCE]
         if self.refitted:
             refitted = self.refitted.probabilities(rows(self.refitted))
             pairs = np.bincount(refitted.argmax(axis=0) * k + clusters, weights, len(refitted) * k)
@@ -135,18 +136,17 @@ class Tables:
             rows.append((*each, ids))
         clusters, weights, people = map(np.concatenate, zip(*rows, strict=True))
         sites = np.zeros((len(self._counted), self.k))
+        members = sketch(people, clusters, weights, self.k)
         if (place := self._counted.get(share.name)) is not None:
             sites[place] = np.bincount(clusters, weights, self.k)
-            sites[place] += noise.of_own(share, sketch(people, clusters, weights, self.k))
+            sites[place] += noise.of_own(share, members)
         noisy = noise.is_added_at(share.name)
         if noisy:
             first = self.features.of(self.model.prepare(next(iter(source.read()))[:256]))
             steps = first.schema.categorical if self.model.family.sequential else ()
             keys = self.cross.keys(first, share.secret, steps)
             keys.append((share.secret, self._width - self.cross.units.shape[1]))
-            by_cluster += noise.draw(
-                share, sketch(people, clusters, weights, self.k), keys, "columns"
-            )
+            by_cluster += noise.draw(share, members, keys, "columns")
             sizes = share.noise(noise.variance, len(self._score_noise), "scores", self.asked)
             scores += sizes * self._score_noise
         by_outcome = np.empty(0)
@@ -192,9 +192,7 @@ class Tables:
     def expected_confusion(self) -> np.ndarray:
         """As `Counts.confusion`, for one virtual person."""
         drawn = self.features.drawn
-        chances = self.model.probabilities(drawn)
-        clusters, weights = chances.argmax(axis=0), drawn.record_weights()
-        return np.column_stack([np.bincount(clusters, row * weights, self.k) for row in chances])
+        return _assigned(plain(self.model.probabilities(drawn)), plain(drawn.record_weights()))[1]
 
     def _steadied(self, confusion: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Where the noise is larger than a cell could be, the model's own expectation counts more.
@@ -215,21 +213,18 @@ class Tables:
         return np.asarray(errors + np.diag(np.maximum(sizes - errors.sum(axis=1), sizes / self.k)))
 
     def scored(self, i: int, block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Under model i: the probabilities, the likeliest clusters, and the entries of `Scores`."""
+        """Under model i: the confusion, the likeliest clusters, and the entries of `Scores`."""
         model, weights = self.models[i], block.record_weights()
         by_component, log_likelihoods = model.posterior(block)
-        chances = model.by_cluster(by_component)
-        clusters = chances.argmax(axis=0)
+        chances = plain(model.by_cluster(by_component))
+        clusters, confusion, entropy = _assigned(chances, plain(weights))
         if self.roster.min_records:  # A far record counts as if it lay at twice the radius.
             radii = self._radii[i]
             floors = radii.levels(model, block) + (model.log_weights - 2 * radii.reach)[:, None]
             log_likelihoods = np.maximum(log_likelihoods, floors.min(axis=0))
-        unsure = np.flatnonzero(chances.max(axis=0) < 1 - 1e-9)  # The others spare the logarithms.
-        mixed = chances[:, unsure]
-        entropy = -(mixed * np.log(np.maximum(mixed, 1e-300))).sum(axis=0) @ weights[unsure]
         log_likelihood = np.where(weights > 0, log_likelihoods, 0) @ weights / _FIXED_NATS
         sizes = np.bincount(clusters, weights, len(chances))
-        return chances, clusters, np.concatenate([[log_likelihood, entropy], sizes])
+        return confusion, clusters, np.concatenate([[log_likelihood, entropy], sizes])
 
     @property
     def models(self) -> list[Model]:
@@ -268,6 +263,25 @@ class Tables:
     def _lengths(self) -> list[int]:
         outcomes = self.outcomes.cross.units.size if self.outcomes else 0
         return [self.k * self._width, len(self._score_noise), outcomes, len(self._counted) * self.k]
+
+
+@kernel
+def _assigned(chances: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """From (clusters, records) probabilities: the likeliest, `Counts.confusion` and the entropy."""
+    k, n = chances.shape
+    clusters, confusion, entropy = winners(chances, np.zeros(k)), np.zeros((k, k)), 0.0
+    for i in range(n):
+        for c in range(k):
+            confusion[clusters[i], c] += weights[i] * chances[c, i]
+    for c in range(k):
+        nats = splat(0.0)
+        for i in range(0, n - n % LANES, LANES):
+            chance = load(chances, c * n + i)
+            nats -= load(weights, i) * chance * log(maximum(chance, splat(1e-300)))
+        entropy += total(nats)
+        for i in range(n - n % LANES, n):
+            entropy -= weights[i] * chances[c, i] * np.log(max(chances[c, i], 1e-300))
+    return clusters, confusion, entropy
 
 
 def expected_counts(

@@ -90,10 +90,10 @@ class CellNoise:
 
 def sketch(people: np.ndarray, groups: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
     """A count sketch of each group's members, under which similar groups point the same way."""
-    hashes = (scramble(people.astype(np.uint64)) % np.uint64(2 * _BUCKETS)).astype(np.intp)
-    signed = weights * (2 * (hashes // _BUCKETS) - 1)
-    flat = np.bincount(groups * _BUCKETS + hashes % _BUCKETS, signed, size * _BUCKETS)
-    return flat.reshape(size, _BUCKETS)
+    hashes = (scramble(people.astype(np.uint64)) & np.uint64(2 * _BUCKETS - 1)).astype(np.intp)
+    flat = np.bincount(groups * (2 * _BUCKETS) + hashes, weights, size * 2 * _BUCKETS)
+    taken, added = flat.reshape(size, 2, _BUCKETS).swapaxes(0, 1)
+    return np.asarray(added - taken)
 
 
 def coarse(count: np.ndarray, least: float) -> np.ndarray:

@@ -93,10 +93,8 @@ class Ladder:
                 fitted, first = base[np.zeros(k, np.intp)], responsibilities.argmax(axis=1)
                 statistics = rung.statistics(fitted, block[first], np.eye(k))
                 fitted = rung.maximise(fitted, np.ones(k), statistics) if complete else fitted
-            else:  # Hidden states need a start of their own.
-                rng = np.random.default_rng(0)
-                each = [rung.start(base, block[own > 0], 1, rng)[1] for own in responsibilities]
-                fitted = base.pool([base[:0], *each], [1] + [0] * k)
+            else:  # Hidden states and bounded influence need a start near the group.
+                fitted = rung.start_groups(base, block, groups, k)
             for _ in range(1 if complete else _STEPS_WITH_GAPS):
                 statistics = rung.statistics(fitted, block, responsibilities)
                 fitted = rung.maximise(fitted, counts, statistics)

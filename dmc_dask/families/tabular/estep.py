@@ -114,18 +114,19 @@ def sums(
 @kernel
 def _soften(scores: np.ndarray, peaks: np.ndarray, most: float, counted: np.ndarray) -> None:
     """peaks: (components, records or 1)."""
-    (k, n), step = scores.shape, int(peaks.shape[1] > 1)
-    ratios = np.ones(n + LANES)
+    k, n = scores.shape
+    whole, each = n - n % LANES, peaks.shape[1] > 1
     for c in range(k):
-        own, top, share = scores[c], peaks[c], counted[c]
-        for i in range(n):
-            ratios[i] = (top[i * step] - own[i]) / most
-        for i in range(n):
-            share[i] = 1 / ratios[i] ** 2 if ratios[i] > 1 else 1.0
-        for i in range(0, n, LANES):
-            store(ratios, i, log(maximum(load(ratios, i), splat(1.0))))
-        for i in range(n):
-            own[i] = top[i * step] - most * (1 + ratios[i]) if ratios[i] > 0 else own[i]
+        for i in range(c * n, c * n + whole, LANES):
+            top, own = load(peaks, i) if each else splat(peaks[c, 0]), load(scores, i)
+            ratio = maximum((top - own) * (1 / most), splat(1.0))
+            store(counted, i, 1.0 / (ratio * ratio))
+            store(scores, i, maximum(top - most * (1.0 + log(ratio)), own))
+        for i in range(whole, n):
+            peak = peaks[c, i * each]
+            beyond = (peak - scores[c, i]) / most
+            counted[c, i] = 1 / beyond**2 if beyond > 1 else 1.0
+            scores[c, i] = peak - most * (1 + np.log(beyond)) if beyond > 1 else scores[c, i]
 
 
 @kernel

@@ -174,10 +174,11 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
             components = replace(components, probabilities=components.normalised(tallies))
         return counts, components
 
-    def _of_groups(
-        self, base: TabularComponents, sample: Table, groups: np.ndarray, structure: str
+    def start_groups(
+        self, base: TabularComponents, sample: Table, groups: np.ndarray, k: int
     ) -> TabularComponents:
-        k, code = groups.max() + 1, base.code
+        """The base, moved to each group's means and variances, so that an EM step can fit it."""
+        code = base.code
         first = base[np.zeros(k, np.intp)]
         locations, variances = column_moments(code.encode(sample).numbers, groups, k)
         usual, spreads = first.gaussian.filled
@@ -193,8 +194,13 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         means[:, code.transformed] = 0 * means[:, code.transformed] + code.backward(
             locations[:, code.bent]
         )
-        first = first.with_numbers(locations, spreads, means=means)
-        responsibilities = one_hot(groups, k) * sample.record_weights()
+        return first.with_numbers(locations, spreads, means=means)
+
+    def _of_groups(
+        self, base: TabularComponents, sample: Table, groups: np.ndarray, structure: str
+    ) -> TabularComponents:
+        first = self.start_groups(base, sample, groups, groups.max() + 1)
+        responsibilities = one_hot(groups, len(first)) * sample.record_weights()
         counts = np.maximum(responsibilities.sum(axis=1), 1e-300)
         for _ in range(1 if sample.complete else 3):  # Gaps are filled in as the last step expects.
             sums = estep.sums(first, sample, responsibilities, np.ones(responsibilities.shape))
