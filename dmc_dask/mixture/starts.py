@@ -60,5 +60,7 @@ def search(
     sample = base.family.excerpt(sample, k, rng)
     # A lone start is compared with nothing, and more iterations would mostly fit the sample.
     max_iter = TRIAL_ITERATIONS if n_init > 1 else TRIAL_ITERATIONS // 2
-    starts = (start(base, sample, k, own) for own in rng.spawn(n_init))
+    # One component has only one start, unless it has hidden states.
+    distinct = rng.spawn(n_init)[: n_init if k > 1 or base.family.sequential else 1]
+    starts = (start(base, sample, k, own) for own in distinct)
     return best(trial(model, sample, threads, max_iter) for model in starts)

@@ -114,29 +114,32 @@ class _Stack:
         return np.concatenate([np.arange(model.n_components) for model in self.models])
 
     @cached_property
+    def draws(self) -> int:
+        """The models are tallied as one, so all must draw alike, though some may lack a column."""
+        return max(draws_per_component(each, self.roster.n_noise_makers) for each in self.models)
+
+    @cached_property
     def digest(self) -> bytes:
         return model_digest(self.joint)
 
     def clipped(self, block: Block) -> np.ndarray:
         model = self.joint
         block = model.prepare(block)
-        scores = model.family.log_density(model.components, block)
+        scores, weights = model.family.log_density(model.components, block), block.record_weights()
         sums = clip_responsibilities(
             scores,
             plain(self.radii.levels(model, block)),
             self.radii.reach,
             model.log_weights,
             self.bounds,
-            plain(block.record_weights()),
+            plain(weights),
         )
         statistics = model.family.statistics(model.components, block, scores)
-        return self._flat(block.record_weights().sum(), sums, statistics)
+        return self._flat(weights.sum(), sums, statistics)
 
     def noise(self, share: Share) -> np.ndarray:
         model, k = self.joint, self.joint.n_components
-        # The models are tallied as one, so all must draw alike, though some may lack a column.
-        m = max(draws_per_component(each, self.roster.n_noise_makers) for each in self.models)
-        given, secret = (m, self._half * share.part), share.seed()
+        given, secret = (self.draws, self._half * share.part), share.seed()
         lasting = concatenate([virtual_records(each, *given, secret) for each in self.models])
         fresh = virtual_records(model, *given, share.seed(self.digest))
         noise = virtual_noise(model, lasting) + virtual_noise(model, fresh)

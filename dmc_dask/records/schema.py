@@ -13,6 +13,7 @@ import numpy as np
 from dmc_dask.errors import DataError
 
 
+@lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """Columns match across sites whatever their case or padding, and _ counts as a space."""
     return " ".join(name.replace("_", " ").split()).casefold()

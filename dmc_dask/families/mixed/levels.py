@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
-from dmc_dask.kernels.draws import outcomes
+from dmc_dask.kernels.draws import outcome
 from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.records.blocks import Index, Table
 from dmc_dask.records.schema import Schema
@@ -67,13 +66,28 @@ def draw(
     probabilities: np.ndarray, schema: Schema, labels: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Codes from component labels[i] for each i; missing where it says nothing of a column."""
-    codes = np.empty((len(labels), len(schema.categorical)), np.int32)
-    for column, (first, end) in enumerate(pairwise(schema.slot_bounds)):
-        chances = probabilities[:, first:end]
-        absent = chances.sum(axis=1) == 0
-        codes[:, column] = first + outcomes(chances + absent[:, None], labels, rng)
-        if absent.any():
-            codes[absent[labels], column] = -1
+    uniforms = rng.random((len(schema.categorical), len(labels)))
+    return _draw(plain(probabilities), schema.slot_bounds, plain(labels, np.int64), uniforms)
+
+
+@kernel
+def _draw(
+    probabilities: np.ndarray, bounds: np.ndarray, labels: np.ndarray, uniforms: np.ndarray
+) -> np.ndarray:
+    codes, totals = np.empty((len(labels), len(uniforms)), np.int32), np.empty(len(probabilities))
+    for column in range(len(uniforms)):
+        first = bounds[column]
+        below = np.empty((len(probabilities), bounds[column + 1] - first))
+        for c in range(len(below)):
+            totals[c] = 0.0
+            for level in range(below.shape[1]):
+                totals[c] += probabilities[c, first + level]
+                below[c, level] = totals[c]
+            for level in range(below.shape[1]):
+                below[c, level] /= totals[c]
+        for i in range(len(labels)):
+            drawn = first + outcome(below, labels[i], uniforms[column, i])
+            codes[i, column] = drawn if totals[labels[i]] > 0 else -1
     return codes
 
 

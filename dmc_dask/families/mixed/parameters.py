@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -64,8 +64,8 @@ class LevelComponents(Components):
 
     def column_totals(self, by_slot: np.ndarray) -> np.ndarray:
         """Each column's sum, repeated in each of its slots, along the last axis."""
-        bounds = np.append(0, np.flatnonzero(self.other) + 1)
-        return np.add.reduceat(by_slot, bounds[:-1], axis=-1).repeat(np.diff(bounds), axis=-1)
+        starts, sizes = _columns(self.other.tobytes())
+        return np.add.reduceat(by_slot, starts, axis=-1).repeat(sizes, axis=-1)
 
     def normalised(self, by_slot: np.ndarray) -> np.ndarray:
         """Shares within each column; zeros for a column that sums to zero."""
@@ -102,6 +102,13 @@ class MixedComponents(LevelComponents, GaussianComponents):
     ) -> MixedComponents:
         arrays = dict(numeric.items())
         return cls(**arrays | {"probabilities": probabilities, "other": other_slots(schema)})
+
+
+@lru_cache(maxsize=32)
+def _columns(other: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's first slot and its number of slots. Every EM step asks for them often."""
+    bounds = np.append(0, np.flatnonzero(np.frombuffer(other)) + 1)
+    return bounds[:-1], np.diff(bounds)
 
 
 def other_slots(schema: Schema) -> np.ndarray:

@@ -11,6 +11,8 @@ the sums of the three features are its statistics, and the fitted mean is the re
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from dmc_dask.families.tabular.coding import Coding
@@ -22,6 +24,7 @@ _UNSEEN = 1e-4  # the probability spread evenly over a column, so that no value 
 _PRECISIONS = (1e-4, 1 / 20**2, 1 / 5**2)
 
 
+@lru_cache(maxsize=16)
 def features(coding: Coding) -> np.ndarray:
     """(places, 3). A column of two or three values has only one or two, since more add nothing."""
     v, steps = coding.values, coding.steps.repeat(coding.steps + 1)
