@@ -204,7 +204,7 @@ def test_a_release_gives_the_means_and_shares_of_every_type(tmp_path):
         women = model.weights @ model.components.probabilities[:, 0]
         assert women == pytest.approx((table["sex"] == "F").mean(), abs=0.03)
     means = dict(zip(model.schema.numeric, np.mean(found, axis=0), strict=True))
-    assert means == pytest.approx(dict(table.drop(columns="sex").mean()), rel=0.12)
+    assert means == pytest.approx(dict(table.drop(columns="sex").mean()), rel=0.03)
     assert TYPED.choices(model.components, model.schema)["crp"] == ("number", "log")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -105,8 +106,8 @@ class BoundedTables(BoundedSums):
             moved = moments.update(gaussian, numeric / number, errors / number)
             means, covariances = moments.within(*moved, table.forward(limits))
         shares = [
-            tallies.update(old, own / tally, errors / tally, model.weights)
-            for old, own in zip(table.shares, tallied, strict=True)
+            tallies.update(old, own / tally, errors / tally, model.weights, knots)
+            for old, own, knots in zip_longest(table.shares, tallied, table.knots)
         ]
         return table.set_to(counts, means, covariances, shares)
 
@@ -161,8 +162,8 @@ class _Table:
         plain = np.zeros((len(model.schema.numeric), 3))
         self.code: Coding = own.code if self.tabular else Coding.of(plain)
         self.gaussian: GaussianComponents = own.gaussian if self.tabular else own
-        self.cells = [
-            tallies.cells_of(steps, count=low == 0)
+        self.knots = [
+            tallies.knots_of(steps, count=low == 0)
             for steps, low in zip(self.code.steps, self.code.lows, strict=True)
         ]
 
@@ -171,8 +172,8 @@ class _Table:
         """(components, cells) for each tallied column."""
         values, slots = self.code.bounds, self.model.schema.slot_bounds
         found = [
-            self.components.chances[:, values[j] : values[j + 1]] @ np.eye(cells[-1] + 1)[cells]
-            for j, cells in enumerate(self.cells)
+            self.components.chances[:, values[j] : values[j + 1]] @ tallies.rounding(knots)
+            for j, knots in enumerate(self.knots)
         ]
         for start, end in zip(slots[:-1], slots[1:] - 1, strict=True):
             found.append(self.components.probabilities[:, start:end])
@@ -198,9 +199,9 @@ class _Table:
         """The continuous columns, and each tallied column's cells."""
         coded, slots = self.code.encode(block), block.schema.slot_bounds
         columns = [
-            np.where(codes < 0, -1, cells[np.maximum(codes - start, 0)])
-            for codes, start, cells in zip(
-                coded.codes.T, self.code.bounds, self.cells, strict=False
+            tallies.rounded(codes - start, knots)
+            for codes, start, knots in zip(
+                coded.codes.T, self.code.bounds, self.knots, strict=False
             )
         ]
         for codes, start, end in zip(block.codes.T, slots, slots[1:], strict=False):
@@ -215,7 +216,7 @@ class _Table:
         shares: list[np.ndarray],
     ) -> Model:
         """The M-step on the statistics of records that have these moments and shares."""
-        model, sizes, n_discrete = self.model, counts[:, None], len(self.cells)
+        model, sizes, n_discrete = self.model, counts[:, None], len(self.knots)
         shifts, none = means - self.gaussian.filled[0], 0 * sizes[:, :0]
         second = covariances + squares(shifts, covariances.ndim == 3)
         sums: Any = Moments(
@@ -234,8 +235,10 @@ class _Table:
             plain = (plain - self.components.means[:, code.transformed]) * sizes
             features = np.zeros((k, 0, discrete.N_FEATURES))
             if n_discrete:
-                pairs = zip(shares, self.cells, strict=False)
-                held = np.hstack([(own / np.bincount(cells))[:, cells] for own, cells in pairs])
+                # Only the change is put on the knots, so that rounding does not widen a column.
+                held = self.components.chances.copy()
+                for j, knots in enumerate(self.knots):
+                    held[:, code.bounds[j] + knots] += shares[j] - self.shares[j]
                 features = discrete.summed(code, held * sizes, discrete.features(code))
             factors = np.zeros((k, 0, 0)), np.zeros((k, means.shape[1], 0))
             sums = TabularSums(sums.first, sums.second, plain, *factors, features, levels)

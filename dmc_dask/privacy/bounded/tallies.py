@@ -13,15 +13,25 @@ import numpy as np
 _LIKELY_CHANGE = 0.3  # of a cell's share in one step, in deviations of one record
 _TILT = 0.5  # the deviation of the log odds by which two halves of a component start apart
 _MOST_CELLS = 12
+_TILTS = 4  # steps of Newton's method
 
 
-def cells_of(steps: int, count: bool) -> np.ndarray:
-    """The cell of each value from 0 to `steps`. A count's small values have cells of their own."""
-    values = np.arange(steps + 1)
-    if steps < _MOST_CELLS:
-        return values
-    places = np.log1p(values) / np.log1p(steps + 1) if count else values / (steps + 1)
-    return np.unique((places * _MOST_CELLS).astype(int), return_inverse=True)[1]
+def knots_of(steps: int, count: bool) -> np.ndarray:
+    """The values, from 0 to `steps`, that have cells. A count's lie closer where they are small."""
+    spaced = np.geomspace if count and steps >= _MOST_CELLS else np.linspace
+    return np.unique(np.r_[0, spaced(1, max(steps, 1), _MOST_CELLS - 1).round()]).astype(int)
+
+
+def rounding(knots: np.ndarray) -> np.ndarray:
+    """(values, cells): the chances that a value joins the knots beside it, which keep its mean."""
+    values = np.arange(knots[-1] + 1)
+    return np.column_stack([np.interp(values, knots, own) for own in np.eye(len(knots))])
+
+
+def rounded(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Each value's cell, drawn by those chances; -1 for a negative value, which is a gap."""
+    places = np.interp(values, knots, np.arange(len(knots)), left=-1)
+    return np.floor(places + np.random.default_rng().random(len(values), np.float32)).astype(int)
 
 
 def sums(shares: np.ndarray, cells: np.ndarray, groups: np.ndarray, unit: float) -> np.ndarray:
@@ -36,9 +46,16 @@ def sums(shares: np.ndarray, cells: np.ndarray, groups: np.ndarray, unit: float)
 
 
 def update(
-    shares: np.ndarray, averages: np.ndarray, errors: np.ndarray, weights: np.ndarray
+    shares: np.ndarray,
+    averages: np.ndarray,
+    errors: np.ndarray,
+    weights: np.ndarray,
+    knots: np.ndarray | None,
 ) -> np.ndarray:
-    """New shares, from each component's noisy sums for one record and their error."""
+    """New shares, from each component's noisy sums for one record and their error.
+
+    knots: the cells' values, unless they are levels.
+    """
     size = shares.shape[1]
     stretch = np.sqrt((size - 1) / size)
     found = 1 / size + (averages - averages.mean(axis=1, keepdims=True)) * stretch
@@ -47,8 +64,19 @@ def update(
     likely = _LIKELY_CHANGE**2 * (shares * (1 - shares) + overall * (1 - overall)) / 2 + 1e-12
     moved = shares + (found - shares) * likely / (likely + errors**2)
     # A share below its error is not known to be zero, and a zero would stay one.
-    moved = np.maximum(moved, np.minimum(errors, overall) / 4 + 1e-6)
-    return np.asarray(moved / moved.sum(axis=1, keepdims=True))
+    raised = np.maximum(moved, np.minimum(errors, overall) / 4 + 1e-6)
+    raised /= raised.sum(axis=1, keepdims=True)
+    if knots is not None:
+        # That adds mass to a count's empty tail, so tilt the shares back to the mean they had.
+        wanted = moved @ knots + (1 - moved.sum(axis=1)) * (shares @ knots)
+        mean = raised @ knots
+        wanted = wanted.clip(mean / 2, (mean + knots[-1]) / 2)
+        for _ in range(_TILTS):
+            offsets = knots - (raised @ knots)[:, None]
+            slopes = (wanted - raised @ knots) / (raised * offsets**2).sum(axis=1)
+            raised *= np.exp(np.minimum(slopes[:, None] * offsets, 1))
+            raised /= raised.sum(axis=1, keepdims=True)
+    return np.asarray(raised)
 
 
 def parted(
