@@ -143,7 +143,7 @@ def _survey_for_gate(sample: Block, request: Request, checksum: int) -> tuple[Sc
         # A variance floor would show the few values that differ in an otherwise constant column.
         surveyed, constant = winsorised(sample, least // 2)
         sample = support.with_columns(sample, constant, support.rows_of(surveyed)[0].values)
-    if not (schema.numeric or any(schema.levels.values())):
+    if not (any(schema.levels.values()) or (schema.numeric and (rare is None or not rare.all()))):
         raise TooFewRecords(
             f"No level, symbol or term is held by well over {least} people, so there is nothing "
             "to release. For free text, count its terms and use the vmf family."

@@ -8,13 +8,14 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
 from dmc_dask import DistributedMixture, Privacy, VonMisesFisher
+from dmc_dask.errors import TooFewRecords
 from dmc_dask.families.vmf.sampling import draw
 from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.protocol.files import release_json
 from dmc_dask.records.convert import as_block
 from dmc_dask.records.schema import Schema
 from dmc_dask.records.source import Source
-from tests.makers import make_case
+from tests.makers import make_case, split
 from tests.privacy.releasing import OPEN
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -87,6 +88,13 @@ def test_sites_may_list_their_own_terms_and_name_no_rare_one(tfidf):
     assert not any("secret" in release_json(release) for release in fitted.releases_)
     assert adjusted_rand_score(labels, fitted.predict(frame)) > 0.95
     assert adjusted_rand_score(labels[sites[0].index], fitted.predict(sites[0])) > 0.95
+
+
+def test_a_site_whose_terms_are_all_rare_releases_nothing_and_the_run_goes_on():
+    case = make_case("vmf-text", 240, 2)
+    with pytest.raises(TooFewRecords, match="nothing to release"):
+        released(csr_array(np.eye(100)[:60] + np.eye(100)[40:]))
+    assert DistributedMixture(3, case.family).fit(split(case, 4)).predict(case.data).shape == (240,)
 
 
 def test_further_terms_leave_the_mean_records_as_they_are():
