@@ -7,11 +7,13 @@ there is; `Ladder.draws` sets their number. The result is a valid model at any s
 from __future__ import annotations
 
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
 from dmc_dask.families import Components, one_hot
-from dmc_dask.families.hmm.parameters import Chains
+from dmc_dask.families.gaussian.starts import column_moments
+from dmc_dask.families.hmm.parameters import Chains, NormalChains, divide
 from dmc_dask.families.vmf.parameters import VmfComponents
 from dmc_dask.families.vmf.rows import cells, with_cells
 from dmc_dask.mixture.em import Totals, m_step, tally
@@ -22,6 +24,7 @@ from dmc_dask.records.blocks import Block, SparseRows, Table
 _PRIOR = 0.25  # holders that the commonest level or state lends to each group, and others pro rata
 _EQUAL = 1e9  # concentration per column that only equal directions reach
 _LENGTH_HOLDERS = 5
+_COMPARED = 50  # virtual sequences, which give a variance to within a fifth
 _POOLED_TERMS = 50  # the mean of fewer would tell too much of each
 _CLEAR = 2.5  # deviations of noise from which a term is released; one in 160 passes by chance
 _TERM_NOISE = np.geomspace(0.125, 16, 29)  # from a term's usual cell in a document, upwards
@@ -47,7 +50,31 @@ def noisy_fit(
         exact = replace(exact, components=replace(own, lengths=lengths / sizes[:, None]))
     labels = np.arange(len(sizes)).repeat(draws)
     virtual = base.family.sample(exact.components, base.schema, labels, rng)
-    return _smoothed(ladder.fit(virtual, labels, rungs), virtual, labels)
+    noisy = _smoothed(ladder.fit(virtual, labels, rungs), virtual, labels)
+    if isinstance(own := noisy.components, NormalChains):
+        # A person's steps share a level. Virtual steps do not, so their noise would average out.
+        excess = _excess_variances(exact, members, groups, rng)[:, None, None]
+        errors = rng.normal(size=(2, *own.means.shape)) / np.sqrt(draws)[:, None, None, None]
+        shares = np.minimum(divide(excess, own.filled[1]), 1)
+        variances = np.maximum(own.variances * np.exp(2**0.5 * shares * errors[1]), own.floor)
+        means = own.means + np.sqrt(shares * own.filled[1]) * errors[0]
+        noisy = replace(noisy, components=replace(own, means=means, variances=variances))
+    return noisy
+
+
+def _excess_variances(
+    exact: Model, members: Any, groups: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """(groups, columns): how much more real sequences differ in their means than virtual ones."""
+    labels = np.arange(exact.n_components).repeat(np.minimum(np.bincount(groups), _COMPARED))
+    drawn = exact.family.sample(exact.components, exact.schema, labels, rng)
+    variances = []
+    for block, own in (members, groups), (drawn, labels):
+        values, starts = block.steps.values, block.offsets[:-1]
+        counts = np.add.reduceat(~np.isnan(values), starts, dtype=float)
+        means = np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan)
+        variances.append(column_moments(Table.of_values(means), own, exact.n_components)[1])
+    return np.fmax(variances[0] - variances[1], 0)
 
 
 def coarsened(histogram: np.ndarray) -> np.ndarray:

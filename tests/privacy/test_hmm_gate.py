@@ -121,10 +121,10 @@ def test_two_releases_do_not_give_the_sequence_between_them():
         return after * (len(sequences) + 1) - before * len(sequences)
 
     exact, gated = [], []
-    for seed in range(10):
+    for seed in range(12):
         rng = np.random.default_rng(seed)
         # Sequences differ far more than their steps do, so noise by steps would hide nothing.
-        extra, *sequences = rng.normal(size=(51, 1, 4)) + 0.1 * rng.normal(size=(51, 200, 4))
+        extra, *sequences = rng.normal(size=(51, 1, 12)) + 0.1 * rng.normal(size=(51, 60, 12))
         exact.append(estimate(sequences, extra, Privacy.off()) - extra.mean(axis=0))
         gated.append(estimate(sequences, extra, OPEN) - extra.mean(axis=0))
     assert np.abs(exact).max() < 1e-6

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from dmc_dask import Gaussian, Mixture, Privacy, Tabular
+from dmc_dask import Gaussian, GaussianHMM, Mixture, Privacy, Tabular
 from dmc_dask.errors import TooFewRecords
 from tests.makers import MAKERS, make_case, take
 from tests.privacy.releasing import release
@@ -15,30 +15,39 @@ def attack(data, family, n, k, privacy, n_releases):
     rng, size = np.random.default_rng(0), data.shape[0] if hasattr(data, "shape") else len(data)
     members = np.array([rng.permutation(size) < n for _ in range(n_releases)])
     models = (release(take(data, np.flatnonzero(m)), family, k, k, privacy).model for m in members)
-    scores = np.ma.array([model.score_samples(data) for model in models])
-    references = np.ma.array(scores, mask=members)
-    ratios = np.array(
-        [
-            s - np.ma.vstack([references[:i], references[i + 1 :]]).mean(axis=0).data
-            for i, s in enumerate(scores.data)
-        ]
-    )
+    scores, others = np.array([model.score_samples(data) for model in models]), ~members
+    references = (scores * others).sum(axis=0) - scores * others
+    ratios = scores - references / (others.sum(axis=0) - others)
     ratios -= np.median(ratios, axis=1, keepdims=True)
     found = (ratios[members] > np.quantile(ratios[~members], 0.99)).mean()
     return roc_auc_score(members.ravel(), ratios.ravel()), found
 
 
 @pytest.mark.parametrize(
-    "family, n, d", [(Gaussian(), 400, 24), (Gaussian(), 150, 200), (Tabular(), 120, 20)], ids=str
+    "family, n, d, n_releases",
+    [  # The nearer a figure lies to its bound, the more releases it takes to tell.
+        (Gaussian(), 400, 24, (200, 24, 80)),
+        (Gaussian(), 150, 200, (48, 24, 12)),
+        (Tabular(), 120, 20, (48, 24, 36)),
+    ],
+    ids=["full", "wide", "tabular"],
 )
-def test_the_limit_holds_and_is_what_holds_it(family, n, d):
+def test_the_limit_holds_and_is_what_holds_it(family, n, d, n_releases):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(5 * n, d)) @ (np.eye(d) + rng.normal(size=(d, d)) / d**0.5 * (d < 100))
     default, strict, free = (
-        attack(data, family, n, 1, Privacy(max_auc=limit), 24) for limit in (0.62, 0.58, 1)
+        attack(data, family, n, 1, Privacy(max_auc=limit), many)
+        for limit, many in zip((0.62, 0.58, 1), n_releases, strict=True)
     )
     assert default[0] <= 0.63 and default[1] <= 0.04
     assert strict[0] <= 0.6 and free[0] > 0.65
+
+
+@pytest.mark.slow
+def test_it_holds_where_each_sequence_has_a_level_of_its_own():
+    rng = np.random.default_rng(0)
+    data = list(rng.normal(size=(300, 1, 30)) + 0.3 * rng.normal(size=(300, 20, 30)))
+    assert attack(data, GaussianHMM(1), 60, 1, Privacy(), 70)[0] <= 0.63
 
 
 @pytest.mark.slow
