@@ -129,7 +129,7 @@ def with_findings(
     summary, model, reason = run.summary, run.model, counts if isinstance(counts, str) else ""
     # Releases that are coarser than the fit would blur its clusters, however many they are.
     detail = sum(r.model.n_components * r.n_records for r in run.releases) / summary["records"]
-    finer = run.mean_model if detail > model.n_components else model
+    finer = run.mean_model if detail >= model.n_components else model
     if isinstance(counts, str):
         others = [other.conform(model.schema) for other in others]
         counts = expected_counts(_by_records(model, summary), summary["records"], others, finer)

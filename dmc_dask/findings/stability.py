@@ -1,14 +1,13 @@
 """How well each cluster would be found again among other people: Hennig's bootstrap, at no site.
 
 Refitting real resamples would take many rounds each, and tell much about who was drawn. So the
-resampling is done on virtual people. The fit's own draws would hold its clusters whether or not the
-real records do. So they come from a simpler model where that explains as much, and else from a
-finer one where there is one.
+resampling is done on virtual people, drawn from the finest model that there is of the records.
+Each refit starts from scratch, since EM stays near any optimum that it starts from, also one that
+the fit owes to chance.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -21,13 +20,13 @@ from dmc_dask.mixture.starts import TRIAL_TOLERANCE, best, start, trial
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.source import Source
 
-_POPULATIONS, _RESAMPLES = 4, 3  # Each virtual population has quirks of its own, which average out.
-_STARTS = 3  # in each refit: from the fit itself, and the rest from scratch
-_PEOPLE, _CELLS = 2000, 1 << 16  # in a population, at most; lighter weights then stand for more
-_FIRM = (
-    0.98,
-    0.92,
-)  # If all of the first populations' refits reach this, more would change little.
+_REFITS = 12  # They give the index of the least stable clusters to about 0.06.
+_FIRM = {3: 0.98, 6: 0.92}  # If so many refits all reach this index, more would change little.
+_STARTS = 2  # from scratch, in each refit
+_PEOPLE, _CELLS = 2000, 1 << 16  # in a population, at most; heavier weights then stand for more
+_LEAST = 30  # virtual people for each component, however wide the table
+_SCANT, _AMPLE = 3, 30  # people to a parameter, at which chance shapes a fit much, and hardly
+_DISTINCT = 0.5  # Hennig's limit for a dissolved cluster
 
 
 def stability(
@@ -35,16 +34,20 @@ def stability(
 ) -> tuple[np.ndarray, int]:
     """Each cluster's mean Jaccard index with its best match in a refit, and the number of refits.
 
+    finer: what the people are drawn from.
     noise: its variance on each component's statistics, in records.
     """
     if model.n_clusters == 1:
         return np.ones(1), 0
     found: list[np.ndarray] = []
-    if model.clusters is None and not model.family.has_terms(model.components):
-        finer = _simpler(model, people, generator(seed, "simpler")) or finer
-    for i in range(_POPULATIONS):
-        found += _recoveries(model, finer, people, noise, generator(seed, "stability", i))
-        if i < len(_FIRM) and np.min(found) > _FIRM[i]:
+    inflation = 1 + noise / np.maximum(people * model.cluster_weights, 1)
+    # Starts from scratch would have no way to group their components into clusters.
+    searched = model.clusters is None and not _beyond_doubt(model, people, generator(seed, "doubt"))
+    for rng in generator(seed, "stability").spawn(_REFITS):
+        sample = _population(model, finer, people, rng)
+        # A record that stands for many people varies as their mean weight does.
+        found.append(_recovery(model, sample, inflation * len(sample) / people, searched, rng))
+        if np.min(found) > _FIRM.get(len(found), 1):
             break
     return np.mean(found, axis=0), len(found)
 
@@ -55,75 +58,53 @@ def jaccard(agreement: np.ndarray) -> np.ndarray:
     return np.asarray((agreement / np.maximum(either, 1e-9)).max(axis=1).clip(0, 1))
 
 
-def _simpler(model: Model, people: float, rng: np.random.Generator) -> Model | None:
-    """The model without those components that so many people cannot tell from chance, if any."""
-    fitting, judging = (model.draw(_most(model), rng)[0] for _ in range(2))
-
-    def criterion(fitted: Model) -> float:
-        # A refit is too good on its own draws by as much as it is too poor on others.
-        score = np.mean([fitted.log_likelihood(drawn).mean() for drawn in (fitting, judging)])
-        return float(3 * fitted.n_parameters - 2 * people * score)  # Bozdogan's AIC3
-
-    kept, least = model, criterion(model)
-    while kept.n_components > 1:
-        chances = kept.posterior(fitting)[0]
-        vaguest = ((chances**2).sum(axis=1) / np.maximum(chances.sum(axis=1), 1e-9)).argmin()
-        fewer = trial(kept[np.delete(np.arange(kept.n_components), vaguest)], fitting).model
-        if not (value := criterion(fewer)) < least:
-            break
-        kept, least = fewer, value
-    return None if kept is model else kept
-
-
 def _most(model: Model) -> int:
-    return int(
-        np.clip(
-            _CELLS / cells_per_record(model),
-            30 * model.n_components,
-            max(_PEOPLE, 30 * model.n_components),
-        )
-    )
+    return int(max(min(_CELLS / cells_per_record(model), _PEOPLE), _LEAST * model.n_components))
 
 
-def _recoveries(
-    model: Model, finer: Model, people: float, noise: float, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
-    family, k = model.family, model.n_components
-    sample, variance = _population(model, finer, people, rng)
-    base = replace(
-        model[np.zeros(1, int)],
-        components=family.inherit(finer.components, finer.weights, sample),
-        clusters=None,
-    )
-    # A fit that owes clusters to chance has no counterpart among other people to start from.
-    by_chance, weights = finer.n_components < k, sample.record_weights()
-    fitted = model if by_chance else _settled(model, model, sample)
-    own, theirs = model.labels(sample), fitted.labels(sample)
-    # The population's own fit is what its resamples scatter about. It stands in for the model.
-    matched = _agreement(own, theirs, weights, model.n_clusters).argmax(axis=1)
-    variances = variance * (1 + noise / np.maximum(people * model.cluster_weights, 1))[own]
-    for _ in range(_RESAMPLES):
-        resample = sample.reweighted(np.maximum(rng.gamma(1 / variances, variances), 1e-9))
-        fits = [] if by_chance else [trial(fitted, resample)]
-        if model.clusters is None:  # Other starts would have no way to group their components.
-            fits += [
-                trial(start(base, resample, k, rng), resample) for _ in range(_STARTS - len(fits))
-            ]
-        again = _settled(best(fits).model, model, resample).labels(sample)
-        yield jaccard(_agreement(theirs, again, weights, model.n_clusters))[matched]
+def _beyond_doubt(model: Model, people: float, rng: np.random.Generator) -> bool:
+    """Whether the study could not miss these clusters, while a search among virtual people would.
+
+    They are then too few for the model's parameters, and a search only overfits them.
+    """
+    if people < _AMPLE * model.n_parameters or (size := _most(model)) > _SCANT * model.n_parameters:
+        return False
+    drawn, truth = model.draw(size, rng)
+    agreement = _agreement(truth, model.labels(drawn), np.ones(size), model.n_components)
+    return bool(jaccard(agreement).min() > _DISTINCT)
 
 
 def _population(
     model: Model, finer: Model, people: float, rng: np.random.Generator
-) -> tuple[Block, float]:
-    """Virtual records that stand for the people, and the variance of a resample's weights."""
+) -> Block:
+    """Virtual records whose weights add up to the people."""
     if model.family.has_terms(model.components):
         # Virtual documents have none of the themes that real ones share, so the released groups
         # of documents are resampled instead.
         points, m = finer.family.representatives(finer.components, finer.schema, rng)
-        return points.reweighted(finer.weights.repeat(m) * people / m), 1.0
+        return points.reweighted(finer.weights.repeat(m) * people / m)
     size = max(int(min(people, _most(model))), model.n_components)
-    return finer.draw(size, rng)[0].reweighted(np.full(size, people / size)), size / people
+    return finer.draw(size, rng)[0].reweighted(np.full(size, people / size))
+
+
+def _recovery(
+    model: Model, sample: Block, variances: np.ndarray, searched: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """The clusters' indices in one resample. variances: of their members' weights."""
+    # The population's own fit is what its resamples scatter about. It stands in for the model.
+    fitted, weights = _settled(model, model, sample), sample.record_weights()
+    own, theirs = model.labels(sample), fitted.labels(sample)
+    matched = _agreement(own, theirs, weights, model.n_clusters).argmax(axis=1)
+    resample = sample.reweighted(np.maximum(rng.gamma(1 / variances[own], variances[own]), 1e-9))
+    begun = _from_scratch(model, resample, rng) if searched else fitted
+    again = _settled(begun, model, resample).labels(sample)
+    return jaccard(_agreement(theirs, again, weights, model.n_clusters))[matched]
+
+
+def _from_scratch(model: Model, records: Block, rng: np.random.Generator) -> Model:
+    components = model.family.inherit(model.components, model.weights, records)
+    base, k = replace(model, weights=np.ones(1), components=components), model.n_components
+    return best(trial(start(base, records, k, rng), records) for _ in range(_STARTS)).model
 
 
 def _settled(begun: Model, model: Model, records: Block) -> Model:
