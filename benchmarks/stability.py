@@ -42,4 +42,6 @@ if __name__ == "__main__":
             gaps = gaps_to_a_pooled_bootstrap(np.asarray(X), k, Gaussian(), rng, 40)
             found.setdefault(name, []).extend(gaps)
         for name, gaps in (found | {"all": np.concatenate([*found.values()])}).items():
-            print(f"{name:28} mean gap {np.abs(gaps).mean():.2f}, largest {max(gaps, key=abs):+.2f}")
+            print(
+                f"{name:28} mean gap {np.abs(gaps).mean():.2f}, largest {max(gaps, key=abs):+.2f}"
+            )

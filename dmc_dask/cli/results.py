@@ -9,6 +9,7 @@ from dmc_dask.cli.display import say, show_table
 from dmc_dask.io.runs import Run
 from dmc_dask.report.disagreement import differences, disagreements
 from dmc_dask.report.findings import Pages
+from dmc_dask.report.methods import choices, counted_records
 from dmc_dask.report.run import matched_releases, pages_of
 from dmc_dask.report.words import counted, fixed, listed, percent, size, trait_values, whole
 
@@ -19,17 +20,9 @@ _MAX_APART = 5  # sites whose differences are named
 def show_run(run: Run) -> None:
     summary, found = run.summary, pages_of(run)
     sites = summary["sites"] | summary["small_sites"]
-    records = counted(summary["records"], "record")
-    epsilons = [summary["rounds"].get("epsilon"), *(r.privacy.epsilon for r in run.releases)]
-    epsilon = max(filter(None, epsilons), default=None)
-    records = f"about {records}" if epsilon else records
+    records = counted_records(run)
     say(f"\n{counted(found.k, 'cluster')} from {records} at {counted(len(sites), 'site')}.")
-    if epsilon:
-        say(
-            f"With an epsilon of {epsilon:g}, this count and every estimate carry noise. The "
-            "tables give no standard errors, which would leave that noise out."
-        )
-    say("\n".join([*run.summary.get("choices", ()), ""]))
+    say("\n".join([*choices(run), ""]))
     if curve := summary["criterion"]:
         least = min(point["bic"] for point in curve)
         rows = [(p["k"], whole(p["bic"] - least), "chosen" * (p["k"] == found.k)) for p in curve]
@@ -98,6 +91,8 @@ def show_findings(found: Pages) -> None:
                 for row in outcome.rows[: outcome.n_main]
             ],
         )
+    if found.withheld:
+        say(found.withheld + "\n")
 
 
 def _traits(traits: list[dict[str, Any]]) -> str:

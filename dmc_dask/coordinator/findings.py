@@ -147,7 +147,7 @@ def with_findings(
         "mismatches": [m._asdict() for m in checks.mismatches],
     }
     facts["method"] += [_STABILITY.format(resamples)] * bool(resamples)
-    if reason and (bounds is not None or any(r.privacy.epsilon for r in run.releases)):
+    if reason and run.epsilon:
         tables |= _under_epsilon(tables, bounds or _own_bounds(model, settings))
         facts["method"] += [_NO_ERRORS]
     pairs = zip(summary["clusters"], firmness.round(3).tolist(), strict=True)

@@ -52,7 +52,8 @@ def flow_over(
         journal=journal.folder if journal else None,
         spends_budget=bool(settings.privacy.epsilon),
     )
-    progress.board.show(k=str(settings.n_components))
+    k = settings.n_components
+    progress.board.show(k=f"{k[0]} to {k[-1]}" if isinstance(k, range) else str(k))
     quorum = Quorum(mail or TaskRoute(runner, own), progress, settings.min_sites)
     return Flow(runner, quorum, settings, journal.run if journal else _run(mail))
 

@@ -74,9 +74,7 @@ def _beyond_doubt(model: Model, people: float, rng: np.random.Generator) -> bool
     return bool(jaccard(agreement).min() > _DISTINCT)
 
 
-def _population(
-    model: Model, finer: Model, people: float, rng: np.random.Generator
-) -> Block:
+def _population(model: Model, finer: Model, people: float, rng: np.random.Generator) -> Block:
     """Virtual records whose weights add up to the people."""
     if model.family.has_terms(model.components):
         # Virtual documents have none of the themes that real ones share, so the released groups

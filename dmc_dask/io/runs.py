@@ -27,6 +27,12 @@ class Run:
     summary: dict[str, Any]
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
+    @property
+    def epsilon(self) -> float | None:
+        """That of the sums, or the largest of any release. With one, every count carries noise."""
+        own = (release.privacy.epsilon for release in self.releases)
+        return max(filter(None, [self.summary["rounds"].get("epsilon"), *own]), default=None)
+
 
 def write_run(run: Run, folder: Path) -> None:
     """Fill a folder that `staged` will put in place."""

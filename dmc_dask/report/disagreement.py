@@ -38,8 +38,11 @@ def disagreements(run: Run) -> list[Disagreement]:
     # A small site's estimate is noisier. It is allowed what the others' divergences would be at
     # its size, up to what estimation and the gate can explain: a nat per parameter and record.
     records = np.maximum(records, 1)
-    noise = components / records
-    explained = np.array([release.model.n_parameters for release in run.releases]) / records
+    least = np.array([release.privacy.min_records for release in run.releases])
+    # The gate's noise is that of `least` more records in each component, which are not counted.
+    weak = (1 + least * components / records) / records
+    noise = components * weak
+    explained = np.array([release.model.n_parameters for release in run.releases]) * weak
     allowance = np.minimum(_median_of_others(kl / noise) * noise, explained)
     usual = np.maximum(_median_of_others(kl), allowance)
     stands_out = kl > _FACTOR * usual + _LEAST + 3 * errors

@@ -85,6 +85,14 @@ class Pages:
             self.save(f"outcome{i}", outcome.figures)
         return found
 
+    @cached_property
+    def withheld(self) -> str:
+        """What a dash means, if a cluster's size or an outcome has one."""
+        cells = (cell for each in self.outcomes for row in each.rows for cell in row.cells)
+        if self.tables["sizes"]["n"].notna().all() and all(cell.text != NONE for cell in cells):
+            return ""
+        return f"A dash stands for a withheld figure, which would rest on too few {self.unit}."
+
     def state_figures(self) -> list[Figure]:
         if "states" in self.tables:
             return self.save("states", state_figures(self.tables["states"]))

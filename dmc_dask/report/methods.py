@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dmc_dask.io.runs import Run
-from dmc_dask.mixture.model import Model
 from dmc_dask.report.words import counted, listed, number
 
 _KINDS = {
@@ -22,14 +21,30 @@ _KINDS = {
 
 def methods(run: Run) -> str:
     summary = run.summary
-    parts = (_model(run.model, summary), _releases(run), _rounds(summary), _ending(summary))
+    parts = (_model(run), _releases(run), _rounds(summary), _ending(summary))
     return " ".join(sentence for part in parts for sentence in part)
 
 
-def _model(model: Model, summary: Mapping[str, Any]) -> Iterator[str]:
+def counted_records(run: Run, noun: str = "record") -> str:
+    return "about " * bool(run.epsilon) + counted(run.summary["records"], noun)
+
+
+def choices(run: Run) -> list[str]:
+    """What was chosen from the data, and what an epsilon means for the figures."""
+    lines = list(run.summary["choices"])
+    if run.epsilon:
+        lines.append(
+            f"With an epsilon of {run.epsilon:g}, every count and estimate carries noise. The "
+            "tables give no standard errors, which would leave that noise out."
+        )
+    return lines
+
+
+def _model(run: Run) -> Iterator[str]:
+    model, summary = run.model, run.summary
     family, columns = model.family, model.schema.columns
     kind = _KINDS.get(family.name, "").format(**vars(family)) or f"a mixture of {family}"
-    records = counted(summary["records"], "sequence" if family.sequential else "record")
+    records = counted_records(run, "sequence" if family.sequential else "record")
     sites = counted(len(summary["sites"]) + len(summary["small_sites"]), "site")
     names = (
         f" ({listed(columns, len(columns))})" if model.schema.named and len(columns) <= 30 else ""

@@ -11,6 +11,7 @@ from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import release_json
 from dmc_dask.report.findings import traits
+from dmc_dask.report.methods import counted_records
 from dmc_dask.report.render import render
 from dmc_dask.report.run import pages_of
 
@@ -31,7 +32,9 @@ def show_release(release: Release) -> str:
 
 
 def show_run(run: Run, title: str) -> str:
-    return pages_of(run).page("show_run.html", title=title, run=run.summary)
+    return pages_of(run).page(
+        "show_run.html", title=title, run=run.summary, records=counted_records(run)
+    )
 
 
 def show_consensus(summary: Mapping[str, Any], title: str) -> str:

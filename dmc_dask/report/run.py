@@ -13,7 +13,7 @@ from dmc_dask.privacy.release import Release
 from dmc_dask.report.component_map import component_map, draw_map
 from dmc_dask.report.disagreement import differences, disagreements, own_clusters
 from dmc_dask.report.findings import Pages
-from dmc_dask.report.methods import methods
+from dmc_dask.report.methods import choices, counted_records, methods
 from dmc_dask.report.plots import Axis, Plot, Point, Series, convergence, plot
 from dmc_dask.report.render import MAX_ROWS
 
@@ -52,6 +52,8 @@ def run_report(run: Run, figures: Location | None = None, overwrite: bool = Fals
         figures,
         overwrite,
         run=summary,
+        records=counted_records(run),
+        choices=choices(run),
         fits=run.tables["fit"].to_dict("records"),
         ranked=ranked,
         apart=apart,

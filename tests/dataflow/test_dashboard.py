@@ -77,6 +77,11 @@ def test_the_tab_agrees_with_the_summary(client):
     until(lambda: all(t.name != "dmc-dashboard" for t in threading.enumerate()), "the thread's end")
 
 
+def test_a_card_has_the_range_of_k(client):
+    fit(TWO, range(2, 4), rounds=0)
+    assert ended(client)[0]["k"] == "2 to 3"
+
+
 def test_two_runs_share_the_tab(client):
     labelings = np.tile(np.arange(60)[:, None] % 3, 3)
     with ThreadPoolExecutor() as pool:

@@ -28,10 +28,18 @@ def test_stability_is_near_the_jaccard_index_of_a_pooled_bootstrap(apart, shares
 @pytest.mark.slow
 def test_so_it_is_on_a_small_real_table():
     rng, X = np.random.default_rng(0), load_breast_cancer().data[:, [0, 1, 4, 7, 23]]
-    assert np.abs([gaps_to_a_pooled_bootstrap(X, 2, Gaussian(), rng) for _ in range(2)]).mean() < 0.1
+    assert (
+        np.abs([gaps_to_a_pooled_bootstrap(X, 2, Gaussian(), rng) for _ in range(2)]).mean() < 0.1
+    )
 
 
 @pytest.mark.parametrize("apart, low, high", [(4, 0.9, 1), (0, 0, 0.6)])
-def test_millions_of_people_are_judged_by_their_clusters_and_not_by_the_virtual_few(apart, low, high):
-    model = Mixture(6, Gaussian()).fit(blobs(apart, [1] * 6, 12_000, np.random.default_rng(0), d=16)).model_
+def test_millions_of_people_are_judged_by_their_clusters_and_not_by_the_virtual_few(
+    apart, low, high
+):
+    model = (
+        Mixture(6, Gaussian())
+        .fit(blobs(apart, [1] * 6, 12_000, np.random.default_rng(0), d=16))
+        .model_
+    )
     assert low < stability(model, model, 2e6, 11, 0)[0].mean() <= high

@@ -10,6 +10,7 @@ import pytest
 
 from dmc_dask import CategoricalHMM, GaussianHMM, Privacy, Site
 from dmc_dask import DistributedMixture as Distributed
+from dmc_dask.cli.results import show_run
 from dmc_dask.report.methods import methods
 from dmc_dask.report.profiles import Profile
 from dmc_dask.report.run import pages_of, run_report
@@ -115,6 +116,15 @@ def test_estimates_are_called_estimates_and_a_weight_changes_no_size(tmp_path):
     largest = int(re.search(r"largest cluster holds an estimated (\d+)%", text)[1])
     sizes, biggest = fitted.tables_["sizes"], fitted.predict(records(9, 0, [1, 0, 0]))[0]
     assert abs(largest - 71) <= 4 and sizes["share"].idxmax() == biggest
+
+
+def test_a_withheld_outcome_has_a_legend(tmp_path, capsys):
+    sites = {name: records(300, i) for i, name in enumerate("abc")}
+    sites = {name: own.assign(sick=(own["a"] > 25) * 1) for name, own in sites.items()}
+    show_run(as_run(fitted := fit(sites, outcomes=["sick"])))
+    assert fitted.tables_["outcomes"]["estimate"].isna().any()
+    for text in capsys.readouterr().out, report_of(fitted, tmp_path).text:
+        assert "A dash stands for a withheld figure" in text
 
 
 def test_the_methods_say_what_this_run_did(exact):

@@ -29,6 +29,7 @@ def test_the_answer_comes_first_and_the_figures_are_the_summary_s(fitted, tmp_pa
     for name, site in fitted.summary_["sites"].items():
         sent = f"{site['bytes_sent'] / 1000:.3g} kB"
         assert f"{name} {site['records']} {site['components']} {sent} groups of 11+" in page.text
+    assert "Covariance: " in page.text.partition("The clusters")[0]
     assert "disagrees" not in page.text and "gate was off" not in page.text
 
 
@@ -57,6 +58,8 @@ def test_differential_privacy_is_named(tmp_path):
     privacy = Privacy(epsilon=2, bounds=(-5, 45))
     page = report_of(fit({"a": records(3000, 0), "b": records(3000, 1)}, privacy=privacy), tmp_path)
     assert "ε = 2" in page.text and "groups of" not in page.text
+    assert re.match(r"3 clusters in about [\d,]+ ", page.text)
+    assert "We clustered about " in page.text and "With an epsilon of 2, every count" in page.text
 
 
 def test_names_stay_text(tmp_path):
