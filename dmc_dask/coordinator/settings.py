@@ -66,7 +66,7 @@ class Settings:
         object.__setattr__(self, "reading", replace(self.reading, ignore=tuple(ignore)))
         if study := self.study:
             for name in "family", "local_family":
-                typed = study.family(getattr(self, name), self.reading.ignore)
+                typed = study.family(getattr(self, name), (*ignore, *self.outcomes.columns))
                 object.__setattr__(self, name, typed)
             object.__setattr__(self, "privacy", study.policy(self.privacy))
             object.__setattr__(self, "reading", study.expected(self.reading))

@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import write_text
 from dmc_dask.records.declared import ANY, Column
-from dmc_dask.records.schema import column_key
 from dmc_dask.site.local import LocalSite
 
 FILE = "approved.json"
@@ -55,14 +54,14 @@ def approve(site: LocalSite, fingerprint: str | None = None) -> None:
 def terms(site: LocalSite) -> list[str]:
     """What may leave the site, in plain words."""
     assert site.study and site.policy
-    study, policy, kept_back = site.study, site.policy, set(map(column_key, site.reading.ignore))
-    offered = [c for c in study.offered(site.name) if column_key(c.name) not in kept_back]
+    study, policy = site.study, site.policy
+    offered = [c for c in site.reading.declared if c.name in study.columns]
+    outcomes = [c for c in site.reading.declared if c.name in study.outcomes]
     lines = [f"Study {study.name!r} has the fingerprint {study.fingerprint}"]
     lines += ["Every owner should see the same one.", "", "Columns that may be clustered on:"]
     lines += _listed(offered)
-    if study.outcomes:
-        lines += ["Outcomes, which are only described by cluster:"]
-        lines += _listed(list(study.outcomes.values()))
+    if outcomes:
+        lines += ["Outcomes, which are only described by cluster:", *_listed(outcomes)]
     lines += ["No other column is read."] * (ANY not in study.columns)
     if policy.epsilon:
         protection = (

@@ -156,6 +156,17 @@ def test_the_studys_types_and_transforms_are_the_models(tmp_path):
     assert (chosen["admissions"][0], chosen["stage"][0]) == ("count", "ordinal")
 
 
+def test_a_column_can_be_an_outcome_and_an_owner_can_keep_one_back(parties):
+    kept_back = {"reading": Reading(ignore="died")}
+    parties.serve("north", **kept_back)
+    assert "bili" in (terms := "\n".join(parties.heard)) and "died" not in terms
+    step = parties.mixture(rounds=1, outcomes=["bili", "died"]).fit
+    fitted = parties.complete(step, north=kept_back)
+    assert "bili" not in fitted.model_.schema.columns
+    assert fitted.tables_["outcomes"].query("outcome == 'bili'")["n"].sum() > 230  # of 270
+    assert "Outcome 'died' is absent at north." in fitted.summary_["notes"]
+
+
 @pytest.mark.slow
 def test_an_ensemble_needs_the_studys_leave_and_takes_each_sites_columns(tmp_path):
     text = HEAD + (
