@@ -16,6 +16,7 @@ from dmc_dask.cli.study import with_mailbox, with_study
 from dmc_dask.consensus.settings import METHODS, Settings
 from dmc_dask.errors import DmcError
 
+K = Annotated[str, typer.Option("-k", metavar="K", help="The number of clusters, or 'auto'.")]
 Output = Annotated[
     str, typer.Option("-o", metavar="OUT", help="The result: a .zarr, .csv or .parquet path.")
 ]
@@ -46,7 +47,7 @@ def consensus(
         typer.Argument(metavar="FILE", help="Tables or arrays with a column per labeling."),
     ],
     *,
-    k: opt.K,
+    k: K,
     output: Output,
     method: Method = "auto",
     refine: Refine = False,
@@ -64,7 +65,7 @@ def consensus(
     _check_output(output, force, files)
     labelings = open_labelings(files, reading)
     with announce_compilation(), connected(access) if access.scheduler else nullcontext():
-        outcome = run_consensus(labelings, settings, _weights(weight), output, force)
+        outcome = run_consensus(labelings, settings, opt.weights(weight), output, force)
     _finish(outcome.summary, output, force)
 
 
@@ -79,7 +80,7 @@ def ensemble(
         list[str] | None, typer.Argument(metavar="FILE", help="One file per view.")
     ] = None,
     *,
-    k: opt.K,
+    k: K,
     output: Output,
     segmentation: Segmentations = None,
     local_k: opt.LocalK = "auto",
@@ -114,7 +115,7 @@ def ensemble(
         recipes = [
             replace(each, clusterer=opt.clusterer_named(clusterer, each.k)) for each in recipes
         ]
-    weights = _weights(weight)
+    weights = opt.weights(weight)
     given = (views, recipes, old, reading, settings, weights, output, force)
     with (
         resumed(post, "ensemble", views, recipes, settings) as mail,
@@ -174,14 +175,3 @@ def _check_output(output: str, force: bool, inputs: list[str]) -> None:
 
     opt.refuse_input_as_output(output, *inputs)
     check_labels_target(output, force)
-
-
-def _weights(given: list[str] | None) -> dict[str, float]:
-    weights = {}
-    for entry in opt.split_names(given):
-        name, _, number = entry.rpartition("=")
-        try:
-            weights[name] = float(number)
-        except ValueError:
-            raise DmcError(f"Write --weight {entry} as NAME=NUMBER.") from None
-    return weights

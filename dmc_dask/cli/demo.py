@@ -30,7 +30,6 @@ def demo(
     from dmc_dask.cli.fit import fit_and_label
     from dmc_dask.coordinator.settings import Settings
     from dmc_dask.coordinator.sites import as_sites
-    from dmc_dask.findings.outcomes import Outcomes
 
     say(
         "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin).\n"
@@ -48,7 +47,7 @@ def demo(
         table["diagnosis"] = data.target_names[data.target]
         for i, file in enumerate(files):
             table[home == i].to_csv(file, index=False)
-        outcomes = Outcomes.of(["diagnosis"], None)
+        outcomes = opt.outcomes(["diagnosis"], None)
         settings = Settings(2, Tabular(), Tabular(), rounds="auto", outcomes=outcomes)
         run = fit_and_label(as_sites(files), settings, output or f"{folder}/run", force)
 

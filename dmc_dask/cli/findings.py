@@ -16,10 +16,6 @@ from dmc_dask.errors import DmcError
 if TYPE_CHECKING:
     from dmc_dask.coordinator.checks import Checks
 
-_Files = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="FILE", help="One file or folder per site, named by its stem."),
-]
 _SIDE_BY_SIDE = 8  # sites in the terminal; -o has them all
 _COLUMNS = 30
 
@@ -31,7 +27,7 @@ _COLUMNS = 30
 @with_privacy
 @opt.with_family
 def check(
-    files: _Files = None,
+    files: opt.Files = None,
     *,
     output: Annotated[
         str | None, typer.Option("-o", metavar="OUT.csv", help="Also write the whole table.")
@@ -53,7 +49,6 @@ def check(
     from dmc_dask.coordinator.mail import resumed
     from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.runs import run_check
-    from dmc_dask.findings.outcomes import Outcomes
     from dmc_dask.io.atomic import check_target, write_text
     from dmc_dask.io.runs import table_csv
 
@@ -63,8 +58,8 @@ def check(
         check_target(output, force)
     settings = Settings(
         1, family, family, privacy=privacy, reading=reading, min_sites=min_sites, study=study,
-        outcomes=Outcomes.of(opt.split_names(outcome), treatment),
-        allow_difference=tuple(opt.split_names(allow_difference)),
+        outcomes=opt.outcomes(outcome, treatment),
+        allow_difference=opt.split_names(allow_difference),
     )  # fmt: skip
     with (
         resumed(post, "check", sites, settings.to_json()) as mail,
@@ -93,7 +88,7 @@ def check(
 @with_privacy
 def describe(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model.json, or its run.")],
-    files: _Files = None,
+    files: opt.Files = None,
     *,
     output: Annotated[str, typer.Option("-o", metavar="DIR", help="The folder to create.")],
     outcome: opt.Outcome = None,
@@ -119,7 +114,6 @@ def describe(
     from dmc_dask.coordinator.mail import resumed
     from dmc_dask.coordinator.settings import Settings
     from dmc_dask.dataflow.runs import run_describe
-    from dmc_dask.findings.outcomes import Outcomes
     from dmc_dask.io.atomic import check_target, holds, staged
     from dmc_dask.io.formats import read_model
     from dmc_dask.io.runs import write_findings
@@ -134,7 +128,7 @@ def describe(
     settings = Settings(
         1, fitted.family, fitted.family, rounds=opt.rounds(rounds), privacy=privacy,
         reading=reading, min_sites=min_sites, study=study,
-        outcomes=Outcomes.of(opt.split_names(outcome), treatment),
+        outcomes=opt.outcomes(outcome, treatment),
     )  # fmt: skip
     with (
         resumed(post, "describe", sites, settings.to_json(), model_json(fitted)) as mail,

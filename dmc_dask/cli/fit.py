@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -31,10 +31,7 @@ if TYPE_CHECKING:
 @with_privacy
 @opt.with_family
 def fit(
-    files: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="FILE", help="One file or folder per site, named by its stem."),
-    ] = None,
+    files: opt.Files = None,
     *,
     k: opt.K,
     output: opt.RunFolder,
@@ -62,7 +59,6 @@ def fit(
     For example: dmc fit north.csv south.csv -k 5 --id patient --ignore diagnosis -o run
     """
     from dmc_dask.coordinator.settings import Settings
-    from dmc_dask.findings.outcomes import Outcomes
 
     sites = chosen_sites(files, site, access.scheduler or post, study)
     opt.refuse_input_as_output(output, *(files or ()))
@@ -71,8 +67,8 @@ def fit(
     settings = Settings(
         opt.cluster_counts(k), family, family, opt.local_counts(local_k),
         rounds=opt.rounds(rounds), privacy=privacy, seed=seed, reading=reading, min_sites=min_sites,
-        study=study, outcomes=Outcomes.of(opt.split_names(outcome), treatment),
-        allow_difference=tuple(opt.split_names(allow_difference)),
+        study=study, outcomes=opt.outcomes(outcome, treatment),
+        allow_difference=opt.split_names(allow_difference),
         compound=opt.compound(compound), probabilities=probabilities,
     )  # fmt: skip
     fit_and_label(sites, settings, output, force, access, post)
@@ -113,7 +109,7 @@ def merge(
             family,
             family,
             privacy=releases[0].privacy,
-            allow_difference=tuple(opt.split_names(allow_difference)),
+            allow_difference=opt.split_names(allow_difference),
             seed=seed,
             compound=opt.compound(compound),
         )
@@ -179,8 +175,8 @@ def fit_and_label(
     withheld = sum(each["records"] for each in flow.withheld.values())
     if withheld:
         say(f"{counted(withheld, 'far or empty record')} got a label but entered no release.")
-    for name, store in run.summary["remote_labels"].items():
-        say(f"Site {name} keeps its labels in its own folder, as {store}")
+    if store := next(iter(run.summary["remote_labels"].values()), None):
+        say(f"Each remote site keeps its labels in its own home, in {PurePath(store).parent}")
     return run
 
 

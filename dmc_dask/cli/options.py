@@ -20,6 +20,10 @@ K = Annotated[
     str,
     typer.Option("-k", metavar="K", help="The number of clusters, a range such as 2-6, or 'auto'."),
 ]
+Files = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="FILE", help="One file or folder per site, named by its stem."),
+]
 Compound = Annotated[
     bool | None,
     typer.Option(
@@ -137,19 +141,30 @@ def local_counts(text: str) -> Any:
     return counts if len(counts) > 1 else counts[0]
 
 
-def site_weights(given: list[str] | None, sites: list[str]) -> dict[str, float]:
-    weights = {}
+def weights(given: list[str] | None) -> dict[str, float]:
+    found = {}
     for entry in split_names(given):
         name, _, number = entry.rpartition("=")
-        if name not in sites:
-            raise DmcError(f"--weight {entry} names no site. Write it as in {sites[0]}=2.")
         try:
-            weights[name] = float(number)
+            found[name] = float(number)
         except ValueError:
-            weights[name] = 0
-        if not 0 < weights[name] < float("inf"):
-            raise DmcError(f"--weight {entry} needs a positive number.")
-    return weights
+            raise DmcError(f"Write --weight {entry} as NAME=NUMBER.") from None
+    return found
+
+
+def site_weights(given: list[str] | None, sites: list[str]) -> dict[str, float]:
+    for name, weight in (found := weights(given)).items():
+        if name not in sites:
+            raise DmcError(f"--weight names no site {name!r}. Write it as in {sites[0]}=2.")
+        if not 0 < weight < float("inf"):
+            raise DmcError(f"--weight needs a positive number for site {name!r}.")
+    return found
+
+
+def outcomes(columns: list[str] | None, treatment: str | None) -> Any:
+    from dmc_dask.findings.outcomes import Outcomes
+
+    return Outcomes.of(split_names(columns), treatment)
 
 
 def refuse_input_as_output(output: str, *inputs: str) -> None:

@@ -23,7 +23,7 @@ MaxReleases = Annotated[
     typer.Option(
         min=0,
         metavar="N",
-        help="The most different releases, rounds and labelings while --home lasts: 100.",
+        help="The most different runs, checks and labelings that this --home answers: 100.",
         rich_help_panel="Privacy",
     ),
 ]
@@ -38,6 +38,8 @@ ShareLabels = Annotated[
         show_default=False,
     ),
 ]
+# Python's default, which `main` raises. A site runs for long, and must not keep records as garbage.
+_GC_THRESHOLD = 700
 _VERDICTS = {"y": True, "yes": True, "n": False, "no": False, "r": "run", "run": "run"}
 
 
@@ -74,7 +76,7 @@ def serve(
     """
     from dmc_dask.site.hosting import serve
 
-    gc.set_threshold(700)  # Python's own: a site lives long, and must not keep records as garbage
+    gc.set_threshold(_GC_THRESHOLD)
     with announce_compilation():
         serve(
             study, site, data, home, mailbox,
@@ -143,7 +145,7 @@ def worker(
     from dmc_dask.io.studies import KEY_FILE, key_in_study
     from dmc_dask.site.hosting import findings, hosted
 
-    gc.set_threshold(700)
+    gc.set_threshold(_GC_THRESHOLD)
     local = hosted(
         site, data, home := home or Path(f"{site}.dmc"), study,
         reading=reading, privacy=privacy, max_releases=max_releases, share_labels=share_labels,

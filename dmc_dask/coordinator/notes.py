@@ -21,7 +21,7 @@ def run_notes(run: Run) -> Iterator[str]:
     yield from _absent_columns(sites, run.model.absent_columns(), summed)
     if isinstance(asked := summary["settings"]["n_components"], int) and k < asked:
         yield (
-            f"The {'records' if summed else 'releases'} support only {k} of the {asked} components "
+            f"The {'records' if summed else 'releases'} support only {k} of the {asked} clusters "
             "asked for, so the model has fewer."
         )
     made_for = max((release.asked[0] or k for release in run.releases), default=k)

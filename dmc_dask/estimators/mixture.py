@@ -104,7 +104,7 @@ class Mixture(BaseMixture):
         if self.n_components_ < allowed[0]:
             warn(
                 f"The records support only {self.n_components_} of the {allowed[0]} "
-                "components asked for, so the model has fewer."
+                "clusters asked for, so the model has fewer."
             )
         return self
 

@@ -38,12 +38,12 @@ MEANINGS: dict[Code, tuple[type[DmcError], str]] = {
     Code.READING: (
         SiteError,
         "Only its owner can set --id, --sequence, --step and --missing. Leave them out here, or "
-        "have the owner give the same to `dmc worker`.",
+        "have the owner give the same to `dmc serve` or `dmc worker`.",
     ),
     Code.EPSILON: (
         SiteError,
         "Only its owner can turn on differential privacy, with the --epsilon and --budget of "
-        "`dmc worker`.",
+        "`dmc serve` or `dmc worker`, or by approving a study that has them.",
     ),
     Code.LABELINGS: (
         SiteError,

@@ -199,7 +199,7 @@ def test_killed_parties_go_on_and_workers_give_the_same_model(tmp_path):
         sites["south"].wait_for("Answered a sums").kill()
         for site in "north", "south":
             sites[site] = host.dmc(*serving(site))
-        assert "Site north keeps its labels" in fit.succeeds()
+        assert "Each remote site keeps its labels" in fit.succeeds()
         assert [releases(tmp_path / site) for site in SIZES] == [1, 1, 1]
         for site in sites.values():
             site.signal(signal.SIGTERM)
