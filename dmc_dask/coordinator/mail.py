@@ -24,6 +24,7 @@ from dmc_dask.errors import DmcError, SiteError, StorageError, Waiting
 from dmc_dask.io.atomic import Location, absolute, writing
 from dmc_dask.io.mailbox import Mailbox, replace_file
 from dmc_dask.io.studies import key_in_study
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.protocol.envelopes import Address, Box, Rejected, envelope_name, seal, unseal
 from dmc_dask.protocol.keys import Key
 from dmc_dask.protocol.messages import Answer, Refusal, Request, read_answer
@@ -185,7 +186,7 @@ class MailRoute(Route):
                 yield from self._arrivals(list(self._awaited.values()))
                 if waited > reminder and self._awaited:
                     reminder *= 2
-                    self.post.tell(f"Waiting for {_listed(self._awaited)}.")
+                    self.post.tell(f"Waiting for {listed([*self._awaited], _NAMED)}.")
                     self.mailbox.each(self._send, self._awaited.values())  # It may be damaged.
             except StorageError as error:
                 if waited > self.post.timeout:
@@ -281,12 +282,7 @@ class MailRoute(Route):
     def _instructions(self) -> str:
         kind, place = next(iter(self._awaited.values())).request.kind, self.mailbox.place
         return (
-            f"Waiting for {_listed(self._awaited)} to answer a {kind} request.\n"
+            f"Waiting for {listed([*self._awaited], _NAMED)} to answer a {kind} request.\n"
             f"Next, each runs `dmc serve --once` on the mailbox {place}, and then you run this "
             f"command again.\nBy hand, carry requests/SITE there and answers/SITE back."
         )
-
-
-def _listed(sites: dict[str, _Letter]) -> str:
-    more = f" and {len(sites) - _NAMED} more" * (len(sites) > _NAMED)
-    return ", ".join([*sites][:_NAMED]) + more

@@ -85,5 +85,5 @@ def _in_other_units(large: np.ndarray, small: np.ndarray) -> np.ndarray:
         return alike & (ratios.min(axis=0) >= _OTHER_UNITS) & (abs(small[0]) > small[1] / 2)
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.privacy import support
 from dmc_dask.privacy.audit import Membership
 from dmc_dask.privacy.policy import Privacy
@@ -87,7 +88,7 @@ def release_checks(
     if uniform is not None:
         small = [f"{each.level} in component {each.component}" for each in uniform if each.small]
         name = "Small groups nearly uniform in a rare level"
-        checks.append(Check(name, "none", listed(small) or "none", not small))
+        checks.append(Check(name, "none", listed(small, _SHOWN) or "none", not small))
     if sample is not None and (named := release.model.schema.levels):
         holders = support.level_holders(sample.conform(release.model.schema))
         counts = [holders[column, level] for column in named for level in named[column]]
@@ -116,7 +117,7 @@ def changes(old: Release, new: Release) -> list[str]:
     for kind, before, after in zip(("Columns", "Levels"), names(old), names(new), strict=True):
         for verb, ours, others in ("added", after, set(before)), ("removed", before, set(after)):
             if only := [name for name in ours if name not in others]:
-                said.append(f"{kind} {verb}: {listed(only)}.")
+                said.append(f"{kind} {verb}: {listed(only, _SHOWN)}.")
     was, now = (
         asdict(r.privacy) | {"family": r.model.family, "number of components": r.model.n_components}
         for r in (old, new)
@@ -132,7 +133,3 @@ def names(release: Release) -> tuple[list[str], list[str]]:
     schema = release.model.schema
     levels = [f"{column} = {level}" for column, level in schema.slots if level is not None]
     return list(schema.columns) if schema.named else [], levels
-
-
-def listed(items: Sequence[str], most: int = _SHOWN) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)

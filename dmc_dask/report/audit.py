@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.privacy.release import Release
-from dmc_dask.privacy.verdict import changes, listed, names
+from dmc_dask.privacy.verdict import changes, names
 from dmc_dask.report.render import render
 from dmc_dask.report.words import counted
 
 ALL_NAMES = 5000  # on a page; a longer list would be read in the release itself
+_LEVELS = 20  # in one cell of a table
 _CURES = "a lower --max-auc, fewer columns, or --epsilon"
 _MEANINGS = (
     (0.55, "hardly better than guessing"),
@@ -83,7 +85,9 @@ def _release(found: Any, most_names: int) -> list[Section]:
     for j, (weight, people) in enumerate(zip(model.weights, found.people, strict=True)):
         uniform = (each for each in found.uniform if each.component == j)
         shown = [f"{u.level} ({u.share:.0%}; site {u.site_share:.0%})" for u in uniform]
-        groups.append((str(j), f"{people:,}", f"{weight * release.n_records:,.0f}", listed(shown)))
+        groups.append(
+            (str(j), f"{people:,}", f"{weight * release.n_records:,.0f}", listed(shown, _LEVELS))
+        )
     return [
         Section(f"What leaves site {release.site}", leaves),
         Section(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dmc_dask.io.atomic import writing
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.protocol.messages import (
     Answer,
     LabelAnswer,
@@ -17,6 +19,7 @@ from dmc_dask.protocol.messages import (
 )
 
 _SHOWN = 40  # columns, or levels of one
+_listed = partial(listed, most=_SHOWN)
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,3 @@ def described(request: Request, made: Answer) -> list[str]:
     if isinstance(made, LabelAnswer):
         lines.append("That the records are labelled. The labels themselves stay here.")
     return lines or [f"An answer to a {request.kind} request, of {len(made.text):,} bytes."]
-
-
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
