@@ -172,7 +172,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
         if block.complete:
             return components.packed[2][:, None]
         by_column = -np.log(diagonal(components.roots) * np.sqrt(2 * np.pi))
-        return np.asarray(by_column @ ~np.isnan(block.values).T)
+        return np.asarray(by_column @ (~np.isnan(block.values)).astype(float).T)
 
     def units(self, components: GaussianComponents) -> dict[str, np.ndarray]:
         deviations = np.sqrt(diagonal(components.filled[1]))
