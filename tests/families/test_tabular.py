@@ -8,6 +8,7 @@ from sklearn.metrics import adjusted_rand_score as ari
 
 from dmc_dask import DmcError, Gaussian, Mixture, Tabular, load
 from dmc_dask.errors import DataError
+from dmc_dask.families.tabular.filling import filled
 from dmc_dask.mixture.model import pool
 
 
@@ -247,3 +248,24 @@ def test_named_gaussians_find_wide_blobs_and_ignore_wild_rows_at_their_start(cov
     X[:4] = 1e4 * rng.normal(size=(4, 6))
     if covariance == "full":  # With one covariance for all, the wild rows are part of it.
         assert ari(labels[4:], Mixture(4, Gaussian()).fit_predict(X)[4:]) > 0.99
+
+
+def test_a_wide_table_keeps_its_clusters_when_rows_have_fewer_cells_than_there_are_factors():
+    rng = np.random.default_rng(3)
+    X, labels = blobs(rng, 2000, 50, 4, apart=20)
+    gappy = np.where(rng.random(X.shape) < 0.6, np.nan, X)
+    mixture = fitted(gappy, 4)
+    assert ari(labels, mixture.predict(gappy)) > 0.98
+    assert np.median(mixture.model_.components.variances) == pytest.approx(1, abs=0.2)
+
+
+def test_gaps_in_a_wide_table_are_filled_with_their_conditional_means():
+    rng = np.random.default_rng(4)
+    patterns, centre, roots = rng.normal(size=(60, 3)), rng.normal(size=60), 1 + rng.random(60)
+    covariance = (np.eye(60) + patterns @ patterns.T) * np.outer(roots, roots)
+    X = rng.multivariate_normal(centre, covariance, 30)
+    X[rng.random(X.shape) < np.linspace(0, 1, 30)[:, None]] = np.nan
+    for row, whole in zip(X, filled(X, centre, roots, patterns), strict=True):
+        seen = ~np.isnan(row)
+        pull = np.linalg.solve(covariance[seen][:, seen], (row - centre)[seen])
+        assert np.allclose(whole, centre + covariance[:, seen] @ pull)

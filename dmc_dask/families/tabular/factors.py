@@ -16,11 +16,12 @@ import numpy as np
 from dmc_dask.families.gaussian import estep
 from dmc_dask.families.gaussian.parameters import GaussianComponents, squares
 from dmc_dask.families.kmeans import orthonormal
+from dmc_dask.families.tabular import filling
 from dmc_dask.records.blocks import Table
 
 _MOST = 24  # Further axes of real tables seldom tell clusters apart.
 _LOADINGS = 1 << 16  # in all, which bounds the size of the statistics
-_FILLING_STEPS = 6  # of conjugate gradients; gaps at random need three
+_BROAD = 1.1  # An axis with less variance than this says too little about a gap to be worth using.
 _NEGLIGIBLE = 1e-6  # the share of a component's largest responsibility that is worth a product
 
 
@@ -79,7 +80,7 @@ class Factors:
         return np.asarray(own.packed[2] - unit.packed[2])[:, None]
 
     def filled(self, numbers: Table) -> Table:
-        """With each gap where the record's other cells put it along the axes.
+        """With each gap at its expected value under all the components together.
 
         That costs far less than conditioning under each component. With many columns it differs
         little, since the cells that are left fix a record's place along a few axes.
@@ -88,12 +89,13 @@ class Factors:
             return numbers
         if (whole := self._filled.get(numbers)) is None:
             centre, roots = self.base.filled[0].mean(axis=0), self.base.roots[0]
-            seen = ~np.isnan(numbers.values)
-            known = np.nan_to_num((numbers.values - centre) / roots)
-            expected = centre + _regressed(known, seen, self.axes) @ (self.axes.T * roots)
-            whole = self._filled[numbers] = Table.of_values(
-                np.where(seen, numbers.values, expected)
+            offsets = (self.base.filled[0] - centre) @ self.loadings
+            values, vectors = np.linalg.eigh((self.inner + squares(offsets, True)).mean(axis=0))
+            patterns = (
+                self.axes @ vectors[:, values > _BROAD] * np.sqrt(values[values > _BROAD] - 1)
             )
+            whole = Table.of_values(filling.filled(numbers.values, centre, roots, patterns))
+            self._filled[numbers] = whole
         return whole
 
     @cached_property
@@ -126,16 +128,19 @@ class Factors:
         """Of the deviations and their squares, and of the products of places with both."""
         whole, places, along = self.filled(numbers), self.places(numbers), self._along[0]
         moments = estep.tally(self.base, whole, responsibilities)
-        second = moments.second
-        if not numbers.complete:  # A filled cell lacks its part across the axes.
-            second = second + responsibilities @ np.isnan(numbers.values) * self.base.filled[1]
+        second, inner = moments.second, estep.tally(along, places, responsibilities).second
         cross = np.zeros((len(self.inner), *self.axes.shape))
+        if not numbers.complete:  # A filled cell lacks the noise of the diagonal part.
+            gaps = responsibilities @ np.isnan(numbers.values).astype(float)
+            second = second + gaps * self.base.filled[1]
+            inner = inner + self.axes.T @ (gaps[:, :, None] * self.axes)
+            cross += (gaps * self.base.roots)[:, :, None] * self.axes
         for j, own in enumerate(responsibilities):
             rows = np.flatnonzero(own > _NEGLIGIBLE * own.max(initial=0))
             weighted = (places.values[rows] - along.means[j]) * own[rows, None]
-            cross[j] = whole.values[rows].T @ weighted
+            cross[j] += whole.values[rows].T @ weighted
             cross[j] -= np.outer(self.base.filled[0][j], weighted.sum(axis=0))
-        return moments.first, second, estep.tally(along, places, responsibilities).second, cross
+        return moments.first, second, inner, cross
 
     def estimate(self, counts: np.ndarray, shifts: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """The sample covariances along the present axes, about the moved means."""
@@ -182,16 +187,3 @@ class Factors:
         for j in np.unique(labels):
             places[labels == j] = places[labels == j] @ stretches[j]
         return np.asarray(places @ (self.axes.T * self.base.roots[0]))
-
-
-def _regressed(known: np.ndarray, seen: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """Each row's least-squares place along the axes, from its seen cells, with a slight ridge."""
-    residual = direction = known @ axes
-    places, size = np.zeros(residual.shape), (residual**2).sum(axis=1, keepdims=True)
-    for _ in range(_FILLING_STEPS):
-        product = (direction @ axes.T * seen) @ axes + 0.01 * direction
-        step = size / ((direction * product).sum(axis=1, keepdims=True) + 1e-300)
-        places, residual = places + step * direction, residual - step * product
-        before, size = size, (residual**2).sum(axis=1, keepdims=True)
-        direction = residual + size / (before + 1e-300) * direction
-    return places
