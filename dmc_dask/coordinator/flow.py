@@ -31,6 +31,7 @@ from dmc_dask.findings.summaries import summarise_model
 from dmc_dask.findings.tables import Counts
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
+from dmc_dask.privacy.local import MAX_STARTS
 from dmc_dask.privacy.matching import matched, matched_models
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.messages import (
@@ -48,6 +49,7 @@ from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, union
 
 _COMPARED = 50  # releases, where there are no summaries; each takes some milliseconds
+_MANY = 50  # sites. One's poor optimum is then outvoted, and the rounds mend what is left.
 
 
 class Flow:
@@ -154,6 +156,7 @@ class Flow:
                 seed=settings.seed,
                 join=join,
                 check=settings.findings and len(sites) > 1,
+                n_starts=1 if len(sites) > _MANY and join != "no" else MAX_STARTS,
             )
 
         def ask(apart: Collection[str]) -> dict[str, Answer]:

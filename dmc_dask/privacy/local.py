@@ -36,6 +36,7 @@ from dmc_dask.records.source import Source
 FINER = 3  # local components per global one, where the site has the records for them
 _GATED = 3  # times the local fit's sample; with more, the coordinator's own sampling sets the error
 _DRAWN, _TRACED = 3, 24  # In so few columns, so many components can trace the clusters' shapes.
+MAX_STARTS = 4
 UNKNOWN_K = 12  # stands in for the number of global components while that is yet to be chosen
 
 
@@ -48,6 +49,7 @@ class Request:
     fitted: another library's model, to use instead of fitting one.
     declared: the columns and levels of a study, so that all of them may be named.
     terms: the columns are terms, even if the request has left few of them.
+    n_starts: the most that the local fit tries.
     """
 
     family: Family
@@ -58,6 +60,7 @@ class Request:
     fitted: Any = field(default=None, repr=False)
     terms: bool = False
     declared: tuple[Column, ...] = ()
+    n_starts: int = MAX_STARTS
 
 
 def fit_and_release(site: str, source: Source, request: Request) -> tuple[Release, Withheld]:
@@ -246,7 +249,7 @@ def _fit(
         rung = ladder.rungs[1 + allowed.argmax() if allowed.any() else -1]
         base = replace(base, family=rung, components=rung.adopt(base.components))
     # Which optimum a fine model finds hardly matters, since its components are merged anyway.
-    n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else 4
+    n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else request.n_starts
     if base.family != ladder.base.family and k >= 8:
         # The gate's noise on so many small groups hides what a longer search would gain.
         starts = (start(base, sample, k, own) for own in rng.spawn(min(n_starts, 2)))

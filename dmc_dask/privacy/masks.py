@@ -24,6 +24,7 @@ WORD = np.dtype("<u8")
 # Values come in units of about one record. This keeps seven digits of one, and leaves room for
 # 5 * 10^11 of them in a total.
 _STEPS = 2.0**24
+_SITES_KEPT = 10_000  # A process may host so many sites, each with up to 48 neighbours' secrets.
 
 
 class Overflow(DmcError):
@@ -51,6 +52,7 @@ def add(parts: Iterable[np.ndarray]) -> np.ndarray:
     return total
 
 
+@lru_cache(maxsize=_SITES_KEPT)
 def public_key(secret: bytes) -> bytes:
     """Of a site's secret key, which is any 32 random bytes."""
     return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
@@ -90,7 +92,7 @@ def masked(
     return words
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=48 * _SITES_KEPT)
 def agreed(secret: bytes, key: bytes) -> bytes:
     """The X25519 secret of our secret key and another site's public key."""
     theirs = X25519PublicKey.from_public_bytes(key)

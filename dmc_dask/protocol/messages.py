@@ -23,6 +23,7 @@ from pydantic_core import to_json
 from dmc_dask.errors import DmcError
 from dmc_dask.findings.outcomes import MAX_OUTCOMES
 from dmc_dask.mixture.selection import MAX_CLUSTERS
+from dmc_dask.privacy.local import MAX_STARTS
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol import files, validation
@@ -226,6 +227,7 @@ class ReleaseRequest(Joining):
     """Fit a local model, and release it. A count of None leaves the choice open.
 
     check: whether a site that joins the sums also summarises its columns.
+    n_starts: the most that the local fit tries.
     """
 
     answer_type = ReleaseAnswer
@@ -235,6 +237,7 @@ class ReleaseRequest(Joining):
     components: Count | None = None
     seed: Seed = 0
     check: bool = False
+    n_starts: Annotated[int, Field(ge=1, le=MAX_STARTS)] = MAX_STARTS
 
 
 class SumsRequest(Request):

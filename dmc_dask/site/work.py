@@ -105,6 +105,7 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
         site.fitted,
         terms,
         site.reading.declared,
+        request.n_starts,
     )
     # Whether a table of terms has some column would tell whether anyone holds that term. Under an
     # epsilon no cell may decide that, so every table counts as one.

@@ -9,10 +9,12 @@ import numpy as np
 
 from dmc_dask.kernels.draws import outcome
 from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, load, splat, store
 from dmc_dask.records.blocks import Index, Table
 from dmc_dask.records.schema import Schema
 
 _START_LEVELS = 200  # a start looks at this many of the commonest levels
+_TILE = 64  # records whose scores or responsibilities are transposed together
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,23 +93,46 @@ def _draw(
     return codes
 
 
+# In these two a vector holds LANES components. A table's first row takes the missing cells.
+
+
 @kernel
 def _add_scores(scores: np.ndarray, log_probabilities: np.ndarray, codes: np.ndarray) -> None:
-    for j in range(len(scores)):
-        logs = log_probabilities[j]
-        for i in range(len(codes)):
-            score = scores[j, i]
-            for column in range(codes.shape[1]):
-                if codes[i, column] >= 0:
-                    score += logs[codes[i, column]]
-            scores[j, i] = score
+    (k, n_slots), tile = log_probabilities.shape, np.empty((_TILE, LANES))
+    table = np.zeros((n_slots + 1, LANES))
+    for first in range(0, k, LANES):
+        for c in range(min(LANES, k - first)):
+            for slot in range(n_slots):
+                table[slot + 1, c] = log_probabilities[first + c, slot]
+        for start in range(0, len(codes), _TILE):
+            rows = codes[start : start + _TILE]
+            for i in range(len(rows)):
+                score = splat(0.0)
+                for column in range(rows.shape[1]):
+                    score += load(table, (rows[i, column] + 1) * LANES)
+                store(tile, i * LANES, score)
+            for c in range(min(LANES, k - first)):
+                own = scores[first + c, start:]
+                for i in range(len(rows)):
+                    own[i] += tile[i, c]
 
 
 @kernel
 def _tally(tallies: np.ndarray, responsibilities: np.ndarray, codes: np.ndarray) -> None:
-    for j in range(len(responsibilities)):
-        own = tallies[j]
-        for i in range(len(codes)):
-            for column in range(codes.shape[1] if responsibilities[j, i] > 0 else 0):
-                if codes[i, column] >= 0:
-                    own[codes[i, column]] += responsibilities[j, i]
+    (k, n_slots), tile = tallies.shape, np.zeros((_TILE, LANES))
+    for first in range(0, k, LANES):
+        table = np.zeros((n_slots + 1, LANES))
+        for start in range(0, len(codes), _TILE):
+            rows = codes[start : start + _TILE]
+            for c in range(min(LANES, k - first)):
+                own = responsibilities[first + c, start:]
+                for i in range(len(rows)):
+                    tile[i, c] = own[i] if own[i] > 0 else 0.0
+            for i in range(len(rows)):
+                shares = load(tile, i * LANES)
+                for column in range(rows.shape[1]):
+                    at = (rows[i, column] + 1) * LANES
+                    store(table, at, load(table, at) + shares)
+        for c in range(min(LANES, k - first)):
+            for slot in range(n_slots):
+                tallies[first + c, slot] = table[slot + 1, c]
