@@ -87,6 +87,8 @@ def test_a_budget_that_was_spent_stays_spent(folder, tmp_path, kept_in, option):
     release = f"release {file} -k 1 --bounds=-5:15 --home {home} {option} -o {tmp_path}/a.json"
     with pytest.raises(DmcError, match=r"budget of 2\.5 .* 2 is spent"):
         dmc(f"{release} --epsilon 1")
+    with pytest.raises(DmcError, match="2 is spent"):  # The old home is known from now on.
+        dmc(f"{release} --epsilon 1 --home {tmp_path}/new")
     pytest.importorskip("opendp")
     assert "2.5 is now spent" in dmc(f"{release} --epsilon 0.5")
 

@@ -1,7 +1,7 @@
 """What a site's data has spent of its privacy budget, in whichever ledgers.
 
-An owner may answer from several homes. So the ledger in the user's state folder lists the others
-that have charged the same data, and all of them count.
+An owner may answer from several homes, and a file may have several names. So the user's state
+folder lists the ledgers that have charged each path and each file, and all of them count.
 """
 
 from __future__ import annotations
@@ -10,14 +10,14 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from locket import lock_file
 
 from dmc_dask.errors import DmcError
-from dmc_dask.io.atomic import write_text
+from dmc_dask.io.atomic import absolute, write_text
 from dmc_dask.io.stamps import is_path
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.refusals import Code, Refused
@@ -72,26 +72,39 @@ def _ledgers_of(data: Any, own: Ledger) -> Iterator[list[Ledger]]:
         with lock_file(f"{own.path}.lock"):
             yield [own]
         return
-    with lock_file(f"{state}.lock"):
-        paths = _listed(state.with_name("ledgers.json"), own.path.resolve())
-        yield [Ledger(path) for path in sorted({state.resolve(), *paths})]
+    indexes = [state.with_name("ledgers.json")]
+    with suppress(OSError):  # A URL or a glob has only its path.
+        # Hard links and moves keep all four. An inode's number alone passes on to later files.
+        file = os.stat(absolute(data))
+        name = f"{file.st_dev}-{file.st_ino}-{file.st_size}-{file.st_mtime_ns}.json"
+        indexes.append(state.parent.with_name(name))
+    with ExitStack() as locks:
+        for index in indexes:
+            locks.enter_context(lock_file(f"{index}.lock"))
+        paths = _gathered(indexes, {str(state.resolve()), str(own.path.resolve())})
+        yield [Ledger(Path(path)) for path in paths]
 
 
-def _listed(index: Path, own: Path) -> list[Path]:
-    """The ledgers that the index lists, once ours is among them."""
+def _gathered(indexes: list[Path], ours: set[str]) -> list[str]:
+    """The ledgers that any index lists, and ours. Afterwards each index lists them all."""
+    listed = {index: _listed(index) for index in indexes}
+    earlier = {path for paths in listed.values() for path in paths}
+    for path in sorted(path for path in earlier if not os.path.exists(path)):
+        where = " and ".join(str(index) for index in indexes if path in listed[index])
+        raise Refused(
+            Code.BUDGET,
+            f"Part of this data's budget was spent in {path}, which is gone. Restore it or, "
+            f"if it has moved or no longer counts, take it out of {where}.",
+        )
+    paths = sorted(earlier | ours)
+    for index in (index for index in indexes if listed[index] != paths):
+        document = {"format": "dmc-ledgers", "version": VERSION, "ledgers": paths}
+        write_text(index, json.dumps(document, indent=2) + "\n", replace=True)
+    return paths
+
+
+def _listed(index: Path) -> list[str]:
     try:
-        listed = json.loads(index.read_text())["ledgers"] if index.exists() else []
+        return list(json.loads(index.read_text())["ledgers"]) if index.exists() else []
     except (ValueError, LookupError, TypeError):
         raise DmcError(f"{index} is damaged. Restore it, or remove it to forget it.") from None
-    for path in listed:
-        if not os.path.exists(path):
-            raise Refused(
-                Code.BUDGET,
-                f"Part of this data's budget was spent in {path}, which is gone. Restore it or, "
-                f"if it has moved or no longer counts, take it out of {index}.",
-            )
-    if str(own) not in listed:
-        listed.append(str(own))
-        document = {"format": "dmc-ledgers", "version": VERSION, "ledgers": listed}
-        write_text(index, json.dumps(document, indent=2) + "\n", replace=True)
-    return list(map(Path, listed))

@@ -11,9 +11,11 @@ from typing import Any
 
 from dmc_dask.errors import DataError, DmcError
 from dmc_dask.io.atomic import Location, absolute, is_url
+from dmc_dask.io.columns import Columns
 from dmc_dask.io.mailbox import Mailbox
 from dmc_dask.io.stamps import is_path
 from dmc_dask.io.studies import key_in_study, read_study
+from dmc_dask.io.tables import Grids
 from dmc_dask.kernels.threads import allowed_threads
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import check_site_name
@@ -115,9 +117,21 @@ def hosted(
         raise DmcError("--epsilon and --min-bits do not cover labels, so give --no-share-labels.")
     if shares and not (site.reading.id or site.reading.sequence):
         raise DmcError("--share-labels needs the --id by which other sites know the same objects.")
+    if not study:  # With one, `findings` looks through the whole file.
+        _check_names(site)
     with ledger.open():
         pass  # A damaged ledger, or a home that cannot be written, stops the site now.
     return site
+
+
+def _check_names(site: LocalSite) -> None:
+    """With a misspelt column the site would refuse every request, so its owner is told now."""
+    reading = site.reading
+    try:
+        if any((reading.ignore, reading.missing, reading.id, reading.sequence, reading.step)):
+            Grids(site.data, reading).first(lambda g: Columns.of(g, reading)).refuse_absent()
+    except DataError as error:
+        raise DataError(f"{site.data}: {error}") from None
 
 
 def findings(site: LocalSite) -> list[str]:

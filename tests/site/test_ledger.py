@@ -16,9 +16,9 @@ from dmc_dask.privacy.policy import Privacy
 from dmc_dask.site.budget import affording
 from dmc_dask.site.ledger import Entry, Ledger
 
-def spend(home, epsilon, budget):
+def spend(home, epsilon, budget, data="/north.csv"):
     ledger, policy = Ledger.within(Path(home)), Privacy(epsilon=epsilon, budget=budget)
-    with affording(policy, ledger, "/north.csv") as balance, ledger.open() as book:
+    with affording(policy, ledger, data) as balance, ledger.open() as book:
         book.add(Entry(str(datetime.now()), "release", epsilon=epsilon, delta=0, budget=budget))
     return balance
 """
@@ -78,6 +78,19 @@ def test_a_file_has_one_ledger_however_it_is_named(tmp_path, monkeypatch):
     (tmp_path / "link.csv").symlink_to("a.csv")
     link, same, other = (Ledger.of_data(f).path for f in ("link.csv", tmp_path / "a.csv", "b.csv"))
     assert link == same != other
+
+
+def test_a_hard_link_or_a_move_keeps_the_budget_and_another_file_has_its_own(tmp_path):
+    first, link, moved, other = (tmp_path / f"{name}.csv" for name in "abcd")
+    first.write_text("x\n1\n")
+    spend(tmp_path / "0", 1, 5, first)
+    link.hardlink_to(first)
+    assert spend(tmp_path / "1", 1, None, link) == (2, 5)
+    assert spend(tmp_path / "2", 1, None, first.rename(moved)) == (3, 5)
+    link.write_text("x\n1\n2\n")
+    assert spend(tmp_path / "3", 1, None, moved) == (4, 5)
+    other.write_text("x\n2\n")
+    assert spend(tmp_path / "4", 1, None, other) == (1, None)
 
 
 def test_a_ledger_in_memory_travels_whole():
