@@ -161,6 +161,10 @@ class Family(ABC, Generic[B, C, S]):
         """
         return {}
 
+    def for_moves(self, components: C) -> Family[B, C, S]:
+        """The variant that splits and merges components by means of their own virtual records."""
+        return self
+
     def constrained(self) -> Self:
         """The next variant with fewer parameters, for few records; itself if there is none."""
         return self

@@ -31,11 +31,17 @@ def moved(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.G
     Text is only split, since its merges come at the end of a detour.
     far: how many of the people lie beyond each component's radius, which marks it as a poor fit.
     """
-    family, weights = model.family, model.weights
+    family = model.family
     if family.has_terms(model.components):
         return halved(model, k, rng)
     if family.sequential and rng.random() < _REGROUPED:
         return _regrouped(model, k, rng)
+    variant = replace(model, family=family.for_moves(model.components))
+    return replace(_split(variant, k, people, far, rng), family=family)
+
+
+def _split(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.Generator) -> Model:
+    family, weights = model.family, model.weights
     cells = model.draw(8, rng)[0].n_cells / 8
     size = np.clip(50 * model.n_parameters, 4000, 40_000) / (8 if family.sequential else 1)
     size = int(max(min(size, _CELLS / cells), 20 * k))

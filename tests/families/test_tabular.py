@@ -1,5 +1,7 @@
 """The default family: types, transforms, covariances, wide tables and wild rows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -197,6 +199,20 @@ def test_wide_tables_get_factors_that_score_as_their_dense_covariance_does(missi
     )
     drawn, which = mixture.sample(30_000)
     assert np.abs(np.cov(drawn[which == 0].T) - dense[0]).max() < 0.1 * dense[0].max()
+
+
+def test_draws_that_have_turned_the_axes_are_not_stretched_along_them():
+    """The lasting noise on a sum repeats its draws, and so ends up in the axes."""
+    model = fitted(blobs(np.random.default_rng(8), 200, 400, 2)[0], 1).model_
+    own, q = model.components, model.components.axes.shape[1]
+
+    def deviation(components):
+        drawn = replace(model, components=components).draw(1, np.random.default_rng(0))[0]
+        return (drawn.values[0] - own.locations[0]) / np.sqrt(own.spreads[0])
+
+    first = deviation(replace(own, inner=np.eye(q)[None]))
+    axes = np.linalg.qr(np.column_stack([first, own.axes[:, 1:]]))[0]
+    assert np.abs(deviation(replace(own, axes=axes, inner=100 * np.eye(q)[None])) @ axes).max() < 50
 
 
 @pytest.mark.parametrize("k", [4, 5])

@@ -74,6 +74,16 @@ def peaks(components: TabularComponents, block: Table) -> np.ndarray:
     return highest if coded.jacobians is None else highest + coded.jacobians
 
 
+def joined(parts: list[tuple[np.ndarray, np.ndarray]], k: int) -> np.ndarray:
+    """The rows of groups of components, in the components' order."""
+    if len(parts) == 1:
+        return parts[0][1]
+    joined = np.empty((k, max(rows.shape[1] for _, rows in parts)))
+    for group, rows in parts:
+        joined[group] = rows
+    return joined
+
+
 def _number_peaks(components: TabularComponents, numbers: Table) -> np.ndarray:
     highest = Gaussian().peaks(components.gaussian, numbers)
     return highest + components.factors.peaks if components.factors else highest

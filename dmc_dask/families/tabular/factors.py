@@ -172,6 +172,9 @@ class Factors:
             (variances / before).sum(),
         )
         rest = max(total - shares @ inner.trace(axis1=1, axis2=2), 0.01 * total) / (d - q)
+        # Fitted axes and means take up noise that other records keep, as in a regression. With many
+        # columns, a variance that is a little too small would make all of those outliers.
+        rest *= (1 + min((q + len(counts)) / counts.sum(), 1)) ** 2
         diagonal = np.maximum(shape * rest / (shape / before).mean(), self.base.floor)
         axes = orthonormal(product / np.sqrt(diagonal)[:, None] + 1e-9 * self.axes)
         turn, growth = self.axes.T @ axes, np.exp(np.log(before / diagonal).mean())
@@ -179,11 +182,18 @@ class Factors:
         values, vectors = np.linalg.eigh(inner)
         return diagonal, axes, (vectors * np.maximum(values, 0.01)[:, None, :]) @ vectors.mT
 
-    def scatter(self, labels: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """What turns deviations drawn from the diagonal part into those of the whole."""
+    def scatter(
+        self, labels: np.ndarray, deviations: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """What turns deviations drawn from the diagonal part into those of the whole.
+
+        Their places along the axes are drawn anew. The lasting noise on a sum repeats its draws,
+        so the axes turn towards those, and to stretch the old places would blow that noise up.
+        """
         values, vectors = self.spectrum
-        stretches = (vectors * (np.sqrt(values) - 1)[:, None, :]) @ vectors.mT
-        places = np.nan_to_num(deviations) @ self.loadings
+        roots = (vectors * np.sqrt(values)[:, None, :]) @ vectors.mT
+        places = rng.normal(size=(len(labels), self.axes.shape[1]))
         for j in np.unique(labels):
-            places[labels == j] = places[labels == j] @ stretches[j]
+            places[labels == j] = places[labels == j] @ roots[j]
+        places -= np.nan_to_num(deviations) @ self.loadings
         return np.asarray(places @ (self.axes.T * self.base.roots[0]))

@@ -14,8 +14,13 @@ _FALLBACK = 1e-3  # records' worth of all components' levels, for one whose reco
 
 
 def maximise(
-    components: TabularComponents, counts: np.ndarray, sums: TabularSums, structure: str
+    components: TabularComponents,
+    counts: np.ndarray,
+    sums: TabularSums,
+    structure: str,
+    turns: bool = True,
 ) -> TabularComponents:
+    """turns: whether a wide table's axes and diagonal are fitted too."""
     code, gaussian, factors = components.code, components.gaussian, components.factors
     shifts, covariances = estimate(counts, Moments(sums.first, sums.second, sums.first))
     locations, changed = gaussian.filled[0] + shifts, {}
@@ -27,6 +32,8 @@ def maximise(
     if factors:
         inner = factors.estimate(counts, shifts, sums.inner)
         inner, freedom = shrunk(inner, counts, np.full(inner.shape[1], 0.01), structure)
+        changed["inner"] = inner
+    if factors and turns:
         variances = np.maximum(counts @ covariances / counts.sum(), gaussian.floor)
         diagonal, axes, changed["inner"] = factors.turned(
             counts, shifts, variances, inner, sums.cross
@@ -34,6 +41,8 @@ def maximise(
         covariances, changed["axes"] = np.tile(diagonal, (len(counts), 1)), components.axes.copy()
         changed["axes"][code.continuous] = axes
         locations = near_axes(locations, counts / counts.sum(), diagonal, axes, changed["inner"])
+    elif factors:
+        covariances = gaussian.filled[1]
     else:
         covariances, freedom = shrunk(covariances, counts, gaussian.floor, structure)
     if len(code.discrete):

@@ -57,6 +57,25 @@ class TabularComponents(LevelComponents):
     floor: np.ndarray = axes("column")
     axes: np.ndarray = axes("column", "factor")
 
+    @classmethod
+    def of_gaussian(cls, given: GaussianComponents) -> Self:
+        """The same distributions as components of `Gaussian` or `Mixed`."""
+        (k, d) = given.means.shape
+        return cls(
+            probabilities=getattr(given, "probabilities", np.zeros((k, 0))),
+            other=getattr(given, "other", np.zeros(0)),
+            means=given.means,
+            locations=given.filled[0],
+            spreads=given.filled[1],
+            exponents=np.zeros((k, d, discrete.N_FEATURES)),
+            freedom=np.ones((k, 4)),
+            inner=np.zeros((k, 0, 0)),
+            coding=np.zeros(k),
+            codings=np.zeros((1, d, 3)),
+            floor=given.floor,
+            axes=np.zeros((d, 0)),
+        )
+
     @cached_property
     def code(self) -> Coding:
         """The coding of components that share one."""

@@ -25,7 +25,7 @@ def draw(components: TabularComponents, labels: np.ndarray, rng: np.random.Gener
     code, gaussian = components.code, components.gaussian
     numbers = sampling.draw(gaussian, labels, rng)
     if components.factors:
-        numbers += components.factors.scatter(labels, numbers - gaussian.means[labels])
+        numbers += components.factors.scatter(labels, numbers - gaussian.means[labels], rng)
     numbers[:, code.bent] = code.backward(numbers[:, code.bent])
     if not len(code.discrete):
         return numbers
@@ -99,11 +99,9 @@ def describe(components: TabularComponents, schema: Schema) -> Iterator[str]:
     def those(at: int, value: str) -> list[str]:
         return list(compress(chosen, (own[at] == value for own in chosen.values())))
 
-    plurals = {"flag": "Flags", "count": "Counts", "ordinal": "Ordinals"}
-    if parts := [
-        f"{word}: {_listed(names)}." for t, word in plurals.items() if (names := those(0, t))
-    ]:
-        yield " ".join(parts)
+    for own in "flag", "count", "ordinal":
+        if names := those(0, own):
+            yield f"Modelled as {own}s: {_listed(names)}."
     for transform in "log", "asinh":
         if names := those(1, transform):
             yield f"Skewed, and so fitted on the {transform} scale: {_listed(names)}."
