@@ -37,12 +37,12 @@ def test_wine_with_semicolons(data, tmp_path):
     assert np.minimum(red["cluster_shares"], white["cluster_shares"]).sum() < 0.1
 
 
-NO_COMPOUND = "Pooled, the default keeps compound clusters; across sites it does not."
+OTHER_CUT = "Across sites, the compound clusters more often cut the largest class."
 
 
 @pytest.mark.parametrize(
     "family",
-    [Gaussian("full"), pytest.param(None, marks=pytest.mark.xfail(reason=NO_COMPOUND))],
+    [Gaussian("full"), pytest.param(None, marks=pytest.mark.xfail(reason=OTHER_CUT))],
     ids=["gaussian", "default"],
 )
 def test_shuttle_over_five_sites(data, family):

@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 
 from dmc_dask.errors import DmcError
+from dmc_dask.families.gaussian.parameters import diagonal, squares
 from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.tabular.parameters import TabularComponents
@@ -34,8 +35,8 @@ _DRAWS = 4000
 _TEMPERATURE = 1.5  # Fitted components are a little too narrow, which makes false gaps in a curve.
 _TOLL = 1e-5  # added to every cut, so that a few stray records are no cluster for free
 _MISFIT = 1.6  # times p / n, which is what chance and the sites' noise give p further parameters
-# The share of one-component clusters' cut that a compound cut must stay under, for each column
-# after the first. Components overlap less than their records do, and ever more so in more columns.
+# The share of one-component clusters' cut that a compound cut must stay under, for each dimension
+# after the second. Components overlap less than their records do, and ever more so in more of them.
 _CLEANER = 0.6
 _SEAMLESS = 0.025  # for each column after the first: the leak of the best cut through one mass
 _TIGHT = 0.001  # a leak that is as good as none
@@ -84,7 +85,11 @@ class Graph:
         if self.model(k).cluster_weights.min() * self.n_records < _FEWEST:
             return False
         ours = (one_hot(self.parts(k), k) @ self._memberships).argmax(axis=0)
-        return self._cut(ours) < self._caution * self._cut(simple.labels(self._drawn))
+        allowed = _caution(self._dimension) * self._cut(simple.labels(self._drawn))
+        if len(self.fine.schema.columns) > _PLANE:
+            # There a sparse tail comes off with hardly any leak, and says little about the records.
+            allowed *= min(_entropy(self.model(k)) / _entropy(simple), 1)
+        return self._cut(ours) < allowed
 
     def count(self, simple: Model, allowed: range) -> int:
         """The number of clusters: the simple model's, unless the graph clearly has fewer parts."""
@@ -101,7 +106,7 @@ class Graph:
         seamless = _SEAMLESS * max(d - 1, 1)
         # In many columns, the valleys that are left within the parts may well be between clusters.
         whole = d <= _PLANE or self._leak(best + 1) > seamless
-        if whole and gaps[best] * self._caution / _CLEANER > _OVERRULES:
+        if whole and gaps[best] * _caution(d) / _CLEANER > _OVERRULES:
             return best
         # Components that only trace one irregular mass have no valley anywhere between them.
         return 1 if 1 in allowed and self._leak(2) > seamless and self.is_irregular(simple) else own
@@ -118,8 +123,13 @@ class Graph:
         return self._parts[k]
 
     @property
-    def _caution(self) -> float:
-        return _CLEANER ** max(len(self.fine.schema.columns) - 2, 1)
+    def _dimension(self) -> float:
+        """The directions in which a component extends: fewer than the columns, if correlated."""
+        assert isinstance(self.fine.components, TabularComponents)
+        covariances = self.fine.components.gaussian.filled[1]
+        correlations = covariances / squares(np.sqrt(diagonal(covariances)), True)
+        sizes = len(correlations[0]) ** 2 / (correlations**2).sum(axis=(1, 2))
+        return float(self.fine.weights @ sizes)
 
     def _leak(self, k: int) -> float:
         return float(self._leaks(self.parts(k)).max())
@@ -196,6 +206,14 @@ def shaped(simple: Model, graph: Graph | None, compound: Compound, choice: Choic
             return graph.model(k)
         rival = choice.candidates[k].model
     return graph.model(k) if compound is True or graph.better(rival) else rival
+
+
+def _caution(dimension: float) -> float:
+    return float(_CLEANER ** max(dimension - 2, 1))
+
+
+def _entropy(model: Model) -> float:
+    return float(-model.cluster_weights @ np.log(model.cluster_weights))
 
 
 def _leaks(overlaps: np.ndarray) -> np.ndarray:

@@ -5,8 +5,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from sklearn.datasets import make_circles, make_moons
+from sklearn.datasets import load_breast_cancer, make_circles, make_moons
+from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score as ari
+from sklearn.preprocessing import scale
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Mixture, load
 from dmc_dask.io.labels import read_labels
@@ -57,6 +59,12 @@ def test_the_user_turns_compound_clusters_on_and_off():
     assert Mixture(3).fit(blobs(np.random.default_rng(0), 1500, 3, 3, 5)[0]).model_.clusters is None
     with pytest.raises(DmcError, match="compound"):
         Mixture(2, compound="yes").fit(X)
+
+
+@pytest.mark.parametrize("d", [4, 6, 10])
+def test_a_sparse_tail_is_no_compound_cluster(d):
+    X = PCA(d, svd_solver="full").fit_transform(scale(load_breast_cancer().data))
+    assert Mixture(2).fit(X).weights_.min() > 0.1
 
 
 def test_a_file_with_impossible_clusters_is_refused(tmp_path):
