@@ -103,7 +103,11 @@ class Parser:
                 use_threads=threads > 1,
                 block_size=len(data) // threads + 1,
             ),
-            pa.csv.ParseOptions(delimiter=self.mark.decode(), ignore_empty_lines=False),
+            pa.csv.ParseOptions(
+                delimiter=self.mark.decode(),
+                quote_char=b'"' in data and '"',  # Its parser for text without quotes is faster.
+                ignore_empty_lines=False,
+            ),
             pa.csv.ConvertOptions(
                 include_columns=list(map(str, types)),
                 column_types={str(i): kind for i, kind in types.items()},

@@ -67,7 +67,7 @@ def _pieces(stream: Any, size: int) -> Iterator[str]:
 
 
 class _Chunk(NamedTuple):
-    """bounds, lines: the byte and the line at which each row starts, and then the next chunk."""
+    """bounds: the byte at which each row starts, and then the end. lines: each row's line."""
 
     data: bytes
     bounds: np.ndarray
@@ -78,6 +78,11 @@ class _Chunk(NamedTuple):
 
     def row(self, i: int) -> bytes:
         return self.data[self.bounds[i] : self.bounds[i + 1] - 1]
+
+    def only(self, kept: np.ndarray) -> _Chunk:
+        lengths = np.diff(self.bounds)
+        data = np.frombuffer(self.data, np.uint8)[kept.repeat(lengths)].tobytes()
+        return _Chunk(data, np.append(0, lengths[kept].cumsum()), self.lines[kept])
 
     def starting_like(self, text: bytes, padding: bytes) -> list[int]:
         """The rows that may be padding, or `text` within padding, by their first eight bytes."""
@@ -95,20 +100,21 @@ def _chunks(pieces: Iterable[str], parser: Any, line: int) -> Iterator[_Chunk]:
 
     So do any empty rows at the end, since what they mean depends on what follows.
     """
-    held = b""
+    held, padding = b"", parser.padding + b"\n"
     for piece in chain(pieces, [""]):
         data = _requoted(held + parser.encode(piece), parser, line)
         end = data.rfind(b"\n") + 1
-        filled = len(data[:end].rstrip(parser.padding + b"\n"))
-        if piece and end - filled < MAX_LINE:
-            end = filled and data.index(b"\n", filled) + 1
+        if piece and not data[data.rfind(b"\n", 0, end - 1) + 1 : end].strip(padding):
+            filled = len(data[:end].rstrip(padding))
+            if end - filled < MAX_LINE:
+                end = filled and data.index(b"\n", filled) + 1
         if end:
             text = np.frombuffer(data, np.uint8, end)
             bounds = np.append(0, np.flatnonzero(text == ord("\n")) + 1)
             lines = np.arange(line, line + len(bounds))
             if b"\r" in data:
                 lines += np.searchsorted(np.flatnonzero(text == ord("\r")), bounds)
-            yield _Chunk(data[:end], bounds, lines)
+            yield _Chunk(data[:end], bounds, lines[:-1])
             line = lines[-1]
         if len(held := data[end:]) > (2 * MAX_LINE if piece else 0):
             raise DataError(_UNCLOSED.format(line))
@@ -207,23 +213,20 @@ class _Text:
         codes = [code for code in MISSING_NUMBER if code in seen or not code.startswith(("-", "."))]
         codes += filter(str.isalpha, self.reading.missing)
         for chunk in self._chunks():
-            kept, empty = self._records(chunk)
-            if not kept.any():
+            chunk = self._records(chunk)
+            if not chunk.data:
                 continue
             as_text = not settled and (b"." in chunk.data or b"," in chunk.data)
             kinds = dict.fromkeys(chosen, False) if as_text else chosen
             parse = partial(parser.columns, width, kinds, codes, decimal)
             if (columns := parse(chunk.data, self.threads)) is None:
                 # On one thread, since a row may also have been too long for a thread's share.
-                columns = parse(self._evened(chunk, kept & ~empty), 1)
-            batch = Batch(columns, chunk.lines[:-1])
-            batch = batch if kept.all() else batch.rows(kept)
+                columns = parse(self._evened(chunk), 1)
             if as_text:
-                cells = (factorize(c)[0] for c in compress(batch.columns, chosen.values()))
+                cells = (factorize(c)[0] for c in compress(columns, chosen.values()))
                 decimal, settled = _decimal_mark("\n".join(chain(*cells)), parser.separator)
-            yield batch._replace(decimal=decimal)
-            at = len(kept) - 1 - int(kept[::-1].argmax())
-            last = int(chunk.lines[at]), chunk.row(at)
+            yield Batch(columns, chunk.lines, decimal)
+            last = int(chunk.lines[-1]), chunk.row(len(chunk.lines) - 1)
         if last and re.search(b"(?i)total|sum", last[1]):
             check_last_row(Row(last[0], parser.cells([last[1]])[0]), self.head)
 
@@ -235,8 +238,8 @@ class _Text:
                 stream.readline()
             yield from _chunks(_pieces(stream, size), self.parser, self.start)
 
-    def _records(self, chunk: _Chunk) -> tuple[np.ndarray, np.ndarray]:
-        """Which rows are records, and which are empty."""
+    def _records(self, chunk: _Chunk) -> _Chunk:
+        """Without the rows that are no records."""
         parser, layout = self.parser, self.layout
         header = parser.encode(parser.separator.join(layout.header)).translate(None, b' "')
         header = header.replace(b"\n", b"\r") if layout.may_recur else b""
@@ -247,14 +250,15 @@ class _Text:
             empty[i] = not row.strip(parser.padding)
             blank[i] = not row.strip(b" \t".replace(parser.mark, b""))
             repeated[i] = not empty[i] and row.translate(None, b' "') == header
-        return layout.records(chunk.lines, empty, blank, self.reading) & ~repeated, empty
+        kept = layout.records(chunk.lines, empty, blank, self.reading) & ~repeated
+        return chunk if kept.all() else chunk.only(kept)
 
-    def _evened(self, chunk: _Chunk, filled: np.ndarray) -> bytes:
+    def _evened(self, chunk: _Chunk) -> bytes:
         """Rows may differ in their number of empty cells beyond the last column, and no more."""
         width, least, mark = len(self.layout.names), self.layout.least_width, self.parser.mark
         rows, widths = chunk.rows(), self.parser.widths(chunk.data)
         evened = [b"\n"] * len(rows)
-        for i in np.flatnonzero(filled).tolist():
+        for i in (i for i, row in enumerate(rows) if row.strip(self.parser.padding)):
             row, *spare = rows[i].rsplit(mark, max(widths[i] - width, 0))
             if widths[i] < least or not {cell.strip() for cell in spare} <= {b"", b'""'}:
                 raise DataError(

@@ -62,14 +62,13 @@ class Batch(NamedTuple):
         line = "" if self.lines is None else f" (line {self.lines[i]})"
         return row_number(self.start + i) + line
 
-    def rows(self, rows: Any) -> Batch:
-        """By a slice or a mask."""
+    def rows(self, rows: slice) -> Batch:
         columns, lines = self.columns, None if self.lines is None else self.lines[rows]
         if isinstance(columns, Stacked):
             columns = Stacked(columns.matrix[rows], [column[rows] for column in columns.others])
         else:
             columns = [column[rows] for column in columns]
-        return Batch(columns, lines, self.decimal, self.start + (getattr(rows, "start", 0) or 0))
+        return Batch(columns, lines, self.decimal, self.start + rows.start)
 
     def ids(self, column: Any) -> np.ndarray:
         """Ids as typed, less the apostrophe that keeps one from being a formula in a CSV file."""

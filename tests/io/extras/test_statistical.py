@@ -32,6 +32,15 @@ def test_value_labels_and_declared_missing_values(suffix, tmp_path, read):
     assert read(path, id="who").values[:, 0].tolist() == [3, 1, 2, 8]
 
 
+def test_a_sas_data_set(write, read, refusal):
+    """ReadStat made the file from these values: readstat visits.dta visits.sas7bdat"""
+    path = Path(__file__).with_name("visits.sas7bdat")
+    block = read(path, Mixed(["pain"]), id="who", missing="pain=8")
+    assert list(block.ids) == ["007", "b", "é", "d"] and block.codes[:, 0].tolist() == [2, 0, 1, -1]
+    np.testing.assert_array_equal(block.values[:, 0], [2.5, np.nan, 3, 4])
+    assert "cut short" in refusal(write(path.read_bytes()[:-1000], "cut.sas7bdat"), id="who")
+
+
 def test_a_tibble_that_r_saved(read, refusal):
     """visits.R made the file."""
     path = Path(__file__).with_name("visits.rds")
