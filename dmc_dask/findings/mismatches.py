@@ -174,6 +174,14 @@ class _Compared:
         doubtful = _CLOSE if sharp or before > 3.3 * noise else _NEVER
         doubtful = _UNKNOWN + 1e-9 if size > np.log(8) else doubtful
         apart = size > _APART * self._spread_without(site)
+        # A site that holds both these values and the usual ones shows them to be two clusters,
+        # unless the column's tail is so long that it would reach them anyway.
+        low, high = sorted((own[_MIDDLE], usual[_MIDDLE]))
+        skewed = np.nanmax(own) - own[_MIDDLE] > 2 * (own[_MIDDLE] - np.nanmin(own))
+        if not (apart and skewed) and any(
+            np.nanmin(each) <= low and high <= np.nanmax(each) for each in self._quantiles.values()
+        ):
+            return
         if apart or size > np.log(8):
             clear = apart and size > max(3.5 * error, 2 * beyond)
             yield _Suspect(site, "units", text, limit if clear else _NEVER, doubtful)

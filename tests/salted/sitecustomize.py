@@ -1,6 +1,6 @@
 """Salts the hash from which the gate's noise is seeded, to show that no test passes by luck.
 
-    SALT=1 PYTHONPATH=tests/salted pytest
+    SALT=1 PYTHONPATH=$PWD/tests/salted pytest
 
 Python imports this file at start-up, so the salt also reaches the tests' commands and workers.
 """
