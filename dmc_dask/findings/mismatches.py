@@ -177,7 +177,7 @@ class _Compared:
         # A site that holds both these values and the usual ones shows them to be two clusters,
         # unless the column's tail is so long that it would reach them anyway.
         low, high = sorted((own[_MIDDLE], usual[_MIDDLE]))
-        skewed = np.nanmax(own) - own[_MIDDLE] > 2 * (own[_MIDDLE] - np.nanmin(own))
+        skewed = all(np.nanmax(q) + 2 * np.nanmin(q) > 3 * q[_MIDDLE] for q in (own, usual))
         if not (apart and skewed) and any(
             np.nanmin(each) <= low and high <= np.nanmax(each) for each in self._quantiles.values()
         ):
