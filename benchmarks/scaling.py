@@ -1,26 +1,31 @@
 """How a run grows with its sites, and how the refit gains from a second worker.
 
-    python benchmarks/scaling.py [sites | command | refit] [--quick]
+    PYTHONPATH=. python benchmarks/scaling.py [sites | command | refit] [--size N,...]
 
 The scheduler and each single-threaded worker are processes of their own. Kernels are warm.
+Each site holds 100 x 8 records in a CSV file. In `sites`, one of them has a `dmc worker` of its
+own, so every site must mask its sums.
 """
 
 import argparse
+import os
+import shutil
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from dmc_dask import DistributedMixture
+from dmc_dask import DistributedMixture, Site
 from dmc_dask.coordinator.progress import Progress
 from dmc_dask.dataflow.runner import open_runner
 from tests.clusters import Cluster, Processes
 
-K, D, RECORDS = 10, 16, 1000
+K, D, RECORDS = 4, 8, 100
 CENTRES = np.random.default_rng(0).normal(size=(K, D))  # clusters that overlap
 
 
@@ -35,45 +40,50 @@ def write_files(folder, n_sites):
 
 
 @contextmanager
-def measured(process):
-    """Gives a dict that then holds the seconds, and the growth of the peak resident memory."""
-    process, done = psutil.Process(process.popen.pid), threading.Event()
-    sizes, found = [process.memory_info().rss], {}
+def measured(*ids):
+    """Gives a dict that then holds the seconds, and each process's time and growth in memory."""
+    processes, done, found = list(map(psutil.Process, ids)), threading.Event(), {}
+
+    def usage():
+        return [(sum(p.cpu_times()[:2]), p.memory_info().rss / 1e6) for p in processes]
 
     def sample():
-        while not done.wait(0.05):
-            sizes.append(process.memory_info().rss)
+        while not done.wait(0.2):
+            samples.append(usage())
 
-    thread, start = threading.Thread(target=sample), time.perf_counter()
+    samples, thread, start = [usage()], threading.Thread(target=sample), time.perf_counter()
     thread.start()
     try:
         yield found
     finally:
         done.set()
         thread.join()
-    found |= {"seconds": time.perf_counter() - start, "MB": (max(sizes) - sizes[0]) / 1e6}
+    busy, growth = (np.max([*samples, usage()], axis=0) - samples[0]).T
+    found |= {"seconds": time.perf_counter() - start, "processor": busy, "MB": growth}
 
 
-def sites(folder, counts):
-    files = write_files(folder, max(counts))
-    print("Sites   Fit, s   With labels, s   ms per site   Scheduler's growth, MB   kB per site")
-    for n in counts:
-        home = Path(folder, str(n))
-        home.mkdir()
-        with Cluster(home) as cluster, cluster.client.as_current():
-            cluster.ensure(compute=["one", "two"])
-            DistributedMixture(K).fit(files[:8]).label(files[:8], home / "warm")
-            with measured(cluster.scheduler) as cost:
-                start = time.perf_counter()
-                fitted = DistributedMixture(K).fit(files[:n])
-                fit = time.perf_counter() - start
-                fitted.label(files[:n], home / "labels")
-        seconds, size = cost["seconds"], cost["MB"]
-        print(
-            f"{n:5} {fit:8.1f} {seconds:16.1f} {1000 * seconds / n:13.0f} "
-            f"{size:24.1f} {1000 * size / n:13.0f}"
-        )
-    print("Stages:", {name: round(s, 1) for name, s in fitted.summary_["timings"].items()})
+def sites(folder, n):
+    files = write_files(folder, n)
+    shutil.copy(files[0], Path(folder, "remote.csv"))
+    with Cluster(folder) as cluster, cluster.client.as_current():
+        cluster.ensure(["remote"], compute=["one", "two"])
+        DistributedMixture(K).fit([Site("remote"), *files[1:8]])
+        roles = {"scheduler": cluster.scheduler, **cluster.workers}
+        with measured(os.getpid(), *(role.popen.pid for role in roles.values())) as cost:
+            fitted = DistributedMixture(K).fit([Site("remote"), *files[1:]])
+    rounds, busy, growth = fitted.summary_["rounds"], cost["processor"], cost["MB"]
+    assert rounds["masked"] and rounds["sites"] == n
+    print(
+        f"{n:,} sites, {rounds['exchanges']} masked exchanges: {cost['seconds']:.1f} s. A site "
+        f"costs {1000 * busy.sum() / n:.0f} ms of processor time and "
+        f"{1000 * growth.sum() / n:.0f} kB."
+    )
+    for name, seconds, size in zip(["client", *roles], busy, growth, strict=True):
+        print(f"  {name:10} {seconds:7.1f} s {size:6.0f} MB", flush=True)
+    stages = Counter()
+    for name, seconds in fitted.summary_["timings"].items():
+        stages["Rounds" if name.startswith("Round") else name] += seconds
+    print(" ", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in stages.items()))
 
 
 def command(folder, n):
@@ -102,14 +112,14 @@ def refit(folder, n_virtual):
         for names in (["one"], ["one", "two"]):
             cluster.ensure(compute=names)
             merge(100_000)
-            with measured(cluster.workers["one"]) as cost:
+            with measured(cluster.workers["one"].popen.pid) as cost:
                 run = merge(n_virtual)
             times.append(cost["seconds"])
             models.append(run.model.weights)
             print(
                 f"{len(names)} worker(s): {cost['seconds']:.1f} s for "
                 f"{len(run.summary['convergence'])} iterations; a worker grew by "
-                f"{cost['MB']:.0f} MB, where the sample is {n_virtual * D * 8 / 1e6:.0f} MB"
+                f"{cost['MB'][0]:.0f} MB, where the sample is {n_virtual * D * 8 / 1e6:.0f} MB"
             )
     assert np.array_equal(*models)
     print(f"Two workers are {times[0] / times[1]:.2f} times as fast, with the same model.")
@@ -118,17 +128,14 @@ def refit(folder, n_virtual):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", nargs="?", choices=["sites", "command", "refit"])
-    parser.add_argument("--quick", action="store_true", help="a tenth of the size")
+    parser.add_argument("--size", help="numbers of sites or, for the refit, of virtual records")
     options = parser.parse_args()
-    parts = {
-        "sites": (sites, (30, 100) if options.quick else (100, 300, 1000)),
-        "command": (command, 100 if options.quick else 1000),
-        "refit": (refit, 500_000 if options.quick else 5_000_000),
-    }
-    for name, (part, size) in parts.items():
-        if options.part in (None, name):
+    for part, usual in (sites, "1000,10000"), (command, "1000"), (refit, "5000000"):
+        if options.part not in (None, part.__name__):
+            continue
+        for size in (options.size or usual).split(","):
             with tempfile.TemporaryDirectory() as folder:
-                part(folder, size)
+                part(folder, int(size))
 
 
 if __name__ == "__main__":
