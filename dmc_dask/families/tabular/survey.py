@@ -11,7 +11,6 @@ from dmc_dask.families.gaussian.floors import column_floors
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.mixed import levels
 from dmc_dask.families.mixed.parameters import MixedComponents
-from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.tabular import starts
 from dmc_dask.families.tabular.coding import SCALE, STEPS, Coding
 from dmc_dask.families.tabular.columns import WIDE, Declared, choose_coding
@@ -61,7 +60,8 @@ def inherited(
 def _voted(released: TabularComponents, weights: np.ndarray) -> np.ndarray:
     """Each column's scale by the sites' majority, who saw real records; NaN where none has one."""
     codings, known = released.codings, ~released.absent
-    votes = one_hot(released.coding.astype(int), len(codings)) @ (known * weights[:, None])
+    votes = np.zeros(codings.shape[:2])
+    np.add.at(votes, released.coding.astype(int), known * weights[:, None])
     votes *= codings[:, :, STEPS] == 0
     bent = votes * (codings[:, :, SCALE] > 0)
     order = np.argsort(codings[:, :, SCALE], axis=0)
