@@ -1,6 +1,6 @@
 """Every public operation beside its fastest peer here, or a stated baseline, worst first.
 
-    python benchmarks/everything.py [--sizes tiny,usual,large] [--only GROUP,...]
+    PYTHONPATH=. python benchmarks/everything.py [--sizes tiny,usual,large] [--only GROUP,...]
 
 Both sides get one thread and, on Linux, one core. A ratio is the peer's time over ours, so above 1
 we are faster. Memory is our peak: of NumPy's arrays in Python, and of the whole process on the
@@ -16,23 +16,29 @@ import time
 import tracemalloc
 import warnings
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import psutil
+from consortium import study, study_commands
 from federated import across_sites, commands
-from operations import consensus, gaussian, hmm, mixed, reading, vmf
+from operations import consensus, extras, gaussian, hmm, mixed, reading, tabular, vmf
 from threadpoolctl import threadpool_limits
 
-GROUPS = [gaussian, mixed, vmf, hmm, across_sites, consensus, reading, commands]
+GROUPS = [gaussian, mixed, tabular, vmf, hmm, across_sites, study, consensus, reading, extras]
+GROUPS += [commands, study_commands]
 SCALES = {"tiny": 0.003, "usual": 1, "large": 10}
 
 
 def run(job):
-    """Call a function, or run a command; a command returns its peak memory."""
+    """Call a function, or run a command; a command returns its peak memory.
+
+    An argument that is a counter takes a new value in each run.
+    """
     if callable(job):
         job()
         return None
-    call, peak = [sys.executable, *map(str, job)], 0
+    call, peak = [sys.executable, *(str(next(a) if isinstance(a, count) else a) for a in job)], 0
     with (
         tempfile.TemporaryFile("w+") as said,
         psutil.Popen(call, stdout=said, stderr=said) as child,

@@ -23,11 +23,13 @@ def families(scale):
     """Each family, its options on the command line, its records and their number of clusters."""
     rng = np.random.default_rng(1)
     numbers = overlapping(rows(200_000, scale), 12, 8, seed=1).round(5)
-    yield dmc.Gaussian(), [], pd.DataFrame(numbers).add_prefix("c"), 8
+    yield dmc.Gaussian(), ["--family", "gaussian"], pd.DataFrame(numbers).add_prefix("c"), 8
 
     frame = pd.DataFrame(overlapping(rows(100_000, scale), 10, 5).round(5)).add_prefix("c")
     frame[LEVELS] = np.array(list("abcd"))[np.digitize(frame[LEVELS], [-1, 0, 1])]
-    yield dmc.Mixed(LEVELS), ["--categorical", ",".join(LEVELS)], frame, 5
+    levels = ["--categorical", ",".join(LEVELS)]
+    yield dmc.Mixed(LEVELS), ["--family", "gaussian", *levels], frame, 5
+    yield dmc.Tabular(LEVELS), levels, frame.assign(c0=np.exp(frame["c0"]).round(5)), 5
 
     n, topics = rows(40_000, scale, 400), rng.dirichlet(np.full(10_000, 0.02), 8)
     terms = np.concatenate([rng.choice(10_000, n // 8 * 60, p=topic) for topic in topics])

@@ -1,6 +1,7 @@
 """A masked EM round over ten site processes: ours on Dask and through a folder, and Flower's.
 
-Flower needs an environment of its own, whose folder of programs is the argument:
+Flower needs an environment of its own, whose folder of programs is the argument. It starts a
+process for each message, so a round takes about a minute. Without the argument, it is left out.
 
     uv venv flower && uv pip install -p flower flwr
     python benchmarks/flower.py flower/bin
@@ -13,7 +14,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -60,7 +60,7 @@ def write_sites(folder):
 
 
 def our_rounds(sites=None, **settings):
-    """The seconds of each exchange of sums, in the second of two fits."""
+    """The seconds of each exchange of sums but the first, which warms the sites up."""
     seconds, ask = [], Sums.ask
 
     def timed(*arguments, **options):
@@ -70,11 +70,9 @@ def our_rounds(sites=None, **settings):
         return totals
 
     Sums.ask = timed
-    for seed in range(2):
-        seconds.clear()
-        DistributedMixture(K, Gaussian(), random_state=seed, **settings).fit(sites)
+    DistributedMixture(K, Gaussian(), rounds=6, **settings).fit(sites)
     Sums.ask = ask
-    return seconds
+    return seconds[1:]
 
 
 def on_dask(folder):
@@ -132,18 +130,20 @@ def with_flower(folder, programs, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", type=Path, help="the bin folder of Flower's environment")
-    parser.add_argument("--rounds", type=int, default=3, help="of Flower, with the untimed first")
+    parser.add_argument(
+        "programs", type=Path, nargs="?", help="the bin folder of Flower's environment"
+    )
+    parser.add_argument("--rounds", type=int, default=2, help="of Flower, with the untimed first")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         write_sites(folder := Path(name))
-        theirs = statistics.median(with_flower(folder, given.programs.absolute(), given.rounds))
-        print(f"Flower with SecAgg+   {theirs:7.3f} s a round", flush=True)
+        if given.programs:
+            rounds = with_flower(folder, given.programs.absolute(), given.rounds)
+            print(f"Flower with SecAgg+   {(theirs := np.median(rounds)):7.3f} s a round")
         for title, route in ("Ours on Dask", on_dask), ("Ours through a folder", through_a_folder):
-            ours = statistics.median(route(folder))
-            print(
-                f"{title:21} {ours:7.3f} s a round, {theirs / ours:.0f} times as fast", flush=True
-            )
+            ours = np.median(route(folder))
+            ratio = f", {theirs / ours:.0f} times as fast" if given.programs else ""
+            print(f"{title:21} {ours:7.3f} s a round{ratio}", flush=True)
 
 
 if __name__ == "__main__":

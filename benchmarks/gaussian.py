@@ -1,6 +1,6 @@
 """Gaussian EM beside scikit-learn and, where it is installed, pomegranate.
 
-python benchmarks/gaussian.py [iteration] [missing] [sparse] [whole]
+python benchmarks/gaussian.py [iteration] [missing] [sparse] [wide] [whole]
 
 All but the last measure processor time on one thread.
 """
@@ -11,6 +11,7 @@ import tracemalloc
 import warnings
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 from sklearn.metrics import adjusted_rand_score
@@ -18,7 +19,7 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 from timing import geometric_mean, seconds, seconds_per_iteration
 
-from dmc_dask import DistributedMixture, Gaussian, Mixture
+from dmc_dask import DistributedMixture, Gaussian, Mixture, Tabular
 
 SHAPES = [
     (200_000, 8, 5),
@@ -105,16 +106,40 @@ def sparse(n=20_000, d=50, k=5):
     labels, noise = rng.integers(k, size=n), rng.normal(size=(n, d))
     centres, loadings = 2 * rng.normal(size=(k, d)), rng.normal(size=(k, 5, d)) / 3
     shared = np.einsum("nf,nfd->nd", rng.normal(size=(n, 5)), loadings[labels])
-    gaps, model = rng.random((n, d)) < 0.6, Mixture(k, Gaussian(), random_state=0)
-    for name, spread in ("independent", noise), ("correlated", noise + shared):
-        records, times = centres[labels] + spread, []
+    gaps, spreads = rng.random((n, d)) < 0.6, {"independent": noise, "correlated": noise + shared}
+    for family, (name, spread) in product([Tabular(), Gaussian()], spreads.items()):
+        records, times, model = centres[labels] + spread, [], Mixture(k, family, random_state=0)
         for data in records, np.where(gaps, np.nan, records):
             model.fit(data[:100])  # compiles
             times.append(seconds(partial(model.fit, data), 1, time.process_time))
             print(
-                f"{name} columns, {np.isnan(data).mean():.0%} missing: {times[-1]:.2f} s, "
-                f"{times[-1] / times[0]:.1f}x the complete fit; {model.n_iter_} iterations, "
+                f"{family.name}, {name} columns, {np.isnan(data).mean():.0%} missing: "
+                f"{times[-1]:.2f} s, {times[-1] / times[0]:.1f}x the complete fit; "
+                f"{model.n_iter_} iterations, "
                 f"ARI {adjusted_rand_score(labels, model.predict(data)):.3f}",
+                flush=True,
+            )
+
+
+@threadpool_limits.wrap(1)
+def wide(n=30_000, d=200, k=4):
+    """Whole fits with default settings, of clusters about 4 and 12 deviations apart."""
+    rng = np.random.default_rng(0)
+    labels, centres = rng.integers(k, size=2 * n), rng.normal(size=(k, d)) * 3 / np.sqrt(d)
+    for name, scale in ("overlapping", 1), ("separate", 3):
+        records, others = np.split(scale * centres[labels] + rng.normal(size=(2 * n, d)), 2)
+        times = []
+        for title, model in [
+            ("scikit-learn", GaussianMixture(k, random_state=0)),
+            ("Gaussian()", Mixture(k, Gaussian(), random_state=0)),
+            ("default", Mixture(k, random_state=0)),
+        ]:
+            model.fit(records[:300])  # compiles
+            times.append(seconds(partial(model.fit, records), 1, time.process_time))
+            print(
+                f"{name}, {title}: {times[-1]:.2f} s, {times[0] / times[-1]:.1f}x; "
+                f"on other records {model.score(others):.3f}, "
+                f"ARI {adjusted_rand_score(labels[n:], model.predict(others)):.3f}",
                 flush=True,
             )
 
@@ -139,6 +164,6 @@ def whole():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (iteration, missing, sparse, whole)}
+    parts = {part.__name__: part for part in (iteration, missing, sparse, wide, whole)}
     for name in sys.argv[1:] or parts:
         parts[name]()

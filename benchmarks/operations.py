@@ -5,6 +5,8 @@ arguments of a Python process. A peer in brackets is a baseline. Fits run ten it
 one start on both sides, unless the title says "default".
 """
 
+import sqlite3
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 
@@ -78,6 +80,19 @@ def mixed(scale, _):
     coded = pd.get_dummies(frame, columns=names, dtype=float)
     theirs = GaussianMixture(5, random_state=0, **TEN)
     yield from estimator_jobs("mixed", ours, theirs, frame, coded, "(scikit-learn, one-hot)")
+
+
+def tabular(scale, _):
+    frame = pd.DataFrame(overlapping(rows(50_000, scale), 10, 5)).add_prefix("c")
+    frame = frame.assign(c0=np.exp(frame["c0"]), c1=frame["c1"] > 0, c2=frame["c2"].round().abs())
+    wide, peer = overlapping(rows(10_000, scale), 200, 5), "(scikit-learn)"
+    for title, records in ("default family", frame), ("default family, d=200", wide):
+        theirs = GaussianMixture(5, random_state=0, **TEN)
+        yield from estimator_jobs(title, dmc.Mixture(5, **TEN), theirs, records, peer=peer)
+    gaps = np.where(np.random.default_rng(1).random(wide.shape) < 0.3, np.nan, wide)
+    ours = dmc.Mixture(5, **TEN)
+    whole = {"(our fit without gaps)": partial(ours.fit, wide)}
+    yield "fit default family, d=200, 30% gaps", partial(ours.fit, gaps), whole
 
 
 def vmf(scale, _):
@@ -180,11 +195,65 @@ def reading(scale, folder):
             {"SciPy": lambda path: scipy.io.mmread(path).tocsr()},
         ),
     ]:
-        path = folder / f"records.{suffix}"
-        write(path)
         family = dmc.VonMisesFisher() if suffix in ("npz", "mtx") else dmc.Gaussian()
+        yield reading_job(folder / f"records.{suffix}", write, peers, family)
 
-        def ours(path=path, family=family):
-            return sum(map(len, read_records(path, family, dmc.Reading()).read()))
 
-        yield f"read {suffix}", ours, {name: partial(read, path) for name, read in peers.items()}
+def reading_job(path, write, peers, family):
+    def ours():
+        return sum(map(len, read_records(path, family, dmc.Reading()).read()))
+
+    write(path)
+    theirs = {name: partial(read, path) for name, read in peers.items()}
+    return f"read {path.name.partition('.')[2]}", ours, theirs
+
+
+def extras(scale, folder):
+    """The formats of the optional libraries, each beside that library's own reading."""
+    import anndata
+    import deltalake
+    import flowio
+    import pyreadstat
+    import rdata
+    from Bio import SeqIO
+
+    frame = pd.DataFrame(overlapping(rows(20_000, scale), 12, 8).round(5)).add_prefix("c")
+
+    def write_fcs(path):
+        with path.open("wb") as file:
+            flowio.create_fcs(file, frame.to_numpy().ravel().tolist(), list(frame))
+
+    def write_h5ad(path):
+        with pd.option_context("future.infer_string", False):  # anndata cannot write Arrow's text.
+            anndata.AnnData(frame.to_numpy()).write_h5ad(path)
+
+    def write_sql(path):
+        with closing(sqlite3.connect(path)) as connection:
+            frame.to_sql("t", connection, index=False)
+
+    def read_sql(path):
+        with closing(sqlite3.connect(path)) as connection:
+            return pd.read_sql("SELECT * FROM t", connection)
+
+    def write_fasta(path):
+        letters = np.random.default_rng(1).choice(list("ACGT"), (len(frame) // 10, 200))
+        path.write_text("".join(f">s{i}\n{''.join(own)}\n" for i, own in enumerate(letters)))
+
+    for suffix, write, peer, read in [
+        ("sav", partial(pyreadstat.write_sav, frame), "pyreadstat", pyreadstat.read_sav),
+        ("dta", partial(pyreadstat.write_dta, frame), "pandas", pd.read_stata),
+        ("xpt", partial(pyreadstat.write_xport, frame), "pyreadstat", pyreadstat.read_xport),
+        ("rds", lambda path: rdata.write_rds(path, frame), "rdata", rdata.read_rds),
+        ("fcs", write_fcs, "FlowIO", lambda path: flowio.FlowData(path).as_array()),
+        ("h5ad", write_h5ad, "anndata", anndata.read_h5ad),
+        ("sqlite", write_sql, "pandas", read_sql),
+        (
+            "delta",
+            lambda path: deltalake.write_deltalake(path, frame),
+            "deltalake",
+            lambda path: deltalake.DeltaTable(path).to_pandas(),
+        ),
+        ("fasta", write_fasta, "Biopython", lambda path: list(SeqIO.parse(path, "fasta"))),
+    ]:
+        family = dmc.CategoricalHMM() if suffix == "fasta" else dmc.Gaussian()
+        yield reading_job(folder / f"records.{suffix}", write, {peer: read}, family)

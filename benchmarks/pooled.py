@@ -2,7 +2,8 @@
 
     python benchmarks/pooled.py JOB FAMILY K MODEL OUT FILE...
 
-JOB is fit, label, both, or choose (the best k up to K). Each job imports only what it needs.
+JOB is fit, label, both, choose (the best k up to K), tables (by cluster) or summaries (by file).
+Each job imports only what it needs.
 """
 
 import pickle
@@ -16,6 +17,7 @@ N_STATES = 4
 PEERS = {
     "gaussian": "scikit-learn",
     "mixed": "(scikit-learn, one-hot)",
+    "tabular": "(scikit-learn, one-hot)",
     "vmf": "(scikit-learn's k-means)",
     "categorical-hmm": "hmmlearn",
     "gaussian-hmm": "hmmlearn",
@@ -45,7 +47,7 @@ def arguments(family, records):
         return (normalize(records),)
     if family.endswith("hmm"):
         return stacked(records)
-    return (pd.get_dummies(records, dtype=float) if family == "mixed" else records,)
+    return (pd.get_dummies(records, dtype=float) if family != "gaussian" else records,)
 
 
 def fit(family, records, k, n_states=N_STATES):
@@ -87,14 +89,23 @@ def choose(family, records, most):
     return [fit(family, records, k) for k in range(1, most + 1)][-1]
 
 
+def tables(family, model, records):
+    return records.groupby(label(family, model, records)).describe(include="all")
+
+
 def main(job, family, k, kept, out, *files):
+    if job == "summaries":
+        pd.concat([pd.read_csv(file).describe(include="all") for file in files]).to_csv(out)
+        return
     records = read(family, files)
-    if job == "label":
+    if job in ("label", "tables"):
         model = pickle.loads(Path(kept).read_bytes())
     else:
         model = (choose if job == "choose" else fit)(family, records, int(k))
         Path(kept).write_bytes(pickle.dumps(model))
-    if job != "fit":
+    if job == "tables":
+        tables(family, model, records).to_csv(out)
+    elif job != "fit":
         pd.Series(label(family, model, records)).to_csv(out)
 
 
