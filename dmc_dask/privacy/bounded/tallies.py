@@ -13,7 +13,7 @@ import numpy as np
 _LIKELY_CHANGE = 0.3  # of a cell's share in one step, in deviations of one record
 _TILT = 0.5  # the deviation of the log odds by which two halves of a component start apart
 _MOST_CELLS = 12
-_TILTS = 4  # steps of Newton's method
+_TILTS = 8  # steps of Newton's method
 
 
 def knots_of(steps: int, count: bool) -> np.ndarray:
@@ -70,7 +70,7 @@ def update(
         # That adds mass to a count's empty tail, so tilt the shares back to the mean they had.
         wanted = moved @ knots + (1 - moved.sum(axis=1)) * (shares @ knots)
         mean = raised @ knots
-        wanted = wanted.clip(mean / 2, (mean + knots[-1]) / 2)
+        wanted = wanted.clip(mean / size, knots[-1] - (knots[-1] - mean) / size)
         for _ in range(_TILTS):
             offsets = knots - (raised @ knots)[:, None]
             slopes = (wanted - raised @ knots) / (raised * offsets**2).sum(axis=1)
