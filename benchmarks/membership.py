@@ -35,14 +35,14 @@ def sequences(name):
     return [run[:, 0] if run.shape[1] == 1 else run for run in runs]
 
 
-def blobs(d, k=3):
+def blobs(d, k=3, n=2000):
     rng = np.random.default_rng(0)
-    return rng.normal(size=(2000, d)) + rng.normal(size=(k, d))[rng.integers(k, size=2000)]
+    return rng.normal(size=(n, d)) + rng.normal(size=(k, d))[rng.integers(k, size=n)]
 
 
-def mixed():
+def mixed(n=2000):
     """Fifteen numbers, five of them skewed, and ten columns of three levels."""
-    values = blobs(25)
+    values = blobs(25, n=n)
     values[:, :5] = np.exp(values[:, :5] / 2)
     values[:, 15:] = np.digitize(values[:, 15:], [-0.7, 0.7])
     return values
@@ -78,7 +78,8 @@ def attack(scores, members):
     for i, own in enumerate(scores):
         others = np.ma.array(np.delete(scores, i, 0), mask=np.delete(members, i, 0))
         ratio = (own - others.mean(axis=0)).filled(0)
-        for test, score in zip(tests, [ratio, ratio / others.std(axis=0).filled(1)], strict=True):
+        spread = np.ma.masked_equal(others.std(axis=0), 0).filled(1)
+        for test, score in zip(tests, [ratio, ratio / spread], strict=True):
             found = (score[members[i]] > np.quantile(score[~members[i]], 0.99)).mean()
             test.append([roc_auc_score(members[i], score), found])
     return np.mean(tests, axis=1).max(axis=0)

@@ -90,12 +90,12 @@ def merge(
     force: opt.Force = False,
 ) -> None:
     """Combine the sites' releases into one model: the coordinator's half."""
+    from dmc_dask.coordinator.matching import matched_models
     from dmc_dask.coordinator.settings import Settings
     from dmc_dask.coordinator.sites import Site
     from dmc_dask.dataflow.runner import session
     from dmc_dask.dataflow.runs import flow_over
     from dmc_dask.io.formats import read_release
-    from dmc_dask.privacy.matching import matched_models
 
     opt.refuse_input_as_output(output, *files)
     with run_folder(output, force) as folder:

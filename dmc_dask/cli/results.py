@@ -9,7 +9,7 @@ from dmc_dask.cli.display import say, show_table
 from dmc_dask.io.runs import Run
 from dmc_dask.report.disagreement import differences, disagreements
 from dmc_dask.report.findings import Pages
-from dmc_dask.report.methods import choices, counted_records
+from dmc_dask.report.methods import choices, counted_records, membership
 from dmc_dask.report.run import matched_releases, pages_of
 from dmc_dask.report.words import counted, fixed, listed, percent, size, trait_values, whole
 
@@ -39,7 +39,7 @@ def show_run(run: Run) -> None:
     say("Stability: 1 if resampling always finds the cluster again. ≈: an estimate, not a count.")
     if told:
         say("Components: in the site's own release. KL: how far the result lies from that release.")
-    say("")
+    say(f"\n{membership(run)}\n")
     for note in summary["notes"]:
         say(f"Note: {note}")
     if apart := [each.site for each in disagreements(run) if each.stands_out]:

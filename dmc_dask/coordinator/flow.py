@@ -11,6 +11,7 @@ from dmc_dask.coordinator.checks import Checks, stop_if_respelled
 from dmc_dask.coordinator.choice import from_refit, from_totals
 from dmc_dask.coordinator.differential import PrivateSums, apart_note, why_apart
 from dmc_dask.coordinator.findings import counted, with_findings
+from dmc_dask.coordinator.matching import matched, matched_models
 from dmc_dask.coordinator.outcomes import Survey
 from dmc_dask.coordinator.quorum import (
     Quorum,
@@ -32,7 +33,6 @@ from dmc_dask.findings.tables import Counts
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
 from dmc_dask.privacy.local import MAX_STARTS
-from dmc_dask.privacy.matching import matched, matched_models
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.messages import (
     Answer,

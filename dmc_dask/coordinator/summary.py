@@ -25,6 +25,7 @@ from dmc_dask.io.runs import Run
 from dmc_dask.mixture.divergences import compare
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.selection import Choice
+from dmc_dask.privacy.precision import exact_aucs
 from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.files import VERSION, release_json
 
@@ -100,6 +101,7 @@ def summarise(
         "converged": result.fit.converged if result else bool(rounds and rounds.settled),
         "criterion": [{"k": k, "bic": float(value)} for k, value in criterion.items()],
         "rounds": rounds.summary() if rounds else dict(NO_ROUNDS),
+        "membership": _membership(run, rounds, private, n_records),
         "clusters": clusters,
         "sites": sites,
         "small_sites": small,
@@ -116,6 +118,18 @@ def summarise(
             *(rounds.notes() if rounds else private.cautions() if private else ()),
         ]
     }
+
+
+def _membership(
+    run: Run, rounds: Rounds | None, private: PrivateSums | None, n_records: int
+) -> dict[str, float]:
+    """About how well the final model tells the people behind it from others."""
+    if rounds and rounds.sums.exchanges:
+        aucs = exact_aucs(run.model, rounds.sums.roster.people)
+    else:  # The model then shows no more than what it was made from.
+        policies = [private.policy] if private else [release.privacy for release in run.releases]
+        aucs = exact_aucs(run.model, n_records, max(policy.auc for policy in policies))
+    return {"auc": round(aucs[0], 3), "worst": round(aucs[1], 3)}
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from statistics import NormalDist
@@ -97,6 +98,13 @@ class Privacy:
         if self.max_auc >= 1 or not self.gated:
             return float("inf")
         return 2 * NormalDist().inv_cdf(self.max_auc) ** 2
+
+    @property
+    def auc(self) -> float:
+        """About the most that a test of membership reaches with a release or a private run."""
+        if self.epsilon:
+            return 1 / (1 + math.exp(-self.epsilon))
+        return self.max_auc if self.gated else 1.0
 
     def too_few_records(self) -> TooFewRecords:
         return TooFewRecords(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
@@ -23,6 +24,19 @@ _CELLS_EACH = 2  # virtual cells for each parameter; with one, a covariance woul
 _DOCUMENTS = 20  # in a smaller group hardly any term stands out from the noise
 _STEPS_WITH_GAPS = 10  # missing cells enter a fit at their expectations, which settle slowly
 _SIZES = np.unique(np.geomspace(1, 1e9, 1000).round())  # exact up to 50, and then to 2%
+
+
+def exact_aucs(model: Model, people: float, most: float = 1.0) -> tuple[float, float]:
+    """For a fit without noise, as pooling gives: over all the people, and in the worst component.
+
+    most: what the way in which the model was made allows for anyone.
+    """
+    k, count = model.n_components, model.family.n_parameters
+    whole = count(model.components)
+    own = count(model.components[np.tile(np.arange(k), 2)]) - whole  # the rest are shared
+    leaks = ((own / k + 1) / np.maximum(model.weights, 1e-9) + whole - own) / max(people, 1)
+    aucs = np.minimum([NormalDist().cdf(np.sqrt(leak / 2)) for leak in leaks], most)
+    return float(model.weights @ aucs), float(aucs.max())
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,6 +40,15 @@ def choices(run: Run) -> list[str]:
     return lines
 
 
+def membership(run: Run) -> str:
+    found = run.summary["membership"]
+    return (
+        "Someone who holds the final model and a person's record could tell whether that person "
+        f"took part with an AUC of about {found['auc']:.2f}, and {found['worst']:.2f} in the "
+        "smallest component; 0.5 is guessing."
+    )
+
+
 def _model(run: Run) -> Iterator[str]:
     model, summary = run.model, run.summary
     family, columns = model.family, model.schema.columns
@@ -99,10 +108,8 @@ def _releases(run: Run) -> Iterator[str]:
     drawn = counted(summary["n_virtual"], "virtual record")
     how = f"by EM to {drawn} drawn from" if summary["n_virtual"] else "by merging the components of"
     yield f"A global model was fitted {how} their weighted mean (the method of Merugu and Ghosh)."
-    if any(
-        abs(s["weight"] * sum(r.n_records for r in run.releases) - s["records"]) > 0.5
-        for s in summary["sites"].values()
-    ):
+    released = sum(release.n_records for release in run.releases)
+    if any(abs(s["weight"] * released - s["records"]) > 0.5 for s in summary["sites"].values()):
         yield "The sites had chosen weights, not ones in proportion to their sizes."
 
 

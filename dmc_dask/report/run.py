@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from dmc_dask.coordinator.matching import matched_models
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.runs import Run
-from dmc_dask.privacy.matching import matched_models
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release
 from dmc_dask.report.component_map import component_map, draw_map
 from dmc_dask.report.disagreement import differences, disagreements, own_clusters
 from dmc_dask.report.findings import Pages
-from dmc_dask.report.methods import choices, counted_records, methods
+from dmc_dask.report.methods import choices, counted_records, membership, methods
 from dmc_dask.report.plots import Axis, Plot, Point, Series, convergence, plot
 from dmc_dask.report.render import MAX_ROWS
 
@@ -63,6 +63,7 @@ def run_report(run: Run, figures: Location | None = None, overwrite: bool = Fals
         layout=layout,
         drawn=drawn,
         methods=methods(run),
+        membership=membership(run),
     )
 
 

@@ -41,6 +41,9 @@ def test_fit_writes_the_run(folder, fitted):
     summary = json.loads((folder / "run/summary.json").read_text())
     assert not summary["left_out"] and list(summary["small_sites"]) == ["tiny"]
     assert summary["rounds"]["settled"] and summary["records"] == 506
+    stated = f"an AUC of about {summary['membership']['auc']:.2f}"
+    assert stated in " ".join(fitted.stdout.split())
+    assert stated in (folder / "run/report.html").read_text()
     for name, site in summary["sites"].items():
         released = (folder / f"run/releases/{name}.json").stat().st_size
         assert site["bytes_sent"] == released + summary["small_sites"]["tiny"]["bytes_sent"]

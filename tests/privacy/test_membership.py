@@ -4,17 +4,24 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from dmc_dask import Gaussian, GaussianHMM, Mixture, Privacy, Tabular
+from dmc_dask import DistributedMixture, Gaussian, GaussianHMM, Mixture, Privacy, Tabular
 from dmc_dask.errors import TooFewRecords
 from tests.makers import MAKERS, make_case, take
 from tests.privacy.releasing import release
 
 
 def attack(data, family, n, k, privacy, n_releases):
-    """The AUC and the share found, by the likelihood ratio to releases without the record."""
+    def fit(records):
+        return release(records, family, k, k, privacy).model
+
+    return ratio_test(data, fit, n, n_releases)
+
+
+def ratio_test(data, fit, n, n_fits):
+    """The AUC and the share found, by the likelihood ratio to fits without the record."""
     rng, size = np.random.default_rng(0), data.shape[0] if hasattr(data, "shape") else len(data)
-    members = np.array([rng.permutation(size) < n for _ in range(n_releases)])
-    models = (release(take(data, np.flatnonzero(m)), family, k, k, privacy).model for m in members)
+    members = np.array([rng.permutation(size) < n for _ in range(n_fits)])
+    models = (fit(take(data, np.flatnonzero(m))) for m in members)
     scores, others = np.array([model.score_samples(data) for model in models]), ~members
     references = (scores * others).sum(axis=0) - scores * others
     ratios = scores - references / (others.sum(axis=0) - others)
@@ -56,6 +63,34 @@ def test_every_family_keeps_to_the_default_limit(name):
     case = make_case(name, 900)
     auc, found = attack(case.data, case.family, 150, 3, Privacy(), 24)
     assert auc <= 0.63 and found <= 0.04
+
+
+@pytest.mark.slow
+def test_the_final_model_shows_what_the_run_states_and_no_more_than_pooling():
+    rng, family, stated = np.random.default_rng(0), Gaussian("diag"), []
+    data = rng.normal(size=(1200, 20)) + 3 * rng.integers(2, size=(1200, 1))
+
+    def across_sites(records):
+        fitted = DistributedMixture(2, family).fit(np.split(records, 3))
+        stated.append(fitted.summary_["membership"]["auc"])
+        return fitted
+
+    final, pooled = (
+        ratio_test(data, fit, 240, 16)[0] for fit in (across_sites, Mixture(2, family).fit)
+    )
+    assert 0.62 < final < pooled + 0.005  # the same samples, so that most of the error cancels
+    assert np.mean(stated) == pytest.approx(pooled, abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:The model is mostly noise")
+@pytest.mark.parametrize(
+    "rounds, privacy, most",
+    [(0, Privacy(), 0.62), ("auto", Privacy(epsilon=0.2, bounds=(-4, 4)), 0.55)],
+)
+def test_without_plain_totals_the_run_states_the_limit_of_what_left(rounds, privacy, most):
+    sites = list(np.random.default_rng(0).normal(size=(3, 40, 30)))
+    fitted = DistributedMixture(1, Gaussian("diag"), rounds=rounds, privacy=privacy).fit(sites)
+    assert fitted.summary_["membership"] == {"auc": most, "worst": most}
 
 
 def test_a_group_too_small_for_its_family_gets_fewer_parameters():
