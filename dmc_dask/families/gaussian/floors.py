@@ -67,6 +67,8 @@ def _floor(ordered: np.ndarray) -> float:
     most = copies.max()
     if most >= max(_COMMON * len(ordered), 10):
         distances = np.sort(np.abs(ordered - ordered[bounds[copies.argmax() + 1]]))[most:]
-        reach = distances[min(most, len(distances)) // 2]
+        # In a small sample the farther mark may lie in another cluster, so the nearer bounds it.
+        near, far = distances[min(most, len(distances)) // np.array([4, 2])]
+        reach = min(far, 3 * near)
         floor += min((reach - resolution) ** 2 / 3, ordered.var() / 2)
     return float(floor)

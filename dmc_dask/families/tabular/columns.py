@@ -89,7 +89,9 @@ def _as_found(usual: np.ndarray, wide: bool) -> tuple[float, float, int]:
     if high - low > stride * MAX_STEPS or np.abs(steps - steps.round()).max() > 1e-3:
         return 0, 0, 0
     whole, short = stride == 1 and low == round(low), round(steps[-1]) <= _ORDINAL_STEPS
-    if whole and 0 <= low <= (0 if short else 3) and copies[-1] < _THIN * len(usual):
+    # A count comes near zero. Its very lowest value would say so in large samples alone.
+    near_zero = low == 0 if short else low >= 0 and usual[len(usual) // 50] <= 3
+    if whole and near_zero and copies[-1] < _THIN * len(usual):
         deviations = usual - usual.mean()
         if (deviations**3).mean() > 0.3 * deviations.std() ** 3 and 1.25 * high <= MAX_STEPS:
             return 1, 0, _count_steps(high)
