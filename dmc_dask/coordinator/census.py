@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from dmc_dask.families.base import Family
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import m_step
 from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.noisy import NoisyTotals
+from dmc_dask.mixture.starts import start, survey, trial
 from dmc_dask.privacy.census import Marginals, with_levels
 from dmc_dask.protocol.sums import LevelsQuery, NamesQuery, Query, ScalesQuery
-from dmc_dask.records.blocks import Block
+from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.schema import Schema
 
 _FAR_SHARE = 0.002  # of the people; a fitted model's own tails put fewer beyond its radius
@@ -45,6 +47,11 @@ class Census:
         centres = np.zeros(len(self.schema.numeric)) if centres is None else centres
         self.queries.append(ScalesQuery(columns=self.schema, centres=tuple(centres)))
 
+    def look_closer(self) -> None:
+        """At any column whose values lie within a bin or two."""
+        if self.marginals and (centres := self.marginals.closer_centres()) is not None:
+            self.ask_scales(centres)
+
     def take(self, totals: list[Any]) -> None:
         asked, self.queries = self.queries, []
         for query, total in zip(asked, totals, strict=True):
@@ -56,13 +63,21 @@ class Census:
                 self._holders = total
                 self.queries.append(NamesQuery(columns=self.schema, buckets=tuple(total)))
 
-    def sketch(self, sequential: bool) -> Block:
-        """Virtual records with each column's own distribution."""
+    def sketch(self, sequential: bool, like: Model | None = None) -> Block:
+        """Virtual records with each column's own distribution.
+
+        like: its draws lend their ranks, and so their correlations (Iman and Conover, 1982).
+        """
         assert self.marginals
         schema = with_levels(self.schema, self._named)
         holders = [self._holders.get(self._named.get(slot, -1), 0.0) for slot in schema.slots]
         rng = generator(self.seed, "sketch")
-        return self.marginals.sketch(schema, np.array(holders), sequential, rng)
+        sketch = self.marginals.sketch(schema, np.array(holders), sequential, rng)
+        if like is None or not isinstance(sketch, Table):
+            return sketch
+        drawn: Any = like.draw(len(sketch), rng)[0]
+        ranks = drawn.values.argsort(axis=0, kind="stable").argsort(axis=0)
+        return replace(sketch, values=np.take_along_axis(np.sort(sketch.values, axis=0), ranks, 0))
 
     def amendment(self, leader: Model, people: float) -> Callable[[Model], Model] | None:
         """What gives a model the levels and scales that were found; None if it lacks nothing."""
@@ -86,6 +101,39 @@ class Census:
             return m_step(model, own.totals(model, np.eye(model.n_components)))
 
         return amended
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """What stands in for the releases where there are none. whole: one component for all."""
+
+    base: Model
+    records: Block
+    whole: Model
+
+    @classmethod
+    def of(cls, census: Census, family: Family, fitted: Model | None = None) -> Sketch:
+        """fitted: one component from the totals, which knows how the columns go together."""
+        base, records = survey(family, census.sketch(family.sequential, fitted))
+        base = replace(base, components=family.widened(base.components))
+        if fitted and not _is_table(base):
+            return cls(base, records, fitted.conform(base.schema))
+        return cls(base, records, start(base, records, 1, generator(census.seed, "whole")))
+
+    def starts(self, k: int, n: int, rng: np.random.Generator) -> list[Model]:
+        """n starts of k components, the best first, and `whole`, which is to grow by splitting."""
+        if k == 1:
+            return [self.whole]
+        starts = [start(self.base, self.records, k, own) for own in rng.spawn(n)]
+        if not _is_table(self.base):
+            return [self.whole, *starts]
+        fits = sorted((trial(each, self.records) for each in starts), key=lambda fit: -fit.merit)
+        return [fits[0].model, self.whole, *(fit.model for fit in fits[1:])]
+
+
+def _is_table(model: Model) -> bool:
+    """A sketch of text or of sequences has no clusters in it to be found."""
+    return not (model.family.sequential or model.family.has_terms(model.components))
 
 
 def lacks_numbers(model: Model) -> bool:

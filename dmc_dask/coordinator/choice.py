@@ -7,6 +7,7 @@ clusters side by side, and a fine model with them, in the same exchanges.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -71,21 +72,20 @@ def from_refit(refitted: GlobalFit, rounds: Rounds | None, settings: Settings) -
 
 
 def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
-    """Where no site can release: one component from the totals, and then splits of it."""
+    """Where no site can release: the starts come from a sketch of the totals."""
     settings, roster = rounds.settings, rounds.sums.roster
-    base, sketch, whole = rounds.one_component(schema)
+    sketch = rounds.sketch(schema)
     allowed, most = settings.allowed, max(int(roster.people // max(roster.min_records, 1)), 1)
     counts = sorted({min(k, most) for k in allowed[: _FROM_NOTHING if allowed == AUTO else None]})
 
+    @cache
     def starts_for(k: int) -> Sequence[Model]:
-        # The sketch knows each column's own clusters, and `whole` how the columns go together.
-        rngs = generator(settings.seed, "grow", k).spawn(4 // len(counts) + 1)
-        return [whole, *(start(base, sketch, k, rng) for rng in rngs if k > 1)]
+        return sketch.starts(k, 6 // len(counts) + 1, generator(settings.seed, "grow", k))
 
     fine = None
-    if size := fine_size(base, allowed[0], roster.people, settings.compound):
-        fine = start(base, sketch, size, generator(settings.seed, "fine"))
-    return _settled(rounds, counts, starts_for, fine, Chosen(whole, None))
+    if size := fine_size(sketch.base, allowed[0], roster.people, settings.compound):
+        fine = start(sketch.base, sketch.records, size, generator(settings.seed, "fine"))
+    return _settled(rounds, counts, starts_for, fine, Chosen(starts_for(counts[0])[0], None))
 
 
 def _settled(

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from dmc_dask.coordinator.census import Census, lacks_scale
+from dmc_dask.coordinator.census import Census, Sketch, lacks_scale
 from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing, room
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import TooFewRecords
-from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.noisy import NoisyTotals
 from dmc_dask.mixture.selection import bic
-from dmc_dask.mixture.starts import start, survey
 from dmc_dask.privacy.roster import Roster
 from dmc_dask.privacy.totals import Candidates
 from dmc_dask.protocol.sums import (
@@ -28,11 +26,11 @@ from dmc_dask.protocol.sums import (
     ModelsQuery,
     Query,
 )
-from dmc_dask.records.blocks import Block
 from dmc_dask.records.schema import Schema
 
 NO_ROUNDS: dict[str, Any] = {"exchanges": 0, "settled": None, "convergence": [], "sites": 0}
 _FEWEST = 4  # From this many rounds that the owners allow, one is left for the tables.
+_SCARCE = 4  # With no more exchanges left, none is spent on the census alone.
 _CLOSER_LOOKS = 6  # at a narrow column; each narrows its bins tenfold or more
 
 
@@ -82,19 +80,21 @@ class Rounds:
     def room(self, model: Model) -> int:
         return room(model, self.sums.roster.people, len(self.sums.roster.members))
 
-    def one_component(self, schema: Schema) -> tuple[Model, Block, Model]:
-        """Where no site can release: a base, a sketch of the records, and a fit to their totals."""
-        family, self._counted = self.settings.family, True
+    def sketch(self, schema: Schema) -> Sketch:
+        """Where no site can release: the columns from a census, and one component from totals."""
+        family = self.settings.family
+        census, self._counted = Census(schema, self.settings.seed), True
         try:
-            base, sketch = survey(family, self._sketch(schema))
-            base = replace(base, components=family.widened(base.components))
-            whole = start(base, sketch, 1, generator(self.settings.seed, "whole"))
-            return base, sketch, self._ask([ModelsQuery(models=(whole,))])[0][0].step()
+            self._take_census(census)
+            whole = Sketch.of(census, family).whole
+            (totals,), *counted = self._ask([ModelsQuery(models=(whole,)), *census.queries])
         except Exhausted as error:
             raise TooFewRecords(
                 "No site has anything to release, and there are too few rounds to start from the "
                 f"totals instead. {str(error) or 'Allow more with --rounds.'}"
             ) from None
+        census.take(counted)
+        return Sketch.of(census, family, totals.step())
 
     def search(self, starts: Sequence[Model], k: int, most: int = MAX_CANDIDATES) -> Search:
         """starts: the best first."""
@@ -172,28 +172,34 @@ class Rounds:
         except Exhausted as error:
             self.stopped = str(error)
 
-    def _sketch(self, schema: Schema) -> Block:
-        census = Census(schema, self.settings.seed)
+    def _take_census(self, census: Census) -> None:
+        """Where exchanges are few, its last queries are left to ride on the next one."""
         census.ask_levels()
         census.ask_scales()
         for look in range(_CLOSER_LOOKS + 1):
-            if census.queries:
-                census.take(self._ask(census.queries))
-            centres = census.marginals.closer_centres() if census.marginals else None
-            if centres is not None and look < _CLOSER_LOOKS and self.left > 3:
-                census.ask_scales(centres)
-        return census.sketch(self.settings.family.sequential)
+            census.take(self._ask(census.queries))
+            if look < _CLOSER_LOOKS:
+                census.look_closer()
+            if not census.queries or (self.left <= _SCARCE and census.schema.numeric):
+                return
 
     @property
-    def left(self) -> int:
-        asked, allowed = or_none(self.settings.rounds), self.sums.allowed
-        if asked is not None:
-            return min(asked - self.sums.exchanges, allowed)
+    def left(self) -> float:
+        """How many more exchanges the fit may have. The last that is allowed is for the tables."""
+        allowed = self.sums.allowed
+        if or_none(self.settings.rounds) is not None:
+            return min(self._wanted, allowed)
         return allowed - (allowed + self.sums.exchanges >= _FEWEST)
+
+    @property
+    def _wanted(self) -> float:
+        if (asked := or_none(self.settings.rounds)) is None:
+            return np.inf
+        return asked - (asked > 1) - self.sums.exchanges
 
     def _ask(self, queries: list[Query]) -> list[Any]:
         if self.left <= 0:
-            by_owners = self.sums.exchanges != self.settings.rounds
+            by_owners = self._wanted > 0
             raise Exhausted("The owners' --max-rounds allows no more." if by_owners else "")
         return self.sums.ask(f"Round {self.sums.exchanges + 1}", queries)
 

@@ -1,8 +1,8 @@
 """The search that summed rounds drive: EM from several starts at once, in few exchanges.
 
-An exchange may take a day, so each scores many candidates. A *line* is one run of EM. The leading
-lines try steps of several lengths and keep the best, lines that cannot catch up are ended, and the
-places that they leave go to splits and merges of the leader. Text takes *detours* instead: EM on
+An exchange may take a day, so each scores many candidates. A *line* is one run of EM. Its steps are
+rehearsed on virtual records, and the leader tries several lengths. Lines that cannot catch up are
+ended, and their places go to splits and merges of the leader. Text takes *detours* instead: EM on
 more components than are wanted, which are then merged. One detour does the work of many moves.
 """
 
@@ -25,7 +25,7 @@ _NUMBERS = 1 << 19  # parameters in one request, beyond which it holds a single 
 _TOLERANCE = 4e-4  # nats per record
 _FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring it level.
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
-_USUAL_LENGTH = 1.5  # of a lone step; near an optimum, any length below 2 is a gain
+_USUAL_LENGTH = 4  # of a lone step; with more, the rehearsal strays from the real records
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
 _DETOURS = 4  # at most; they end sooner when one does not pay
 _DETOUR_STEPS = 4  # by which the halves of a topic have parted
@@ -76,6 +76,7 @@ class Search:
         self._rng, self._people = generator(seed, "moves", k), people
         self._lines: list[_Line] = []
         self._waiting: list[Model] = []
+        self._record = 0, 0.0  # the best rank so far
         self._outdated = False  # The lines' scores cannot be compared with the next answers.
         # Where there is little room, an exchange is dear: it gets less patience, and moves only
         # in order to grow.
@@ -112,7 +113,7 @@ class Search:
             line = smaller  # The further components only repeat others.
         if line.gains and line.gains[-1] <= 0 and self._viable(line.best):
             return line.best.model
-        return line.best.step(min(line.length, _USUAL_LENGTH), self.least)
+        return line.best.step(self._lengths(line, 1)[0], self.least)
 
     def advance(self, answers: Sequence[NoisyTotals]) -> None:
         if not answers:
@@ -134,9 +135,8 @@ class Search:
             self._detour = Tracing(model, self.least)
 
     def _advance_lines(self, answers: Sequence[NoisyTotals]) -> None:
-        former, outdated = self._lines[:1], self._outdated
-        if outdated:
-            self._lines, self._outdated = [], False
+        if outdated := self._outdated:
+            self._lines, self._outdated, self._record = [], False, (0, 0.0)
         tried: dict[_Line, list[tuple[float, NoisyTotals]]] = {}
         for (line, length, _), totals in zip(self._asked, answers, strict=True):
             if line and not outdated:
@@ -145,10 +145,11 @@ class Search:
                 self._lines.append(_Line(totals))
         for line, steps in tried.items():
             self._take_best(line, steps)
-        leader = self._lines[0]
+        # A leader that only makes up for a lost one earns nothing, or the search would not end.
+        size, score = record = max(self._record, self._rank(self.leader))
         self._lines.sort(key=lambda line: self._rank(line.best), reverse=True)
-        size, score = self._rank(leader.best)
-        if former and self._rank(self.leader) > (size, score + _WORTHWHILE * self._tolerance):
+        self._record = max(record, self._rank(self.leader))
+        if self._record > (size, score + _WORTHWHILE * self._tolerance):
             self._moves = max(self._moves, self._allowed_moves // 2)  # It has new neighbours.
         smaller = self._smaller()
         ended = [x for x in self._lines[1:] if x is not smaller and not self._is_promising(x)]
@@ -193,23 +194,20 @@ class Search:
     def _plan(self) -> None:
         moving = [line for line in self._lines if not self._is_settled(line)][: self.places]
         self._asked, spare = [], self.places - len(moving)
-        for place, line in enumerate(moving):
-            lengths = [min(line.length, 1.0)]
-            family = line.best.model.family
-            if family.closed_form or family.shrinks:  # Else the expected statistics are too rough.
-                further = min(spare, 3 if place == 0 else 1 if place < 4 else 0)
-                lengths = self._lengths(line, 1 + further)
-                spare -= further
+        for line in moving:
+            lengths = self._lengths(line, 1 + min(spare, 2) * (line is moving[0]))
             self._asked += [(line, x, line.best.step(x, self.least)) for x in lengths]
         if self._viable(leader := self.leader):
             self._add_moves(leader.model, leader.sizes - leader.totals.counts)
 
     def _lengths(self, line: _Line, count: int) -> list[float]:
-        """A long step upsets what had settled, so a short one is always among several."""
+        """A long rehearsal may stray, so a short one is always among several."""
         shortest = min(line.length, 1.0)
+        if not line.best.can_rehearse:
+            return [shortest]
         if count == 1:
             return [_USUAL_LENGTH if line.length >= 1 else shortest]
-        return list(np.geomspace(shortest, shortest * max(2 ** (count - 1), 2.5), count))
+        return list(shortest * 3.0 ** np.arange(count))
 
     def _add_moves(self, model: Model, far: np.ndarray) -> None:
         n_moves = min(self._moves, self.places - len(self._asked), self.places // 3)
@@ -252,7 +250,8 @@ class Search:
         if self._roomy:
             return line.pace(2) < self._tolerance
         # `model` takes one more step anyway, so an exchange that would only confirm it is spared.
-        return min(line.pace(1), line.best.expected_gain) < self._tolerance
+        tolerance = self._tolerance
+        return line.pace(1) < tolerance or line.best.expected_gain(_USUAL_LENGTH) < tolerance
 
     def _is_promising(self, line: _Line) -> bool:
         (ours, score), (theirs, top) = self._rank(line.best), self._rank(self.leader)
@@ -277,7 +276,7 @@ class Tracing:
 
     def advance(self, answers: Sequence[NoisyTotals]) -> None:
         for totals in answers:
-            self.model, self.n_steps = totals.step(_USUAL_LENGTH, self.least), self.n_steps + 1
+            self.model, self.n_steps = totals.step(2, self.least), self.n_steps + 1
 
     def amend(self, change: Callable[[Model], Model]) -> None:
         self.model = change(self.model)

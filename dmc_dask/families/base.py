@@ -143,7 +143,7 @@ class Family(ABC, Generic[B, C, S]):
         """The M-step, from statistics taken under `components`. All counts are positive."""
 
     def toward(self, old: C, new: C, lengths: np.ndarray) -> C:
-        """Each component `lengths` times as far from `old` as one M-step took it in `new`."""
+        """Each component the share `lengths` of the way from `old` to its M-step in `new`."""
         raise NotImplementedError
 
     def peaks(self, components: C, block: B) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""EM steps from statistics that carry noise, and steps longer than EM's own."""
+"""EM steps from statistics that carry noise, and further steps without further statistics."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ import numpy as np
 
 from dmc_dask.families.arrays import Statistics
 from dmc_dask.kernels.seeds import generator
-from dmc_dask.mixture.em import Totals
+from dmc_dask.mixture.em import Totals, tally
 from dmc_dask.mixture.merge import SigmaPoints
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.terms import denoised
+from dmc_dask.records.blocks import BLOCK_CELLS, Block
 
 _TRACE = 1e-6  # of a person: a component with less is empty
 _OVERSHOOT, _SHORTENINGS = 3.0, 8
+_DRAWS, _FEWEST_DRAWS = 10, 2000  # for a rehearsal: for each parameter, and in all
 _TERM = 0.125  # a term's usual cell in a document of length 1, which has some 64 terms
 
 
@@ -38,11 +40,46 @@ def tally_units(model: Model, statistics: Statistics) -> dict[str, float]:
 
 
 @dataclass(frozen=True, eq=False)
+class _Expected:
+    """What a model expects of records."""
+
+    model: Model
+
+    @cached_property
+    def points(self) -> SigmaPoints:
+        return SigmaPoints.of(self.model, generator(0, "expected"))
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        return self.points.scores(self.model).diagonal()
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        """Of one record from each component."""
+        return self.points.totals(self.model, np.diag(1 / self.model.weights)).statistics
+
+    @cached_property
+    def drawn(self) -> Block:
+        model, most = self.model, BLOCK_CELLS // len(self.model.schema.columns) + 50
+        size = min(max(_DRAWS * model.n_parameters, _FEWEST_DRAWS), most)
+        return model.draw(size, generator(0, "rehearsal"))[0]
+
+    @cached_property
+    def posterior(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.model.posterior(self.drawn)
+
+    @cached_property
+    def totals(self) -> Totals:
+        return tally(self.model, self.drawn, self.posterior[0])
+
+
+@dataclass(frozen=True, eq=False)
 class NoisyTotals:
     """What is known of some records under `model`.
 
     sizes: how many of the people each component has. totals: in which far ones count for less.
     variance: of the noise on each component, in records. tally_variance: on a tally, in holders.
+    expected: what the model expects, which rehearsed totals share with the real ones.
     """
 
     model: Model
@@ -51,6 +88,11 @@ class NoisyTotals:
     totals: Totals
     variance: float = 0.0
     tally_variance: float = 0.0
+    expected: _Expected | None = None
+
+    @cached_property
+    def _own(self) -> _Expected:
+        return self.expected or _Expected(self.model)
 
     @property
     def score(self) -> float:
@@ -66,13 +108,31 @@ class NoisyTotals:
     def step(self, length: float = 1.0, least: float = 0.0) -> Model:
         """The model `length` EM steps along, without the components of under `least` people.
 
-        The statistics are mixed with those that the model expects, which leaves EM's fixed points
-        where they are. Noise would throw a small component about, so that takes a shorter step.
+        For part of a step, the statistics are mixed with those that the model expects, which leaves
+        EM's fixed points where they are. Noise would throw a small component about, so that takes
+        a shorter step. Steps after the first are rehearsed on virtual records.
         """
         kept = self.kept(least)
-        lengths = np.full(len(kept), length) * self._damping
+        allowed = (each for each in self._rehearsed(length)[::-1] if each.kept(least)[kept].all())
+        return next(allowed)._step(min(length, 1), kept)
+
+    def expected_gain(self, length: float) -> float:
+        """The divergence of such a step, which is about the least that it adds to the score."""
+        if not self.can_rehearse:
+            return np.inf
+        moved = self._rehearsed(length)[-1]._plain
+        return float(np.var(moved.posterior(self._own.drawn)[1] - self._own.posterior[1]) / 2)
+
+    @property
+    def can_rehearse(self) -> bool:
+        """Virtual documents never change component, and a sequence is slow in its hidden states."""
+        family = self.model.family
+        return not (family.sequential or family.has_terms(self.model.components))
+
+    def _step(self, length: float, kept: np.ndarray) -> Model:
+        lengths = length * self._damping
         moved = self._maximised(lengths, kept)
-        if (length > 1 or self.variance) and self.model.family.closed_form:
+        if (self.variance or self.expected) and self.model.family.closed_form:
             # A divergence grows with the square of a step, until a variance nears zero.
             usual = self._divergences(self._maximised(self._damping / 2, kept), kept)
             for _ in range(_SHORTENINGS):
@@ -82,21 +142,50 @@ class NoisyTotals:
                 lengths[np.flatnonzero(kept)[wild]] *= 0.7
                 moved = self._maximised(lengths, kept)
         before = self.model.weights[kept]
-        growth = np.maximum(self.sizes[kept], _TRACE) / self.sizes[kept].sum() / before
-        weights = before * growth * np.clip(growth ** (length - 1), 0.5, 2)
+        weights = np.maximum(self.sizes[kept], _TRACE) ** length * before ** (1 - length)
         return replace(moved, weights=weights / weights.sum())
 
+    def _rehearsed(self, length: float) -> list[NoisyTotals]:
+        """The totals before each step, if the records change components as virtual ones do.
+
+        The sums stay about the first model's components. Unlike a longer step, this goes far only
+        in the directions in which EM is slow.
+        """
+        ahead, n_steps = self._ahead, int(np.ceil(length))
+        while self.can_rehearse and 1 + len(ahead) < n_steps:
+            drawn, (before, _) = self._own.drawn, self._own.posterior
+            after = (ahead[-1] if ahead else self)._plain.posterior(drawn)[0]
+            if np.abs(after - before).sum() < 1:  # The components do not overlap.
+                break
+            change = tally(self.model, drawn, after) + self._own.totals.scaled(-1.0)
+            change = change.scaled(self.people / len(drawn))
+            # Virtual records are no guide to a component that loses half of its real ones.
+            if not (change.counts > -self._counts / 2).all():
+                break
+            sizes, totals = self.sizes + change.counts, self._possible(self.totals + change)
+            ahead.append(replace(self, sizes=sizes, totals=totals, expected=self._own))
+        return [self, *ahead][:n_steps]
+
+    def _possible(self, rehearsed: Totals) -> Totals:
+        """Virtual records may not take away all the holders of a rare level."""
+        real, statistics = self.totals.statistics, rehearsed.statistics
+        tallies = {
+            name: np.maximum(getattr(statistics, name), getattr(real, name) / 8)
+            for name in tally_units(self.model, real)
+            if getattr(real, name).min() >= 0
+        }
+        return replace(rehearsed, statistics=replace(statistics, **tallies))
+
     @cached_property
-    def expected_gain(self) -> float:
-        """About the least that one EM step adds to the score; infinite without a closed form."""
-        if not self.model.family.closed_form:
-            return np.inf
-        kept, shares = (
-            np.ones(len(self.sizes), bool),
-            np.fmax(self.sizes / self.sizes.sum(), _TRACE),
-        )
-        divergences = self._divergences(self._maximised(self._damping, kept), kept)
-        return float(shares @ (divergences + np.log(shares / self.model.weights)))
+    def _ahead(self) -> list[NoisyTotals]:
+        """The steps that have been rehearsed so far."""
+        return []
+
+    @cached_property
+    def _plain(self) -> Model:
+        """After one step, with every component."""
+        moved = self._maximised(self._damping, np.ones(len(self.sizes), bool))
+        return replace(moved, weights=self._counts / self._counts.sum())
 
     def _maximised(self, lengths: np.ndarray, kept: np.ndarray) -> Model:
         counts, statistics, model = self._counts, self._cleaned, self.model[kept]
@@ -106,19 +195,14 @@ class NoisyTotals:
                 model, components=model.family.toward(model.components, moved, lengths[kept])
             )
         if (lengths != 1).any():
-            mixed = statistics.scaled(lengths) + self._expected.scaled((1 - lengths) * counts)
-            positive = {
-                name: np.maximum(getattr(mixed, name), getattr(statistics, name) / 8)
-                for name in tally_units(self.model, statistics)
-                if getattr(statistics, name).min(initial=0) >= 0
-            }
-            statistics = replace(mixed, **positive)
+            expected = self._own.statistics.scaled((1 - lengths) * counts)
+            statistics = statistics.scaled(lengths) + expected
         components = model.family.maximise(model.components, counts[kept], statistics[kept])
         return replace(model, components=components)
 
     def _divergences(self, moved: Model, kept: np.ndarray) -> np.ndarray:
         """Of each kept component from where it was."""
-        return np.abs(self._own_scores[kept] - self._points.scores(moved)[:, kept].diagonal())
+        return np.abs(self._own.scores[kept] - self._own.points.scores(moved)[:, kept].diagonal())
 
     @cached_property
     def _counts(self) -> np.ndarray:
@@ -131,33 +215,20 @@ class NoisyTotals:
         return np.asarray(self._counts / (self._counts + worst))
 
     @cached_property
-    def _points(self) -> SigmaPoints:
-        return SigmaPoints.of(self.model, generator(0, "expected"))
-
-    @cached_property
-    def _own_scores(self) -> np.ndarray:
-        return self._points.scores(self.model).diagonal()
-
-    @cached_property
-    def _expected(self) -> Statistics:
-        """Of one record from each component."""
-        return self._points.totals(self.model, np.diag(1 / self.model.weights)).statistics
-
-    @cached_property
     def _cleaned(self) -> Statistics:
         """With tallies that are possible, and without those that are most likely noise alone."""
-        statistics, cleaned = self.totals.statistics, {}
+        family, statistics, cleaned = self.model.family, self.totals.statistics, {}
         if not self.tally_variance:
             return statistics
         sparse = {field.name for field in fields(statistics) if field.metadata["sparse"]}
         for name, unit in tally_units(self.model, statistics).items():
             array, error = getattr(statistics, name), unit * np.sqrt(self.tally_variance)
-            if self.model.family.has_terms(self.model.components):
+            if family.has_terms(self.model.components):
                 cleaned[name] = denoised(array, error)
             elif name in sparse:
                 held = array.sum(axis=0) > 5 * error * np.sqrt(len(array))
                 cleaned[name] = np.maximum(array, 0) * held
-            elif self.model.family.shrinks or getattr(self._expected, name).min(initial=0) >= 0:
+            elif family.shrinks or getattr(self._own.statistics, name).min(initial=0) >= 0:
                 # To rule out an event that does occur costs far more than to allow one.
                 cleaned[name] = np.where(array > error, array, error / 5)
         return replace(statistics, **cleaned)

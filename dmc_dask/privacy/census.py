@@ -24,6 +24,7 @@ NAME_BYTES = 64  # A level with a longer name is named only by a release or a st
 MAX_NAMED = 1000
 _CLEAR = 5.5  # deviations of the noise, which one empty bin in fifty million exceeds
 _OCTAVES = 50  # Sizes from 2^-50 to 2^50 get bins of their own.
+_TAIL_BINS = 3  # on each side of a faint bin, with which it is judged
 _DECIMALS = 7
 _ENTRIES = 1 << 21  # in the histograms of a wide table
 _ENOUGH = 50_000  # people, of whom a histogram needs no more
@@ -208,12 +209,24 @@ class Scales:
     def read(self, total: np.ndarray) -> Marginals:
         error, side = np.sqrt(_variance(self.roster)), self._side
         counts, finer = np.split(total.reshape(-1, self._width), [2 * side + 1], axis=1)
-        counts = counts * (counts > max(_CLEAR * error, 1e-6))
+        clear = counts > max(_CLEAR * error, 1e-6)
+        # A tail spreads its people over many bins, which stand out together, and near clear ones.
+        near = _running_sums(clear, max(side // _OCTAVES, 1)) > 0
+        together = (
+            _running_sums(counts * ~clear, _TAIL_BINS) > 3.5 * error * (2 * _TAIL_BINS + 1) ** 0.5
+        )
+        counts = counts * (clear | (near & together & (counts > max(error, 1e-6))))
         few = finer <= 3 * error + 0.02 * counts.sum(axis=1, keepdims=True)
         steps = np.where(few.any(axis=1), 10.0 ** -few.argmax(axis=1), 0)
         edges = 2 ** np.linspace(-_OCTAVES, _OCTAVES, side + 1)
         edges = np.concatenate([-edges[::-1], edges])
         return Marginals(np.append(self.centres, 0), edges, counts, steps)
+
+
+def _running_sums(rows: np.ndarray, reach: int) -> np.ndarray:
+    """Of each entry and those within `reach` of it in its row."""
+    below = np.pad(rows, [(0, 0), (reach + 1, reach)]).cumsum(axis=1)
+    return np.asarray(below[:, 2 * reach + 1 :] - below[:, : rows.shape[1]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,7 +248,7 @@ class Marginals:
         top = counts.argmax(axis=1)
         low, high = self.edges[top], self.edges[top + 1]
         pair = np.sort(counts, axis=1)[:, -2:].sum(axis=1)
-        vague = (pair > 0.98 * counts.sum(axis=1)) & (top != counts.shape[1] // 2)
+        vague = (pair > 0.9 * counts.sum(axis=1)) & (top != counts.shape[1] // 2)
         vague &= (high - low > 2 * self.steps[:-1]) & (counts[columns, top] > 0)
         if not vague.any():
             return None

@@ -117,7 +117,7 @@ def test_check_fit_and_describe_go_through_a_mailbox_by_hand(tmp_path):
 
     trips, said = by_hand("check")
     assert trips == 1 and "No mismatch was found among 2 sites" in said
-    assert by_hand("fit", "-k", "2", "--rounds", "2", "-o", "run")[0] == 5
+    assert by_hand("fit", "-k", "2", "--rounds", "3", "-o", "run")[0] == 5
     assert by_hand("describe", "run", "--rounds", "0", "-o", "again")[0] == 2
     for folder in "run", "again":
         deaths = pd.read_csv(f"{folder}/tables/outcomes.csv").query("level == 1")["estimate"]

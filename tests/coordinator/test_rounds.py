@@ -87,12 +87,22 @@ def test_an_owners_max_rounds_binds(tmp_path, most):
     )
 
 
+@pytest.mark.parametrize("most", [2, 3])
+def test_a_number_of_rounds_is_the_most_exchanges_after_the_releases(tmp_path, most):
+    owners = Owners(tmp_path, four_sites())
+    summary = owners.fit(3, FULL, rounds=most).summary
+    assert [a.kind for name, _, a in owners.seen if name == "site0"] == ["release"] + [
+        "sums"
+    ] * most
+    assert summary["findings"]["source"] == ("records" if most > 1 else "model")
+
+
 def test_a_run_costs_one_of_an_owners_releases_and_a_repeated_one_nothing(tmp_path):
     owners = Owners(tmp_path, four_sites(), max_releases=2)
     for seed in 0, 0, 1, 0:
-        assert len(owners.fit(3, FULL, seed=seed, rounds=3).summary["rounds"]["convergence"]) == 3
+        assert len(owners.fit(3, FULL, seed=seed, rounds=4).summary["rounds"]["convergence"]) == 3
     with pytest.raises(SiteError, match="--max-releases"):
-        owners.fit(3, FULL, seed=0, rounds=3, n_virtual=3000)  # The release is an old one.
+        owners.fit(3, FULL, seed=0, rounds=4, n_virtual=3000)  # The release is an old one.
 
 
 def test_rounds_are_no_way_round_min_bits(tmp_path):
@@ -184,6 +194,19 @@ def test_a_start_from_totals_finds_any_units(centre, unit):
     assert ari(labels, fitted.predict(data)) == 1
 
 
+def test_five_exchanges_are_enough_without_any_release():
+    rng = np.random.default_rng(0)
+    kind = rng.choice(3, 1500, p=[0.55, 0.3, 0.15])
+    numbers = rng.normal(size=(1500, 4)) @ (np.eye(4) + 0.3) * np.where(kind == 2, 3, 1)[:, None]
+    frame = pd.DataFrame(numbers / [1, 1, 1, 50], columns=["a", "b", "c", "ph"])
+    frame = frame.assign(a=frame["a"] + 7 * (kind == 1), ph=frame["ph"] + 7.4)
+    frame["sex"] = np.where(rng.random(1500) < 0.3 + 0.2 * kind, "f", "m")
+    sites = [frame[i::150] for i in range(150)]
+    fitted = DistributedMixture(3, Mixed(["sex"]), rounds=5).fit(sites)
+    assert not fitted.releases_ and fitted.summary_["rounds"]["exchanges"] == 5
+    assert fitted.score(frame) > Mixture(3, Mixed(["sex"])).fit(frame).score(frame) - 0.08
+
+
 def test_too_few_people_in_all_or_too_few_rounds_give_no_model():
     data, _ = blobs(300, 2, 2)
     with pytest.raises(TooFewRecords, match="No site has anything to release"):
@@ -205,6 +228,7 @@ def test_a_cluster_of_too_few_people_gets_no_component():
     data[:900:225] += [0, 0, 30]
     fitted = DistributedMixture(3, FULL).fit([data[i::4] for i in range(4)])
     assert fitted.weights_.min() * 900 > 8 and fitted.means_[:, 2].max() < 15
+    assert fitted.summary_["rounds"]["settled"]
 
 
 @pytest.mark.parametrize("as_level", [False, True])
@@ -243,13 +267,14 @@ def test_empty_rows_have_no_share_and_no_label():
 
 
 @SLOW
-def test_iris_at_three_sites():
+@pytest.mark.parametrize("family", [FULL, None])
+def test_iris_at_three_sites(family):
     data, labels = load_iris(return_X_y=True)
     found = []
     for seed in range(10):
         sites = np.split(np.random.default_rng(seed).permutation(data), 3)
         found.append(
-            ari(labels, DistributedMixture(3, FULL, random_state=seed).fit(sites).predict(data))
+            ari(labels, DistributedMixture(3, family, random_state=seed).fit(sites).predict(data))
         )
     assert np.mean(found) > 0.8
 

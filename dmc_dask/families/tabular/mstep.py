@@ -1,4 +1,4 @@
-"""The M-step, and steps of other lengths along it."""
+"""The M-step, and parts of it."""
 
 from __future__ import annotations
 
@@ -61,30 +61,20 @@ def maximise(
 def toward(
     old: TabularComponents, new: TabularComponents, lengths: np.ndarray
 ) -> TabularComponents:
-    """Each component `lengths` times as far from `old` as it is in `new`.
+    """Each component the share `lengths` of the way from `old` to `new`."""
 
-    Covariances go no further than `new`. Beyond it they would shed their shrinkage, and the
-    likelihood would reward that.
-    """
-    short = np.minimum(lengths, 1)
-
-    def along(first: np.ndarray, second: np.ndarray, lengths: np.ndarray = lengths) -> np.ndarray:
+    def along(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.asarray(first + ((second - first).T * lengths).T)
-
-    def scaled(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """By the same factor in each step, which keeps a value positive."""
-        growth = (second + 1e-300) / (first + 1e-300)
-        return np.asarray(np.maximum(along(first, second), second * np.minimum(growth, 1) / 2))
 
     (before, narrow), (after, wide) = old.gaussian.filled, new.gaussian.filled
     # With factors the diagonal is shared, and the axes have turned.
-    covariances = wide if new.factors else along(narrow, wide, short)
+    covariances = wide if new.factors else along(narrow, wide)
     moved = new.with_numbers(
         along(before, after),
         covariances,
         means=along(old.means, new.means),
         exponents=along(old.exponents, new.exponents),
-        probabilities=new.normalised(scaled(old.probabilities, new.probabilities)),
+        probabilities=new.normalised(along(old.probabilities, new.probabilities)),
     )
     return _with_means(moved, new.unknown)
 
