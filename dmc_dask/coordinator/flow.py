@@ -230,6 +230,10 @@ class Flow:
             return "Under an epsilon, only differentially private statistics leave a site."
         if not model.family.sequential:
             stop_if_respelled(model.schema, checks.allowed)
+        if self.settings.rounds == self.sums.exchanges == 1 and not self.settings.outcomes.each:
+            return (
+                "The one exchange of --rounds 1 went to the fit. A second would count the tables."
+            )
         try:
             return counted(self.sums, model, self.survey, others)
         except Exhausted as error:

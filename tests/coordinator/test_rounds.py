@@ -87,7 +87,7 @@ def test_an_owners_max_rounds_binds(tmp_path, most):
     )
 
 
-@pytest.mark.parametrize("most", [2, 3])
+@pytest.mark.parametrize("most", [1, 2, 3])
 def test_a_number_of_rounds_is_the_most_exchanges_after_the_releases(tmp_path, most):
     owners = Owners(tmp_path, four_sites())
     summary = owners.fit(3, FULL, rounds=most).summary
