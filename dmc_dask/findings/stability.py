@@ -82,7 +82,8 @@ def _population(model: Model, finer: Model, people: float, rng: np.random.Genera
         points, m = finer.family.representatives(finer.components, finer.schema, rng)
         return points.reweighted(finer.weights.repeat(m) * people / m)
     size = max(int(min(people, _most(model))), model.n_components)
-    return finer.draw(size, rng)[0].reweighted(np.full(size, people / size))
+    # The levels that small sites leave unnamed would otherwise make a cluster of their own.
+    return finer.draw(size, rng)[0].without_other().reweighted(np.full(size, people / size))
 
 
 def _recovery(

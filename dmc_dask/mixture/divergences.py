@@ -35,10 +35,10 @@ class Estimate(NamedTuple):
 def compare(p: Model, q: Model, n: int, seed: int) -> tuple[Estimate, np.ndarray]:
     """KL(p || q) in nats, and the share of p in each cluster of q, from up to n draws.
 
-    Both models must have the same schema.
+    Both models must have the same schema. A level that p leaves unnamed may be any of q's.
     """
     virtual = VirtualSample.of(p, seed)
-    drawn = virtual.pilot(min(n, max(virtual.chunk_size, 100)), "divergence")
+    drawn = virtual.pilot(min(n, max(virtual.chunk_size, 100)), "divergence").without_other()
     responsibilities, log_likelihood = q.posterior(drawn)
     return Estimate.mean_of(p.log_likelihood(drawn) - log_likelihood), q.by_cluster(
         responsibilities.mean(axis=1)

@@ -68,6 +68,10 @@ class Block(ABC):
     def record_weights(self) -> np.ndarray:
         return np.ones(len(self)) if self.weights is None else self.weights
 
+    def without_other(self) -> Self:
+        """With a gap for each cell of the level "other", which is any that a site did not name."""
+        return self
+
     def reweighted(self, factors: np.ndarray) -> Self:
         return replace(self, weights=self.record_weights() * factors)
 
@@ -142,6 +146,10 @@ class Table(Block):
     def complete(self) -> bool:
         """Whether every numeric cell holds a number."""
         return not self.values.size or not np.isnan(self.values.min())
+
+    def without_other(self) -> Self:
+        other = self.codes == self.schema.slot_bounds[1:] - 1
+        return replace(self, codes=np.where(other, np.int32(-1), self.codes))
 
     def fingerprints(self) -> np.ndarray:
         prints = hash_rows(self.values)
@@ -259,6 +267,9 @@ class Sequences(Block):
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
+
+    def without_other(self) -> Self:
+        return replace(self, steps=self.steps.without_other())
 
     def fingerprints(self) -> np.ndarray:
         return hash_runs(self.steps.fingerprints(), self.offsets)

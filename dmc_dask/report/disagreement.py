@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dmc_dask.findings.features import OTHER
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.model import Model, pool
 from dmc_dask.report.findings import traits
 
 _FACTOR, _LEAST = 2, 0.25  # a site stands out at twice the usual divergence plus this many nats
+_PRESENT = 0.1  # the share from which a site counts as having a cluster
+_TRAITS = 5
 _NOTICEABLE = 100  # records; a smaller cluster may be one that other sites were too small to find
 
 
@@ -45,7 +48,9 @@ def disagreements(run: Run) -> list[Disagreement]:
     explained = np.array([release.model.n_parameters for release in run.releases]) * weak
     allowance = np.minimum(_median_of_others(kl / noise) * noise, explained)
     usual = np.maximum(_median_of_others(kl), allowance)
-    stands_out = kl > _FACTOR * usual + _LEAST + 3 * errors
+    # A release with fewer components than its site has clusters lies far off for that alone.
+    detailed = components >= (shares > _PRESENT).sum(axis=1)
+    stands_out = detailed & (kl > _FACTOR * usual + _LEAST + 3 * errors)
     found = map(Disagreement, names, kl.tolist(), np.clip(mix, 0, kl).tolist(), stands_out.tolist())
     return sorted(found, key=lambda each: (not each.stands_out, -each.kl, each.site))
 
@@ -53,7 +58,10 @@ def disagreements(run: Run) -> list[Disagreement]:
 def differences(site: Model, everyone: Model) -> list[dict[str, Any]]:
     """What sets a site's model apart, found as for a cluster: it joins the rest as a tiny one."""
     both = pool((site, 1e-6), (everyone, 1))[0]
-    return traits(both.grouped(np.arange(both.n_components) >= site.n_components))[0]
+    apart = both.grouped(np.arange(both.n_components) >= site.n_components)
+    # That a small site leaves levels unnamed is no difference in its people.
+    found = traits(apart, _TRAITS + len(site.schema.levels))[0]
+    return [trait for trait in found if not trait["name"].endswith(f" = {OTHER}")][:_TRAITS]
 
 
 def own_clusters(run: Run) -> dict[str, list[int]]:

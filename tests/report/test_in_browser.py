@@ -26,6 +26,14 @@ def long_names_and_outcomes():
     return fitted, [*sites, *long.values(), "q" * 80 + " = yes", "q" * 80 + " = no", "at risk"]
 
 
+def close_values_as_estimates():
+    rng, depression = np.random.default_rng(0), "ST depression (0 = none)"
+    values = [7.38, 0.2] + (np.arange(1200)[:, None] % 2 + rng.normal(0, 0.01, (1200, 2))) * 0.04
+    frame = pd.DataFrame(values, columns=["pH", depression])
+    fitted = fit({"a": frame[:600], "b": frame[600:]}, 2, rounds=0)
+    return fitted, ["7.38", "7.42", depression, "Estimated share", "held up under resampling"]
+
+
 def sequences():
     rng = np.random.default_rng(0)
     courses = [list(rng.choice(NAMES[i % 2 :][:3], 9)) for i in range(450)]
@@ -67,7 +75,7 @@ def sweep():
 RUNS = [odd_names, long_names_and_outcomes, sequences, hundred_sites_and_clusters, many_terms]
 
 
-@pytest.mark.parametrize("make", [*RUNS, consensus, simulation, sweep])
+@pytest.mark.parametrize("make", [*RUNS, close_values_as_estimates, consensus, simulation, sweep])
 def test_the_page_opens_offline_and_is_readable_on_a_phone_and_on_paper(make, tmp_path):
     fitted, words = make()
     fitted.report(path := tmp_path / "report.html")

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 
-from dmc_dask import DistributedMixture, DmcError, Gaussian, Privacy
+from dmc_dask import DistributedMixture, DmcError, Gaussian, Mixed, Privacy
 from dmc_dask.report.component_map import component_map
 from dmc_dask.report.disagreement import _median_of_others, disagreements, own_clusters
 from dmc_dask.report.run import run_report
@@ -117,6 +117,19 @@ def test_a_site_with_other_measurements_stands_out_in_that_column(change, tmp_pa
 def test_a_site_does_not_stand_out_for_being_small(seed):
     sites = {f"s{i}": records(4000, i) for i in range(3)} | {"small": records(60, 10 + seed)}
     assert not any(each.stands_out for each in disagreements(as_run(fit(sites))))
+
+
+@pytest.mark.parametrize("shares", [[1, 0, 0], None], ids=["levels", "clusters"])
+def test_a_site_does_not_stand_out_for_what_it_is_too_small_to_release(shares):
+    rng, sizes = np.random.default_rng(0), {"a": 900, "b": 900, "c": 900, "small": 30}
+    levels = {name: rng.choice(list("uvwxyz"), (n, 3)) for name, n in sizes.items()}
+    sites = {
+        name: records(n, i, shares).join(pd.DataFrame(levels[name], columns=list("pqr")))
+        for i, (name, n) in enumerate(sizes.items())
+    }
+    run = as_run(fit(sites, 1 if shares else 3, family=Mixed(list("pqr"))))
+    assert len(run.releases[-1].model.schema.levels["p"]) < 6
+    assert not any(each.stands_out for each in disagreements(run))
 
 
 def test_a_cluster_of_one_site_is_named_and_counts_as_another_mix():
