@@ -5,10 +5,21 @@ import asyncio
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster, get_task_stream
 
-from dmc_dask import Consensus, DistributedMixture, DmcError, Mixture, Reading, Site, simulate
+from dmc_dask import (
+    Consensus,
+    DistributedMixture,
+    DmcError,
+    Mixture,
+    Reading,
+    Site,
+    check,
+    describe,
+    simulate,
+)
 from dmc_dask.dataflow.watch import Stranded, Watch, computing
 from dmc_dask.protocol.files import model_json
 from tests.clusters import Cluster, Processes, until, write_sites
@@ -48,6 +59,21 @@ def test_a_site_runs_only_its_own_requests(cluster, compute):
         lambda dask_worker: dask_worker.state.transfer_incoming_count_total
     )
     assert not any(fetched[address] for address in at_sites)
+
+
+@pytest.mark.slow
+def test_workers_answer_a_check_a_description_and_outcomes(cluster):
+    cluster.ensure(NAMES)
+    pooled = pd.concat(pd.read_csv(cluster.folder / f"{name}.csv") for name in NAMES)
+    with cluster.client.as_current():
+        checked = check(REMOTE)
+        fitted = DistributedMixture(3, outcomes="x2").fit(REMOTE)
+        described = describe(fitted, REMOTE, outcomes="x2", rounds=0)
+    assert not checked.mismatches and set(checked.table["site"]) == set(NAMES)
+    expected = pooled["x2"].groupby(fitted.predict(pooled)).mean()
+    for tables in fitted.tables_, described.tables:
+        found = tables["outcomes"]
+        assert (np.abs(found["estimate"] - expected.to_numpy()) < 5 * found["se"]).all()
 
 
 def test_a_task_that_lands_at_a_late_site_is_not_run(cluster):

@@ -59,6 +59,13 @@ def test_without_protection_the_clusters_table_is_that_of_pandas(model):
     np.testing.assert_array_equal(found["sites"]["n"], np.ravel(counts))
 
 
+def test_without_protection_a_clusters_share_has_the_binomial_error():
+    frame = trial(900)[0][COLUMNS]
+    sizes = tables(true_model(), dealt(frame), privacy=Privacy.off())["sizes"]
+    shares = np.bincount(true_model().predict(frame)) / 900
+    np.testing.assert_allclose(sizes["se"], np.sqrt(shares * (1 - shares) / 900), 1e-3)
+
+
 def test_by_default_means_of_200_people_lie_within_half_a_standard_error(model):
     errors, quartiles = [], []
     for seed in range(20):
