@@ -185,7 +185,7 @@ def test_the_guides_lead_through_a_study(tmp_path, monkeypatch):
     assert len(pd.read_csv("north-labels.csv")["patient"]) == 400
 
     fit_once, serve_once = by_hand
-    for _ in range(7):  # Six trips, as the page says, and the fit's last call.
+    for _ in range(6):  # Five trips, as the page says, and the fit's last call.
         if "Waiting for" not in run(fit_once):
             break
         assert all("Next, the coordinator" in run(serve_once, site) for site in sites)
