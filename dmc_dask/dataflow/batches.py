@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.coordinator.runner import Future, Runner, is_lazy
-from dmc_dask.dataflow.runner import ClientRunner
+from dmc_dask.dataflow.runner import ClientRunner, sent_once
 from dmc_dask.io.atomic import absolute
 from dmc_dask.io.stamps import is_path
 from dmc_dask.protocol.messages import Answer, SumsAnswer, SumsRequest
@@ -54,9 +54,9 @@ class Batches:
                 held = {s.name: absolute(s.data) if is_path(s.data) else s.data for s in batch}
                 threads = cluster.threads(first, spare)
                 owners = [replace(site, data=None, threads=threads) for site in batch]
-                self._shared[key] = submit(
-                    "share", _with_data, owners, *cluster.loaded(held).values()
-                )
+                with sent_once():
+                    data = cluster.loaded(held).values()
+                    self._shared[key] = submit("share", _with_data, owners, *data)
             yield submit(_STAGE, _answer_all, self._shared[key], request), names
 
     def _batches(

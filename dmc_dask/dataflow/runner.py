@@ -78,8 +78,7 @@ class ClientRunner(Runner):
         return iter(self._compute([lazy(*call) for call in calls]))
 
     def share(self, value: Any) -> Future:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")  # advice not to repeat it
+        with sent_once():
             return super().share(value)
 
     def gather(self, pending: Sequence[Future]) -> list[Any]:
@@ -168,6 +167,14 @@ class ClientRunner(Runner):
         )
         self._watch.add(future, site if remote else None, None if loose else workers)
         return future
+
+
+@contextmanager
+def sent_once() -> Iterator[None]:
+    """Without Dask's advice not to send a large value again and again."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        yield
 
 
 def current_client() -> Any:

@@ -193,7 +193,9 @@ class Ledger:
 
     def _connect(self, stack: ExitStack) -> sqlite3.Connection:
         if self.path is None:
-            self._memory = self._memory or _connection(":memory:")
+            if self._memory is None:
+                self._memory = _connection(":memory:")
+                self._memory.execute("PRAGMA page_size = 512")  # Thousands of these may travel.
             return self._memory
         if not self.scratch:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

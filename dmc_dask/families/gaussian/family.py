@@ -273,7 +273,8 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
 def without_empty(block: Table) -> Table:
     """With weight 0 for the rows in which every cell is missing."""
     # The first column rules out most rows, which spares a pass over the others.
-    rows = np.flatnonzero(np.isnan(block.values[:, :1]).all(axis=1))
+    if not len(rows := np.flatnonzero(np.isnan(block.values[:, :1]).all(axis=1))):
+        return block
     rows = rows[np.isnan(block.values[rows]).all(axis=1) & (block.codes[rows] < 0).all(axis=1)]
     return block.reweighted(np.bincount(rows, minlength=len(block)) == 0) if len(rows) else block
 
