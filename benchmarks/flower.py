@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from dmc_dask import DistributedMixture, Gaussian, Site, make_key
 from dmc_dask.coordinator.sums import Sums
 from tests.clusters import Cluster, Processes, free_port
+from tests.studies import serving
 
 K, COLUMNS, RECORDS = 10, 16, 1000
 NAMES = [f"site{i}" for i in range(10)]
@@ -88,13 +89,7 @@ def through_a_folder(folder):
     lines += [f'x{j} = {{ type = "number", range = [-10, 10] }}' for j in range(COLUMNS)]
     (folder / "study.toml").write_text("\n".join(lines))
     with Processes(folder) as host:
-        servers = [
-            host.dmc(
-                "serve", "study.toml", "--site", name, "--data", f"{name}.csv", "--home", name,
-                "--mailbox", "mail", "--threads", 1,
-            )
-            for name in NAMES
-        ]  # fmt: skip
+        servers = [host.dmc(*serving(name), "--threads", 1) for name in NAMES]
         for server in servers:
             server.wait_for("is ready")
         return our_rounds(study=folder / "study.toml", home=folder / "hub", mailbox=folder / "mail")
