@@ -20,7 +20,7 @@ from dmc_dask.io.labels import read_labels
 from tests.clusters import SITES, Cluster, leftovers, write_sites
 
 VICTIMS = ("compute", "site", "client")
-OPTIONS = ("--rounds", 2)
+OPTIONS = ("--rounds", 3)
 
 
 def result_of(cluster, name):

@@ -44,7 +44,7 @@ def test_a_site_runs_only_its_own_requests(cluster, compute):
     ]
     file, labels = cluster.folder / "north.csv", np.tile(np.arange(600)[:, None] % 3, 4)
     with cluster.client.as_current(), get_task_stream(cluster.client) as stream:
-        DistributedMixture(3, n_virtual=100_000, rounds=1).fit(REMOTE)
+        DistributedMixture(3, n_virtual=100_000, rounds=2).fit(REMOTE)
         DistributedMixture(2).fit(da.concatenate(parts)).predict(da.concatenate(parts))
         Mixture(2).fit(da.concatenate(parts))
         DistributedMixture(3).fit([file])
