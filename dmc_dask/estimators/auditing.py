@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dmc_dask.errors import DataError, DmcError, TooFewRecords
 from dmc_dask.io.atomic import Location
 from dmc_dask.io.formats import model_options, read_release
@@ -27,7 +25,7 @@ from dmc_dask.privacy.people import People
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.privacy.release import Release
 from dmc_dask.privacy.verdict import Check
-from dmc_dask.protocol.files import release_json
+from dmc_dask.protocol.files import model_json, release_json
 from dmc_dask.protocol.validation import as_release
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.reading import Reading
@@ -35,6 +33,11 @@ from dmc_dask.records.source import Source
 from dmc_dask.site.ledger import Entry, Ledger
 
 _COMBINED = 10  # the latest releases of a ledger, which are tested together
+_ORIGINS = {
+    True: "the same",
+    False: "the release was not made from it, as it is now",
+    None: "not known without the ledger (--home) or the release's --seed",
+}
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Logged(NamedTuple):
 class LedgerAudit(Verdict):
     """answers, refusals: how many of each kind and of each code. spent: epsilon and delta.
 
-    latest: the audit of the last release that was made from the records as they are now.
+    latest: the audit of the last release that was tested against the records.
     """
 
     answers: dict[str, int]
@@ -141,16 +144,20 @@ def audit(
     place = next((i for i, each in enumerate(logged) if release_json(each.release) == text), None)
     earlier = [each.release for each in logged[:place] if each.release.site == made.site]
     earlier += [_release(previous)] if previous else []
-    counted = [] if place is None else logged[place].people
-    counted = counted or _groups_again(made, source, random_state)
+    entry, counted = (None, []) if place is None else (logged[place].entry, logged[place].people)
+    stamps = [entry and entry.stamp, data_stamp(records, reading)]
+    origin = stamps[0] == stamps[1] if all(stamps) else None
+    if not (origin and counted):  # A copy of the file has another stamp, but the same release.
+        seed = json.loads((entry and entry.request) or "{}").get("seed", random_state)
+        again = _groups_again(made, source, seed, reading)
+        origin, counted = bool(again) or origin, counted or again
+    if not made.privacy.epsilon and made.n_records not in (found.n_records, people.n_records):
+        origin = False
     nearest, uniform = verdict.nearest_groups(made, members, limits.min_records)
     named = None if reading.declared else members  # A study's levels are public.
     checks = verdict.release_checks(made, limits, counted or nearest, uniform, named)
     checks.append(verdict.membership_check(test, limits))
-    if not made.privacy.epsilon:
-        same = made.n_records in (found.n_records, people.n_records)
-        size = "the same" if same else f"{found.n_records:,}: the release was not made from it"
-        checks.append(Check("Records in the file", f"{made.n_records:,}", size, same))
+    checks.append(Check("The file", "the one behind the release", _ORIGINS[origin], origin))
 
     data = file_hashes(records) if is_path(records) else {}
     own = file_hashes(release) if is_path(release) else {"release": (_sha256(text), 0)}
@@ -188,6 +195,7 @@ def audit_ledger(
 
     home: the site's home, or the file of a site that was given none.
     records: the site's file. The releases that were made from it as it is now are then tested.
+        Failing any, it is held against those of the last file, and passes only as a copy of it.
     """
     with Ledger.existing(Path(home)).open() as book:
         entries, charges = list(book.entries()), book.charges()
@@ -197,6 +205,8 @@ def audit_ledger(
     hashes[f"all {len(entries)} entries"] = _sha256(lines)
     stamp = records is not None and data_stamp(records, reading)
     current = [each.release for each in logged if stamp and each.entry.stamp == stamp]
+    if records is not None and not current:
+        current = [each.release for each in logged if each.entry.stamp == logged[-1].entry.stamp]
 
     for number, _, made, people in logged:
         if made in current:
@@ -204,9 +214,13 @@ def audit_ledger(
             latest = audit(made, records, reading=reading, home=home, **options)
             own, hashes = latest.checks, hashes | dict(list(latest.hashes.items())[1:])
         else:
-            own = verdict.release_checks(made, _limits(limits, made), people)
+            held_to = _limits(limits, made)
+            own = verdict.release_checks(made, held_to, people)
+            own.append(verdict.membership_check("needs the file as it was then", held_to))
         checks += [check._replace(name=f"Entry {number}: {check.name}") for check in own]
     limits = limits or Privacy()
+    if not logged:
+        checks.append(verdict.membership_check("no release has left", limits))
     if len(current) > 1:
         test, last = None, current[-1].model
         alike = [made for made in current if made.model.family.name == last.family.name][
@@ -285,12 +299,13 @@ def _releases(entries: list[tuple[int, Entry]]) -> list[Logged]:
     return list(found.values())
 
 
-def _groups_again(release: Release, source: Source, seed: int) -> list[int]:
+def _groups_again(release: Release, source: Source, seed: int, reading: Reading) -> list[int]:
     """The sizes of the gate's groups, if the same request gives the same release again."""
     if release.privacy.gated and not release.privacy.epsilon:
         with suppress(TooFewRecords):
-            again, withheld = measures.release_again(release, source, seed)
-            if np.array_equal(again.model.weights, release.model.weights):
+            again, withheld = measures.release_again(release, source, seed, reading.declared)
+            model = replace(again.model, reading=release.model.reading)
+            if model_json(model) == model_json(release.model):
                 return list(withheld.people)
     return []
 

@@ -16,6 +16,7 @@ from dmc_dask.privacy.gate import Withheld, record_bits, winsorised_mean
 from dmc_dask.privacy.local import Request, fit_and_release
 from dmc_dask.privacy.release import Release
 from dmc_dask.records.blocks import Block, concatenate
+from dmc_dask.records.declared import Column
 from dmc_dask.records.schema import Schema
 from dmc_dask.records.source import Source
 
@@ -134,12 +135,14 @@ def membership_by_refitting(releases: Sequence[Release], records: Block, seed: i
     return Membership(plain, calibrated, error / len(tests) ** 0.5, found)
 
 
-def release_again(release: Release, source: Source, seed: int) -> tuple[Release, Withheld]:
+def release_again(
+    release: Release, source: Source, seed: int, declared: tuple[Column, ...] = ()
+) -> tuple[Release, Withheld]:
     clusters, components = release.asked
     if release.privacy.min_bits is not None:
         components = release.model.n_components
     policy = replace(release.privacy, min_bits=None)
-    request = Request(release.model.family, clusters, components, policy, seed)
+    request = Request(release.model.family, clusters, components, policy, seed, declared=declared)
     return fit_and_release(release.site, source, request)
 
 

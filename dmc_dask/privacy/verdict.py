@@ -100,11 +100,16 @@ def release_checks(
     return checks
 
 
-def membership_check(test: Membership | None, limits: Privacy, name: str = "Membership") -> Check:
-    """A measured AUC fails once it is two standard errors above the limit."""
+def membership_check(
+    test: Membership | str | None, limits: Privacy, name: str = "Membership"
+) -> Check:
+    """A measured AUC fails once it is two standard errors above the limit.
+
+    test: or else why there is none.
+    """
     limit = f"AUC {limits.max_auc:g}"
-    if test is None:
-        return Check(name, limit, "too few records to test", None)
+    if not isinstance(test, Membership):
+        return Check(name, limit, test or "too few records to test", None)
     found = f"AUC {test.auc:.3f} +/- {test.standard_error:.3f}"
     return Check(name, limit, found, test.auc - 2 * test.standard_error <= limits.max_auc)
 

@@ -5,6 +5,7 @@ They name no record, so the page may go to a data-protection officer.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -38,10 +39,15 @@ def headline(found: Any) -> str:
     what = (
         f"the release of site {found.release.site}" if hasattr(found, "release") else "the ledger"
     )
-    failed, untested = (sum(c.passed is outcome for c in found.checks) for outcome in (False, None))
-    verdict = f"FAIL: {what} breaks {failed} of" if failed else f"PASS: {what} keeps to"
-    rest = f" A further {untested} could not be tested." * bool(untested)
-    return f"{verdict} the {counted(len(found.checks) - untested, 'limit')} tested.{rest}"
+    failed, untested = ([c.name for c in found.checks if c.passed is o] for o in (False, None))
+    verdict = f"{'PARTIAL ' * bool(untested)}PASS: {what} keeps to"
+    if failed:
+        verdict = f"FAIL: {what} breaks {len(failed)} of"
+    lines = [f"{verdict} the {counted(len(found.checks) - len(untested), 'limit')} tested."]
+    for title, checks in ("Broken", failed), ("Not tested", untested):
+        kinds = dict.fromkeys(re.sub(r"^Entry \d+: ", "", name).lower() for name in checks)
+        lines += [f"{title}: {'; '.join(kinds)}."] * bool(kinds)
+    return " ".join(lines)
 
 
 def sections(found: Any, most_names: int) -> list[Section]:

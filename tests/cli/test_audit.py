@@ -121,3 +121,22 @@ def test_the_audit_reads_the_file_as_the_release_did(frame):
     frame.assign(a=frame["a"].mask(frame.index % 5 == 0, -999)).to_csv("gaps.csv", index=False)
     dmc("release gaps.csv -k 2 --missing -999 -o gaps.json")
     assert dmc("audit gaps.json gaps.csv") == dmc("audit gaps.json gaps.csv --missing -999")
+
+
+def test_only_the_file_behind_the_releases_passes_and_a_missing_test_is_in_the_verdict(frame):
+    dmc("release north.csv -k 2 --id who --seed 3 --home home -o 3.json")
+    write_site("south.csv", seed=1)  # of the same size
+    Path("copy.csv").write_bytes(Path("north.csv").read_bytes())
+
+    def verdict(line):
+        result = CliRunner().invoke(app, f"audit {line} --id who --strict".split())
+        return result.exit_code, " ".join(result.stdout.rpartition("\n\n")[2].split())
+
+    for line in "home south.csv", "3.json south.csv --home home":
+        code, said = verdict(line)
+        assert code == 1 and said.startswith("FAIL") and "Broken: the file." in said
+    code, said = verdict("home copy.csv")
+    assert code == 0 and said.startswith("PASS") and "Not tested" not in said
+    for line, lacking in ("home", "membership"), ("3.json south.csv", "the file"):
+        said = verdict(line)[1]
+        assert said.startswith("PARTIAL PASS") and said.endswith(f"Not tested: {lacking}.")
