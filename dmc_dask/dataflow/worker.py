@@ -109,9 +109,16 @@ def serve(
 async def _work(scheduler: str, options: dict[str, Any], site: LocalSite) -> None:
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task and site.home
+
+    def stop() -> None:
+        # A wrapper such as `timeout` sends its signal twice, which would cut the closing off.
+        if not task.cancelling():
+            _mute("Failed to communicate with scheduler")  # for a heartbeat that is under way
+            task.cancel()
+
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # Windows
-            loop.add_signal_handler(number, task.cancel)
+            loop.add_signal_handler(number, stop)
     with suppress(asyncio.CancelledError):
         await _register_plugins(scheduler, options)
         async with PromptWorker(scheduler, **options) as worker:
@@ -150,8 +157,12 @@ def _log_plainly() -> None:
     site_log.setLevel(logging.INFO)
     logging.getLogger("distributed").setLevel(logging.WARNING)
     # That is a dump of an error which we log in a line, and which the coordinator gets anyway.
+    _mute("Compute Failed")
+
+
+def _mute(start: str) -> None:
     logging.getLogger("distributed.worker").addFilter(
-        lambda record: not str(record.msg).startswith("Compute Failed")
+        lambda record: not str(record.msg).startswith(start)
     )
 
 

@@ -227,6 +227,8 @@ def test_a_site_stops_on_request_in_the_middle_of_a_task(cluster):
     east = cluster.workers["east"]
     earlier = east.output  # other tests have made its tasks fail
     east.signal(signal.SIGTERM)
+    time.sleep(0.2)
+    east.signal(signal.SIGTERM)  # as from a wrapper, while it closes
     try:
         assert east.finish() == 0
     finally:
