@@ -4,6 +4,8 @@ The files are example.csv, north.csv, south.csv and east.csv, in the current fol
 come from three clusters, and each hospital sees its own mix of them.
 """
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
@@ -29,3 +31,6 @@ for name, (n, shares) in FILES.items():
     }
     pd.DataFrame(patients).to_csv(f"{name}.csv", index=False)
     print(f"{name}.csv has {n} patients.")
+
+Path("mail").mkdir(exist_ok=True)
+print("The folder mail is the mailbox.")

@@ -88,10 +88,8 @@ def study(
     file: Annotated[str, typer.Argument(metavar="FILE", help="An example table.")],
     *,
     output: Annotated[str, typer.Option("-o", metavar="STUDY.toml", help="The file to write.")],
-    outcome: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COL,...", help="Columns to describe by cluster, not to cluster on."),
-    ] = None,
+    outcome: opt.Outcome = None,
+    treatment: opt.Treatment = None,
     force: opt.Force = False,
     reading: Any,
 ) -> None:
@@ -102,8 +100,8 @@ def study(
     opt.refuse_input_as_output(output, file)
     check_target(output, force)
     with opt.about(file):
-        outcomes = opt.split_names(outcome)
-        text = draft_study(file, Path(output).stem, outcomes=outcomes, reading=reading)
+        name, outcomes = Path(output).stem, opt.split_names(outcome)
+        text = draft_study(file, name, outcomes=outcomes, treatment=treatment, reading=reading)
     write_text(output, text, replace=force)
     say(f"{output} is a draft. Check its columns, and add each party's key from `dmc key`.")
 

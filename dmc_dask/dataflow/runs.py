@@ -92,6 +92,7 @@ def run_check(
     listener: Listener | None = None,
 ) -> Checks:
     """settings: of a fit, whose number of clusters plays no part."""
+    _refuse_epsilon(settings, "checked")
     own = own_sites(sites, settings.reading, settings.study)
     columns = named_columns(settings.reading, sites, settings.outcomes.columns)
     request = CheckRequest(
@@ -111,6 +112,7 @@ def run_describe(
     listener: Listener | None = None,
 ) -> Findings:
     """settings: those of a fit that concern the sites. The model brings its family and reading."""
+    _refuse_epsilon(settings, "described")
     own = own_sites(sites, settings.reading, settings.study)
     for name, site in own.items():
         options = model_options(model, site.data, site.reading, name)
@@ -118,6 +120,17 @@ def run_describe(
     with session("Describe", listener, timeout=timeout) as (runner, progress):
         quorum = Quorum(mail or TaskRoute(runner, own), progress, settings.min_sites)
         return describe(quorum, runner, sites, model, settings, _run(mail))
+
+
+def _refuse_epsilon(settings: Settings, verb: str) -> None:
+    """Every site would refuse, so nobody waits for that."""
+    if (policy := settings.privacy).epsilon:
+        cause = (
+            f"With an epsilon, only the sums of a private fit leave, so the sites cannot be {verb}"
+            ". Nothing was asked or spent."
+        )
+        notes = settings.study.noise_note(policy) if settings.study else []
+        raise DmcError(" ".join([cause, *notes]))
 
 
 def run_consensus(

@@ -12,6 +12,8 @@ from dmc_dask.records.cells import as_text
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
 
+OUTCOME = "outcome or --treatment"
+
 
 class Columns:
     """features: the names that are neither ignored nor an id, sequence or step.
@@ -43,6 +45,7 @@ class Columns:
             left_out |= set(names) - listed
         left_out |= set(spare) - self.kept
         left_out |= self._optional(reading.ignore, "ignore")
+        self._optional(reading.described, OUTCOME)
         self.features = [name for name in self._spelled.values() if name not in left_out]
         self.missing: dict[str, frozenset[str]] = {}
         for entry in reading.missing:
@@ -59,7 +62,7 @@ class Columns:
     def refuse_absent(self) -> None:
         """A misspelt --ignore would let the column into the fit, and --missing a code."""
         for name, option in self.absent.items():
-            if option in ("ignore", "missing", "study"):
+            if option in ("ignore", OUTCOME, "missing", "study"):
                 raise self._lacking(name, option)
 
     def required(self, name: str | None, option: str) -> str | None:
@@ -72,7 +75,9 @@ class Columns:
         self.absent |= {name: option for key, name in keys.items() if key not in self._spelled}
         return {self._spelled[key] for key in keys if key in self._spelled}
 
-    def _lacking(self, name: str, option: str) -> DataError:
+    def hint(self, name: str) -> str:
         close = difflib.get_close_matches(column_key(name), self._spelled, 1)
-        cure = f"Did you mean {self._spelled[close[0]]!r}?" if close else "Check its spelling."
-        return DataError(f"There is no column {name!r}, which --{option} names. {cure}")
+        return f"Did you mean {self._spelled[close[0]]!r}?" if close else "Check its spelling."
+
+    def _lacking(self, name: str, option: str) -> DataError:
+        return DataError(f"There is no column {name!r}, which --{option} names. {self.hint(name)}")

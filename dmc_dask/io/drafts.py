@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import DataError
-from dmc_dask.io.columns import Columns
+from dmc_dask.findings.outcomes import Outcome, Outcomes
+from dmc_dask.io.columns import OUTCOME, Columns
 from dmc_dask.io.examples import tally
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.suspects import check_keys, named_like_key
@@ -53,6 +54,7 @@ coordinator = "{key}"  # what the coordinator's `dmc key --home DIR` prints
 
 [privacy]  # an owner may be stricter
 min_records = {least}  # the fewest people behind anything that leaves
+# For differential privacy, set an epsilon for each run, and a budget for the epsilons of all runs.
 """
 
 
@@ -60,21 +62,22 @@ def draft_study(
     data: Any,
     name: str = "study",
     *,
-    outcomes: Sequence[str] = (),
+    outcomes: Sequence[str | Outcome] = (),
+    treatment: str | None = None,
     reading: Reading | None = None,
 ) -> str:
     """The text of a study, from an example table: a path, a frame or an array.
 
-    outcomes: the columns to describe by cluster, and not to cluster on.
+    outcomes, treatment: the columns to describe by cluster, as `DistributedMixture` takes them.
     """
-    reading = reading or Reading()
-    return Grids(data, reading).first(lambda grid: _drafted(grid, name, reading, outcomes))
+    reading, named = reading or Reading(), Outcomes.of(outcomes, treatment)
+    return Grids(data, reading).first(lambda grid: _drafted(grid, name, reading, named))
 
 
-def _drafted(grid: Grid, name: str, reading: Reading, outcomes: Sequence[str]) -> str:
+def _drafted(grid: Grid, name: str, reading: Reading, outcomes: Outcomes) -> str:
     columns = Columns.of(grid, reading)
     columns.refuse_absent()
-    described = [str(columns.required(each, "outcome")) for each in outcomes]
+    described = _described(outcomes, columns)
     wide = len(columns.features) > _WIDE or not grid.named
     names = [*dict.fromkeys([*(() if wide else columns.features), *described])]
     person = columns.sequence or columns.id
@@ -88,22 +91,40 @@ def _drafted(grid: Grid, name: str, reading: Reading, outcomes: Sequence[str]) -
     for column in (n for n in names if n != person):
         missing = sorted(columns.missing.get(column, ()))
         holders = _holders(cells[column], cells[person] if person else None, decimal, missing)
-        is_key = column not in columns.kept and _is_key(column, cells[column], decimal)
-        lines[column] = _line(column, holders, missing, is_key or column in grid.unnamed, decimal)
+        outcome = described.get(column)
+        is_key = not (outcome or column in columns.kept) and _is_key(column, cells[column], decimal)
+        is_key |= column in grid.unnamed
+        lines[column] = _line(column, holders, missing, is_key, decimal, outcome)
     listed = [line for column, line in lines.items() if column not in described]
     listed += ['"*" = { type = "number" }  # every column that is not named'] * wide
     if all(line.startswith("#") for line in listed):
         raise DataError("No column holds numbers, or levels that enough people share.")
     roles = {role: getattr(reading, role) for role in ("id", "sequence", "step", "split")}
     stated = [f"{role} = {_quoted(value)}" for role, value in roles.items() if value]
+    stated = stated or ['# id = "patient"  # the column that names the person']
+    if arms := outcomes.treatment:
+        stated.append(f"treatment = {_quoted(str(columns.required(arms.name, OUTCOME)))}")
     return _TEMPLATE.format(
         name=_quoted(name),
-        roles="\n".join(stated or ['# id = "patient"  # the column that names the person']),
+        roles="\n".join(stated),
         key=NO_KEY,
         least=_LEAST,
         columns="\n".join(listed),
         outcomes="\n".join(lines[column] for column in described),
     )
+
+
+def _described(outcomes: Outcomes, columns: Columns) -> dict[str, Outcome]:
+    """By the file's spelling. A time's event and the treatment need levels, even as numbers."""
+    found: dict[str, Outcome] = {}
+    for each in (*outcomes.each, *filter(None, [outcomes.treatment])):
+        name, event = (columns.required(n, OUTCOME) for n in (each.name, each.event))
+        if each.type or name not in found:
+            found[str(name)] = replace(each, event=event)
+        if event:
+            known = found[event].levels if event in found else ()
+            found[event] = Outcome(event, "category", (*known, *filter(None, [each.event_level])))
+    return found
 
 
 def _cells(grid: Any, columns: Columns, names: list[str]) -> tuple[dict[str, Any], str | None]:
@@ -146,14 +167,19 @@ def _is_key(name: str, cells: Any, decimal: str | None) -> bool:
 
 
 def _line(
-    name: str, holders: Counter[str], missing: list[str], is_key: bool, decimal: str | None
+    name: str,
+    holders: Counter[str],
+    missing: list[str],
+    is_key: bool,
+    decimal: str | None,
+    outcome: Outcome | None,
 ) -> str:
     key = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
     if is_key or not (name.isprintable() and len(name) <= MAX_NAME):
         return f"# {key} is left out: {'it looks like a key' if is_key else 'rename it'}"
-    common = sorted_levels(
-        v for v, n in holders.items() if n >= _LEAST and v.isprintable() and len(v) <= MAX_NAME
-    )
+    asked, stated = (outcome.type, outcome.levels) if outcome else (None, ())
+    held = (v for v, n in holders.items() if n >= _LEAST and v.isprintable() and len(v) <= MAX_NAME)
+    common = sorted_levels({*held, *stated})
     given = {v: _number(v, decimal) for v in holders if v not in MISSING_NUMBER}
     marked = [v for v in given if given[v] is None and any(to_number(v, m) for m in ".,")]
     if marked and all(given[v] is not None for v in set(given).difference(marked)):
@@ -163,24 +189,31 @@ def _line(
         )
     values = np.array([v for v in given.values() if v is not None and abs(v) < 1e99])
     covered, remark = sum(holders[level] for level in common), ""
-    if given and set(given) <= {"0", "1", "True", "False"}:
+    numeric = asked in ("number", "time")
+    if given and set(given) <= {"0", "1", "True", "False"} and not numeric:
         entry = 'type = "flag"'
-    elif 2 * len(values) > len(given):
-        whole = (values == np.round(values)).all() and len(values) == len(given)
+    elif 2 * len(values) > len(given) and asked != "category":
+        whole = not numeric and (values == np.round(values)).all() and len(values) == len(given)
         if whole and 1 < len(holders) == len(common) <= _FEW:
             steps = ", ".join(str(int(value)) for value in sorted(values))
             entry, remark = f'type = "ordinal", levels = [{steps}]', "a category, if unordered"
         else:
             kind = "count" if whole and values.min() == 0 and values.max() <= _MANY else "number"
-            entry = 'type = "{}", range = [{:.12g}, {:.12g}]'.format(kind, *_outward(values))
+            ends = "[{:.12g}, {:.12g}]".format(*_outward(values))
+            entry = f'type = "{asked or kind}", range = {ends}'
             remark = "some cells hold text: correct it, or list it as missing" * (
                 len(values) < len(given)
             )
+    elif numeric:
+        raise DataError(f"Outcome {name!r} is to be a {asked}, but does not hold numbers.")
     elif 2 * covered > holders.total():
         entry = f'type = "category", levels = [{", ".join(map(_quoted, common))}]'
         remark = "rare levels are left out" * (len(common) < len(holders))
     else:
         return f"# {key} is left out: too few people share its values"
+    for setting in ("event", "event_level", "until") if outcome else ():
+        if value := getattr(outcome, setting):
+            entry += f", {setting} = {_quoted(value) if isinstance(value, str) else float(value)}"
     entry += f", missing = [{', '.join(map(_quoted, missing))}]" * bool(missing)
     return f"{key} = {{ {entry} }}" + f"  # {remark}" * bool(remark)
 

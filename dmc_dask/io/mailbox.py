@@ -34,6 +34,11 @@ class Mailbox:
         self._fs, root = filesystem(self.place) if self.remote else (None, absolute(self.place))
         self._root = root.rstrip("/")
 
+    @property
+    def absent(self) -> bool:
+        """Only of a folder. A store shows a party just its own prefixes, and none that is empty."""
+        return not self.remote and not os.path.lexists(self._root or "/")
+
     def pause(self, waited: float) -> float:
         """Seconds until the next look. A twentieth of the wait so far hardly lengthens it."""
         least, most = _PAUSES[self.remote]

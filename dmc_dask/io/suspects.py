@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dmc_dask.errors import ColumnsError, DataError
-from dmc_dask.io.columns import Columns
+from dmc_dask.io.columns import OUTCOME, Columns
 from dmc_dask.records.blocks import Block, Table
 from dmc_dask.records.cells import MISSING, texts
 from dmc_dask.records.schema import Schema, column_key
@@ -54,10 +54,19 @@ def refuse_text(found: Mapping[str, Any], columns: Columns) -> DataError:
     guess = [f"--{o} {shlex.quote(','.join(given))}" for o, given in options.items() if given]
     sentences = [
         f"Columns {listed} hold text." if len(names) > 1 else f"Column {listed} holds text.",
-        *(f"--{o} names {name!r}, which is no column here." for name, o in columns.absent.items()),
-        "Declare categories with --categorical (Mixed(categorical=[...]) in Python), name the "
-        "records' id with --id, and leave out the rest with --ignore.",
+        *(
+            f"--{option} names {name!r}, which is no column here. {columns.hint(name)}"
+            for name, option in list(columns.absent.items())[:MAX_LISTED]
+        ),
     ]
+    if {"ignore", OUTCOME}.intersection(columns.absent.values()):
+        # The text may be the very column that was to be left out, so no guess is safe.
+        sentences.append("If that name is right, declare the text columns, or leave them out.")
+        return ColumnsError(" ".join(sentences), tuple(found))
+    sentences.append(
+        "Declare categories with --categorical (Mixed(categorical=[...]) in Python), name the "
+        "records' id with --id, and leave out the rest with --ignore."
+    )
     if is_prose and len(found) == len(columns.features):
         sentences.append(
             "To cluster documents, count their words by a vocabulary that all sites share, save "

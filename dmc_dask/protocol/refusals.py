@@ -85,7 +85,8 @@ MEANINGS: dict[Code, tuple[type[DmcError], str]] = {
     Code.CHANGED: (DataError, "Its data changed during the run. Run the command again."),
     Code.UNSUPPORTED: (
         DmcError,
-        f"Its owner's policy does not cover this family or these settings. {_DETAILS}",
+        "Its owner's policy does not cover this family or these settings. A site with an epsilon "
+        f"answers only a fit of tables or directions, and no check or description. {_DETAILS}",
     ),
     Code.STORAGE: (
         SiteError,

@@ -16,11 +16,15 @@ from dmc_dask.families.gaussian import Gaussian
 from dmc_dask.families.mixed import Mixed
 from dmc_dask.families.tabular import Tabular
 from dmc_dask.findings.outcomes import Outcome, Outcomes
+from dmc_dask.privacy.bounded import bounded_sums
+from dmc_dask.privacy.bounds import public_limits
+from dmc_dask.privacy.differential import records_needed
+from dmc_dask.privacy.noise import honest_sites
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.keys import PublicKey
 from dmc_dask.records.declared import ANY, Column
 from dmc_dask.records.reading import Reading
-from dmc_dask.records.schema import column_key
+from dmc_dask.records.schema import Schema, column_key
 
 ROLES = ("id", "sequence", "step", "split")
 
@@ -76,6 +80,24 @@ class Study:
         ranges = replace(self, limits={"epsilon": stricter.epsilon}).privacy.bounds
         return replace(stricter, budget=budget, bounds=ranges or stricter.bounds)
 
+    def noise_note(self, policy: Privacy) -> list[str]:
+        """How many people an epsilon needs, if the study's own facts tell."""
+        if not policy.epsilon or ANY in self.columns:
+            return []
+        family, columns, n_sites = self.family(), self.offered(), max(len(self.sites), 1)
+        levels = {c.name: c.levels for c in columns if family.is_categorical(c.name)}
+        schema = Schema(tuple(self.columns), levels)
+        try:
+            limits = public_limits(policy.bounds, schema, family, columns)
+        except DmcError:  # Directions need no ranges.
+            return []
+        first = bounded_sums(family).first(schema, limits, False)
+        needed = records_needed(first, policy, honest_sites(n_sites), n_sites)
+        return [
+            f"At epsilon {policy.epsilon:g} and with these columns, a cluster is mostly noise "
+            f"unless it has over {needed:,.0f} people at all the sites together."
+        ]
+
     def applied(
         self,
         family: Family | None,
@@ -106,7 +128,8 @@ class Study:
             if outcome.event or outcome.type == "number":
                 return outcome
             if column.event:
-                return Outcome(column.name, event=column.event, until=column.until)
+                event, level = column.event, column.event_level
+                return Outcome(column.name, event=event, event_level=level, until=column.until)
             levels = column.levels or (("0", "1") if column.type == "flag" else ())
             return Outcome(column.name, "category" if levels else "number", levels)
 

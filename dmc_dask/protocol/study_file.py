@@ -33,7 +33,7 @@ TYPES = {
     "ordinal": ("levels",),
     "category": ("levels",),
 }
-_OUTCOME_TYPES = TYPES | {"time": ("range", "event", "until")}
+_OUTCOME_TYPES = TYPES | {"time": ("range", "event", "event_level", "until")}
 # By what the TOML parser says.
 _CURES = {
     "overwrite|twice|Duplicate": "Each name may stand only once",
@@ -140,6 +140,7 @@ def _column(entry: Any, path: Path, sites: Collection[str]) -> Column:
         "range": _range,
         "levels": _levels,
         "until": _positive,
+        "event_level": lambda given, at: _levels([given], at)[0],
         "missing": lambda given, at: tuple(map(as_text, _values(given, at))),
         "transform": lambda given, at: _choice(given, at, TRANSFORMS),
         "sites": lambda given, at: tuple(_choice(v, at, sites) for v in _values(given, at)),
@@ -197,6 +198,10 @@ def _check_parts(
     for path, other in named.items():
         if other is not None and not (other in outcomes and outcomes[other].levels):
             raise _Mistake(path, f"{other!r} must be listed in [outcomes], as a flag or a category")
+    for name, outcome in outcomes.items():
+        if outcome.event and outcome.event_level:
+            levels = outcomes[outcome.event].levels
+            _choice(outcome.event_level, ("outcomes", name, "event_level"), levels)
 
 
 def _privacy(given: dict[str, Any]) -> dict[str, Any]:
@@ -217,7 +222,12 @@ def _privacy(given: dict[str, Any]) -> dict[str, Any]:
     if shared and (policy.epsilon or policy.min_bits is not None):
         raise _Mistake(("privacy", "share_labels"), "epsilon and min_bits do not cover labels")
     if policy.epsilon and not policy.budget:
-        raise _Mistake(("privacy", "epsilon"), "it needs a budget, or requests would have no end")
+        raise _Mistake(
+            ("privacy", "epsilon"),
+            "it needs a budget in this file, which is the most that the epsilons of all runs may "
+            f"add up to. For three runs, add the line budget = {3 * policy.epsilon:g}. "
+            "An owner's --budget can only lower it",
+        )
     limits = {name: getattr(policy, name) for name in limits}
     return {"limits": limits, "max_releases": most, "share_labels": shared}
 

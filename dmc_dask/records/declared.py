@@ -20,6 +20,7 @@ class Column(NamedTuple):
     """levels: in their order, spelled as the reader spells them. missing: codes for a gap.
 
     event: for a time, the column that says whether it ended in the event or was censored.
+    event_level: that column's level for the event, if it does not say 1 or yes.
     until: for a time, the end of the follow-up that is described.
     sites: the only sites that offer it; all if there are none.
     """
@@ -34,6 +35,7 @@ class Column(NamedTuple):
     event: str | None = None
     until: float | None = None
     sites: tuple[str, ...] = ()
+    event_level: str | None = None
 
     def level_numbers(self) -> list[float]:
         return [number for level in self.levels if (number := to_number(level)) is not None]

@@ -27,6 +27,7 @@ class Reading:
     declared: the columns' types, ranges and levels from a study, to which records are held.
     study: that study's fingerprint.
     by_header: take the separator from the header alone, as differential privacy needs.
+    described: those of `ignore` that are left out because they are outcomes.
     layer: the layer or embedding of AnnData to read instead of X.
     table, query: the table or the SELECT statement that gives a database's records.
     terms: a text file that names the columns of a matrix, one to a line.
@@ -60,6 +61,7 @@ class Reading:
     study: str | None = None
     layer: str | None = None
     by_header: bool = False
+    described: tuple[str, ...] = field(default=(), repr=False)
     # These are the owner's secrets or paths, which nothing shows or stores.
     table: str | None = field(default=None, repr=False)
     query: str | None = field(default=None, repr=False)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from dmc_dask.errors import DmcError
 from dmc_dask.io.atomic import write_text
+from dmc_dask.privacy.policy import Privacy
 from dmc_dask.records.declared import ANY, Column
 from dmc_dask.site.local import LocalSite
 
@@ -61,18 +62,10 @@ def terms(site: LocalSite) -> list[str]:
     lines += ["Every owner should see the same one.", "", "Columns that may be clustered on:"]
     lines += _listed(offered)
     if outcomes:
-        lines += ["Outcomes, which are only described by cluster:", *_listed(outcomes)]
+        use = "an epsilon leaves unused" if policy.epsilon else "are only described by cluster"
+        lines += [f"Outcomes, which {use}:", *_listed(outcomes)]
     lines += ["No other column is read."] * (ANY not in study.columns)
-    if policy.epsilon:
-        protection = (
-            f"All of a run is differentially private at epsilon {policy.epsilon:g}, within a "
-            f"budget of {policy.budget:g}. The sites share the noise of a sum, so that takes half "
-            "of its sites to be honest."
-        )
-    elif policy.gated:
-        protection = f"Each group rests on at least {policy.min_records} people, and carries noise."
-    else:
-        protection = "THE GATE IS OFF: these are exact, and may reveal single records."
+    leaves = _under_epsilon(policy) if policy.epsilon else _through_gate(policy)
     person = site.reading.id or site.reading.sequence
     labels = "No record, id or label leaves."
     if site.share_labels:
@@ -81,16 +74,38 @@ def terms(site: LocalSite) -> list[str]:
         *lines,
         "",
         f"What may leave site {site.name}, for the coordinator's eyes alone:",
-        "  The number of people, and the share, centre and spread of groups of them.",
-        "  Rough quantiles and common levels of each column, and the site's count in each cluster.",
-        f"  Sums and tables by cluster, in up to {policy.max_rounds} rounds a run. They are "
-        "masked, so that only the total of all sites can be read.",
-        f"  {protection}",
+        *(f"  {line}" for line in leaves),
         "  How the file is read: the names of its columns that are used, any sequence and step "
         "column among them, and your --missing codes.",
         f"  A code for each refusal. After {site.max_releases} different answers, all is refused.",
         f"  {labels} Labels and the ledger of all that left stay in {site.home}",
+        *study.noise_note(policy),
         "",
+    ]
+
+
+def _through_gate(policy: Privacy) -> list[str]:
+    return [
+        "The number of people, and the share, centre and spread of groups of them.",
+        "Rough quantiles and common levels of each column, and the site's count in each cluster.",
+        f"Sums and tables by cluster, in up to {policy.max_rounds} rounds a run. They are "
+        "masked, so that only the total of all sites can be read.",
+        f"Each group rests on at least {policy.min_records} people, and carries noise."
+        if policy.gated
+        else "THE GATE IS OFF: these are exact, and may reveal single records.",
+    ]
+
+
+def _under_epsilon(policy: Privacy) -> list[str]:
+    return [
+        f"Noisy sums by cluster, in up to {policy.max_rounds} rounds a run. They are masked, so "
+        "that only the total of all sites can be read. The sites share the noise, which takes "
+        "half of the study's sites to be honest.",
+        "Or in their place, as in a run of few rounds, a model of this site's own clusters and a "
+        "noisy count of its people. It carries the whole noise, and relies on no other site.",
+        f"Either way, all of a run is differentially private at epsilon {policy.epsilon:g} and "
+        f"delta {policy.delta:g}, within a budget of {policy.budget:g} for all runs.",
+        "Your settings. No exact count leaves, and no quantile, outcome or level from your file.",
     ]
 
 

@@ -61,6 +61,11 @@ def serve(
         for line in [*findings(local), "", *approval.terms(local)]:
             tell(line)
         approval.approve(local, approve)
+        if box.absent:
+            lacking = f"The mailbox {box.place} does not exist. Check its spelling, or create it."
+            if once:
+                raise DmcError(lacking)
+            tell(f"{lacking} The site will wait for it.")
         server = Server(local, box, tell)
         if not once:
             server.serve()

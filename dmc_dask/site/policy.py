@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dmc_dask.privacy.bounded import bounded_sums
 from dmc_dask.privacy.policy import Privacy
 from dmc_dask.protocol.messages import (
     CheckRequest,
     Columns,
     JoinRequest,
     LabelingsRequest,
+    ReleaseRequest,
     Request,
     SumsRequest,
 )
@@ -25,6 +27,13 @@ MAX_ROSTERS = 6
 
 def permitted(site: LocalSite, request: Request) -> Privacy | None:
     """The policy under which the request is answered; None for one that no policy shapes."""
+    policy = _policy(site, request)
+    if policy and policy.epsilon and isinstance(request, ReleaseRequest | SumsRequest):
+        bounded_sums(request.family)  # It refuses a family that an epsilon does not cover.
+    return policy
+
+
+def _policy(site: LocalSite, request: Request) -> Privacy | None:
     asked: Privacy | None = getattr(request, "privacy", None)
     if request.columns.study not in (None, site.reading.study):
         raise Refused(Code.STUDY, f"The request is for the study {request.columns.study!r}.")

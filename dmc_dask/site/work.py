@@ -281,7 +281,7 @@ def _records(
     """The columns that the owner offers, less those that the request leaves out."""
     own, outcomes = site.reading, request.columns.outcomes
     asked = (*request.columns.ignore, *outcomes)
-    reading = replace(own, ignore=(*own.ignore, *asked))
+    reading = replace(own, ignore=(*own.ignore, *asked), described=outcomes)
     if any(
         policy and policy.epsilon for policy in (site.policy, getattr(request, "privacy", None))
     ):

@@ -5,10 +5,12 @@ from typer.testing import CliRunner
 
 from dmc_dask import DmcError, Mixed, Reading, draft_study
 from dmc_dask.cli import app
+from dmc_dask.findings.outcomes import Outcome, Outcomes
 from dmc_dask.io.records import read_records
 from dmc_dask.io.studies import read_study
 from dmc_dask.protocol.study_file import parse_study
 from dmc_dask.records.blocks import concatenate
+from tests.privacy.commands import dmc
 from tests.studies import MARKER, TEXT, patients
 
 
@@ -89,3 +91,20 @@ def test_a_file_that_breaks_after_its_head_gets_the_readers_message(write):
     path = write(b"a,b\n" + b"1.5,2\n" * 9000 + b"secr\xe9t,3\n")
     with pytest.raises(DmcError, match="--encoding"):
         draft_study(path)
+
+
+def test_a_draft_takes_the_outcomes_and_the_treatment_of_a_fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    more = {"Days": range(100), "status": [0, 1] * 47 + [2] * 6, "arm": [*range(1, 5)] * 25}
+    patients("north", 100).drop(columns="note").assign(**more).to_csv("north.csv", index=False)
+    given = ["days:status=2:90", "admissions:number", "stage:category", "bili:died"]
+    dmc(f"study north.csv -o trial.toml --outcome {','.join(given)} --treatment arm")
+    study = read_study("trial.toml")
+    found = study.described(Outcomes())
+    assert [*study.columns] == ["age", "sex"] and found.treatment.levels == (*"1234",)
+    assert {Outcome.of(each) for each in ("Days:status=2:90", given[1], given[3])} < {*found.each}
+    assert study.outcomes["stage"].type == "category"
+    with pytest.raises(DmcError, match="event_level: '3' is unknown"):
+        parse_study(study.text.replace('event_level = "2"', "event_level = 3"))
+    with pytest.raises(DmcError, match="'sex' is to be a time"):
+        draft_study("north.csv", outcomes=["sex:died"])

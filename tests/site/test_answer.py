@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.cluster import DBSCAN
 
-from dmc_dask import Mixed, Privacy, Reading, VonMisesFisher
+from dmc_dask import CategoricalHMM, Gaussian, GaussianHMM, Mixed, Privacy, Reading, VonMisesFisher
 from dmc_dask.protocol.messages import (
     REQUESTS,
     CheckRequest,
@@ -226,6 +226,34 @@ def test_a_private_site_answers_privately_until_its_budget_ends(tmp_path):
     (tmp_path / "north.csv").write_text("a,b,who\n1,oops,x\n")  # It is refused unread.
     for family in first.family, Mixed(["a"]):
         assert code(ask(site, release_request(privacy=rich, family=family))) == "budget"
+
+
+@pytest.mark.parametrize("join", ["no", "masked"])
+def test_a_spent_budget_or_an_uncovered_family_is_refused_before_the_file_is_read(tmp_path, join):
+    pytest.importorskip("opendp")
+    site, file = guarded(tmp_path, replace(PRIVATE, budget=1)), tmp_path / "north.csv"
+    good = file.read_bytes()
+
+    def codes(family):
+        found = []
+        for content in good, good + b"1,oops,x\n", b"":
+            file.write_bytes(content)
+            found.append(code(ask(site, release_request(family=family, join=join))))
+        return found
+
+    for family in GaussianHMM(), CategoricalHMM(), VonMisesFisher(tfidf=True):
+        assert codes(family) == ["unsupported"] * 3
+    file.write_bytes(good)
+    assert ask(site, release_request()).release
+    assert codes(Gaussian()) == ["budget"] * 3
+
+
+def test_a_misspelt_outcome_is_not_offered_as_a_column_to_cluster_on(tmp_path, frame):
+    frame.assign(preterm="No").to_csv(tmp_path / "north.csv", index=False)
+    request = release_request(columns=Columns(outcomes=("pretrem",)))
+    cause = answer(guarded(tmp_path), request).private.cause
+    assert "--outcome or --treatment names 'pretrem'" in cause and "mean 'preterm'?" in cause
+    assert "--ignore" not in cause and "--categorical" not in cause
 
 
 @pytest.mark.parametrize(

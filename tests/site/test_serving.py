@@ -1,6 +1,7 @@
 """A study through a mailbox, with every party in this process and taking turns."""
 
 import json
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -26,6 +27,7 @@ from dmc_dask import (
     Tabular,
     VonMisesFisher,
     Waiting,
+    check,
     serve,
 )
 from dmc_dask.coordinator.sums import Sums
@@ -212,6 +214,30 @@ def test_the_start_checks_the_file_and_says_what_may_leave(parties):
         parties.serve("north")
     fitted = parties.complete(parties.mixture().fit, north={"reading": Reading(ignore="bili")})
     assert "bili" not in next(r for r in fitted.releases_ if r.site == "north").model.schema.columns
+
+
+def test_under_an_epsilon_the_start_and_the_check_say_what_it_means(tmp_path):
+    pytest.importorskip("opendp")
+    with pytest.raises(DmcError, match=r"budget in this file.*budget = 3"):
+        read_study(write_study(tmp_path, SIZES, TEXT + "epsilon = 1\n"))
+    parties = Parties(tmp_path, text=TEXT + "epsilon = 1\nbudget = 2\n")
+    parties.serve("north")
+    heard = "\n".join(parties.heard)
+    assert "Noisy sums" in heard and "whole noise" in heard
+    assert not re.search("Rough quantiles|centre and spread|The number of people", heard)
+    with pytest.raises(DmcError, match=r"With an epsilon.*cannot be checked") as refusal:
+        check(**parties.where, once=True)
+    assert not [*parties.mail.iterdir()]
+    parties.serve("south", privacy=Privacy(epsilon=0.5, budget=1))
+    told = heard, str(refusal.value), parties.heard[-3]
+    owner, analyst, stricter = (int(re.search(r"over (\d+) people", text)[1]) for text in told)
+    assert owner == analyst == pytest.approx(stricter / 2, rel=0.1)
+
+
+def test_a_misspelt_mailbox_is_not_taken_for_an_empty_one(parties):
+    parties.mail = parties.folder / "mial"
+    with pytest.raises(DmcError, match="mial does not exist"):
+        parties.serve("north")
 
 
 def test_a_changed_study_needs_approving_again(parties):
