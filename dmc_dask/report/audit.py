@@ -18,6 +18,7 @@ from dmc_dask.report.words import counted
 
 ALL_NAMES = 5000  # on a page; a longer list would be read in the release itself
 _LEVELS = 20  # in one cell of a table
+_CHECKS = 5  # named in a verdict
 _CURES = "a lower --max-auc, fewer columns, or --epsilon"
 _MEANINGS = (
     (0.55, "hardly better than guessing"),
@@ -45,8 +46,8 @@ def headline(found: Any) -> str:
         verdict = f"FAIL: {what} breaks {len(failed)} of"
     lines = [f"{verdict} the {counted(len(found.checks) - len(untested), 'limit')} tested."]
     for title, checks in ("Broken", failed), ("Not tested", untested):
-        kinds = dict.fromkeys(re.sub(r"^Entry \d+: ", "", name).lower() for name in checks)
-        lines += [f"{title}: {'; '.join(kinds)}."] * bool(kinds)
+        shown = [re.sub(r"^(Entry \d+): (.*)", r"\2 (\1)", name).lower() for name in checks]
+        lines += [f"{title}: {listed(shown, _CHECKS)}."] * bool(shown)
     return " ".join(lines)
 
 

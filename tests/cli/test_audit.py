@@ -134,9 +134,9 @@ def test_only_the_file_behind_the_releases_passes_and_a_missing_test_is_in_the_v
 
     for line in "home south.csv", "3.json south.csv --home home":
         code, said = verdict(line)
-        assert code == 1 and said.startswith("FAIL") and "Broken: the file." in said
+        assert code == 1 and said.startswith("FAIL") and "Broken: the file" in said
     code, said = verdict("home copy.csv")
     assert code == 0 and said.startswith("PASS") and "Not tested" not in said
-    for line, lacking in ("home", "membership"), ("3.json south.csv", "the file"):
+    for line, lacking in ("home", "membership (entry 1)"), ("3.json south.csv", "the file"):
         said = verdict(line)[1]
         assert said.startswith("PARTIAL PASS") and said.endswith(f"Not tested: {lacking}.")
