@@ -26,6 +26,7 @@ def test_every_field_is_an_option():
         "declared",
         "study",
         "by_header",
+        "described",
     }  # not options
     assert options >= {"--" + name.replace("_", "-") for name in names}
 
