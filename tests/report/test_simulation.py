@@ -51,6 +51,8 @@ def test_every_model_is_shown_with_its_spread(simulation, tmp_path):
 
 def test_a_sweep_names_its_best_and_worst_values(tmp_path):
     sweep = {"local_components": [1, "auto"]}
-    page = report_of(simulate(records(900, 0), 3, trials=1, sweep=sweep, **QUICK), tmp_path)
+    # Rounds would take both to the same fit, and leave the order to chance.
+    found = simulate(records(900, 0), 3, trials=1, sweep=sweep, rounds=0, **QUICK)
+    page = report_of(found, tmp_path)
     assert page.text.startswith("With local_components = auto")
     assert "With the worst, local_components = 1" in page.text and "figures" in page.ids
