@@ -50,7 +50,6 @@ def patients(site, n):
 
 def write_study(folder, sizes, text=TEXT):
     """study.toml, and for each site NAME.csv and the home NAME. The coordinator's home is hub."""
-    (folder / "mail").mkdir(exist_ok=True)
     for site, n in sizes.items():
         patients(site, n).to_csv(folder / f"{site}.csv", index=False)
     sites = "".join(f'{site} = "{make_key(folder / site)}"\n' for site in sizes)

@@ -61,11 +61,8 @@ def serve(
         for line in [*findings(local), "", *approval.terms(local)]:
             tell(line)
         approval.approve(local, approve)
-        if box.absent:
-            lacking = f"The mailbox {box.place} does not exist. Check its spelling, or create it."
-            if once:
-                raise DmcError(lacking)
-            tell(f"{lacking} The site will wait for it.")
+        if box.absent:  # It is no error, since an owner may check the file before any run begins.
+            tell(f"The mailbox {box.place} does not exist yet. If it should, check its spelling.")
         server = Server(local, box, tell)
         if not once:
             server.serve()

@@ -227,7 +227,7 @@ def test_under_an_epsilon_the_start_and_the_check_say_what_it_means(tmp_path):
     assert not re.search("Rough quantiles|centre and spread|The number of people", heard)
     with pytest.raises(DmcError, match=r"With an epsilon.*cannot be checked") as refusal:
         check(**parties.where, once=True)
-    assert not [*parties.mail.iterdir()]
+    assert not [*parties.mail.glob("*")]
     parties.serve("south", privacy=Privacy(epsilon=0.5, budget=1))
     told = heard, str(refusal.value), parties.heard[-3]
     owner, analyst, stricter = (int(re.search(r"over (\d+) people", text)[1]) for text in told)
@@ -236,8 +236,8 @@ def test_under_an_epsilon_the_start_and_the_check_say_what_it_means(tmp_path):
 
 def test_a_misspelt_mailbox_is_not_taken_for_an_empty_one(parties):
     parties.mail = parties.folder / "mial"
-    with pytest.raises(DmcError, match="mial does not exist"):
-        parties.serve("north")
+    parties.serve("north")
+    assert any("mial does not exist" in line for line in parties.heard)
 
 
 def test_a_changed_study_needs_approving_again(parties):
