@@ -116,7 +116,8 @@ class Sketch:
         """fitted: one component from the totals, which knows how the columns go together."""
         base, records = survey(family, census.sketch(family.sequential, fitted))
         base = replace(base, components=family.widened(base.components))
-        if fitted and not _is_table(base):
+        # A sketch has too few records to keep a wide table's axes.
+        if fitted and (not _is_table(base) or family.is_wide(fitted.components)):
             return cls(base, records, fitted.conform(base.schema))
         return cls(base, records, start(base, records, 1, generator(census.seed, "whole")))
 

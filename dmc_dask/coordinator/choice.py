@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmc_dask.coordinator.growth import choice_among, grown
 from dmc_dask.coordinator.refit import GlobalFit
 from dmc_dask.coordinator.rounds import Rounds
 from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.moves import moved
+from dmc_dask.mixture.moves import merged, moved
 from dmc_dask.mixture.selection import AUTO, Candidate, Choice
 from dmc_dask.mixture.shapes import Graph, fine_size, shaped
 from dmc_dask.mixture.starts import start
@@ -60,9 +61,16 @@ def from_refit(refitted: GlobalFit, rounds: Rounds | None, settings: Settings) -
     elif choice and roomy and not choice.endless:
         counts = list(range(1, model.n_components + _AHEAD + 1))
 
+    firsts = [model, *refitted.others]
+    if not choice and refitted.finest < counts[0] and model.family.is_wide(model.components):
+        # Releases of a wide table are coarse and noisy, and EM would keep their mixed groups.
+        whole = merged(model, 1, generator(settings.seed, "whole"))
+        if (own := grown(rounds, whole, counts[0])[-1]).n_components == counts[0]:
+            firsts = [own]
+
     def starts_for(k: int) -> Sequence[Model]:
         if k == model.n_components or not choice or len(counts) == 1:
-            return rounds.amended([model, *refitted.others])
+            return rounds.amended(firsts)
         fewer = [count for count in choice.candidates if count <= k]
         return rounds.amended([choice.candidates[max(fewer)].model])
 
@@ -78,14 +86,24 @@ def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
     allowed, most = settings.allowed, max(int(roster.people // max(roster.min_records, 1)), 1)
     counts = sorted({min(k, most) for k in allowed[: _FROM_NOTHING if allowed == AUTO else None]})
 
+    wide = settings.family.is_wide(sketch.whole.components)
+    models = grown(rounds, sketch.whole, counts[-1], len(counts) > 1) if wide else []
+    choice = None
+    if wide and len(counts) > 1 and len(schema.columns) > roster.people:
+        choice = choice_among(rounds, models)
+        counts = [choice.k] if choice else counts
+
     @cache
     def starts_for(k: int) -> Sequence[Model]:
+        if wide:
+            fewer = [model for model in models[::-1] if model.n_components <= k]
+            return [max(fewer, key=lambda model: model.n_components)]
         return sketch.starts(k, 6 // len(counts) + 1, generator(settings.seed, "grow", k))
 
     fine = None
     if size := fine_size(sketch.base, allowed[0], roster.people, settings.compound):
         fine = start(sketch.base, sketch.records, size, generator(settings.seed, "fine"))
-    return _settled(rounds, counts, starts_for, fine, Chosen(starts_for(counts[0])[0], None))
+    return _settled(rounds, counts, starts_for, fine, Chosen(starts_for(counts[0])[0], choice))
 
 
 def _settled(
@@ -158,8 +176,8 @@ def _merge_down(rounds: Rounds, choice: Choice, candidates: dict[int, Candidate]
             [search := rounds.search(starts, k)], None, _MERGING
         ):
             return
-        merged = Candidate.of(search.model(), search.leader.score)
-        if merged.model.n_components == k:
-            candidates[k] = max(candidates.get(k, merged), merged, key=lambda each: each.merit)
+        fewer = Candidate.of(search.model(), search.leader.score)
+        if fewer.model.n_components == k:
+            candidates[k] = max(candidates.get(k, fewer), fewer, key=lambda each: each.merit)
         if choice.k != k:
             return

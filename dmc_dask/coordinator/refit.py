@@ -36,6 +36,7 @@ class GlobalFit:
 
     choice: among the numbers of clusters, if there was one to make.
     graph: of a fine model, if clusters may be made of several components.
+    finest: the most components that any release has.
     """
 
     fit: Fit
@@ -43,6 +44,7 @@ class GlobalFit:
     others: list[Model]
     choice: Choice | None
     graph: Graph | None
+    finest: int
 
 
 def refit(
@@ -96,12 +98,12 @@ def refit(
         if len(batches) > 1:
             fit = finish(fit.model, e_step, n_virtual)
         # Only rounds can give a model more detail than the releases have.
-        finest = mean_model.n_components if settings.rounds == 0 else MAX_CLUSTERS
-        wanted = settings.allowed[0], settings.compound, finest
+        detail = mean_model.n_components if settings.rounds == 0 else MAX_CLUSTERS
+        wanted = settings.allowed[0], settings.compound, detail
         graph = runner.submit("fine-model", Refit.fine, shared, *wanted).result()
     ranked = sorted(restarts, key=lambda each: -each.merit)
     others = [each.model for each in ranked if not _alike(each.model, fit.model)]
-    return GlobalFit(fit, n_virtual, others, choice, graph)
+    return GlobalFit(fit, n_virtual, others, choice, graph, finest)
 
 
 def _alike(first: Model, second: Model) -> bool:

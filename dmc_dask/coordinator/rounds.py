@@ -16,7 +16,7 @@ from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import TooFewRecords
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.noisy import NoisyTotals
+from dmc_dask.mixture.noisy import NoisyTotals, parameters_per_column
 from dmc_dask.mixture.selection import bic
 from dmc_dask.privacy.roster import Roster
 from dmc_dask.privacy.totals import Candidates
@@ -31,6 +31,7 @@ from dmc_dask.records.schema import Schema
 NO_ROUNDS: dict[str, Any] = {"exchanges": 0, "settled": None, "convergence": [], "sites": 0}
 _FEWEST = 4  # From this many rounds that the owners allow, one is left for the tables.
 _SCARCE = 4  # With no more exchanges left, none is spent on the census alone.
+_LARGE = 16  # parameters for each column, as in a full covariance of 30 columns
 _CLOSER_LOOKS = 6  # at a narrow column; each narrows its bins tenfold or more
 
 
@@ -126,6 +127,14 @@ class Rounds:
         self.settled = search.settled
         return search.model()
 
+    def stepped(self, model: Model, n_steps: int) -> Model:
+        """After so many plain EM steps, or as many as there are exchanges for."""
+        with self._until_exhausted():
+            for _ in range(n_steps):
+                ((totals,),) = self._ask([ModelsQuery(models=(model,))])
+                model = totals.step(1.0, self.sums.roster.min_records)
+        return model
+
     def _count(self, searches: Sequence[Search], lines: Sequence[Search | Tracing]) -> None:
         """The census rides on the first two exchanges, and a third is needed to make use of it."""
         roster, search = self.sums.roster, searches[-1]
@@ -208,6 +217,16 @@ def _obstacle(first: Model, roster: Roster) -> str:
     """Why rounds from this start would fail or do harm, if they would."""
     if Candidates([first], roster).size > MAX_WORDS:
         return f"Its statistics are more than the {MAX_WORDS:,} numbers that a sum may hold."
+    each, sizes = parameters_per_column(first), first.weights * roster.people
+    # Noise makes such a covariance singular. Its records are then clipped, which makes it worse.
+    fragile = (
+        each > _LARGE and not first.family.shrinks and first.weights @ (sizes < 4 * each) > 0.25
+    )
+    if fragile and roster.min_records:
+        return (
+            "Its clusters have too few people for a full covariance from noisy sums. The default "
+            "family, or a diagonal covariance, needs fewer."
+        )
     weighted = any(member.weight != roster.heaviest for member in roster.members)
     if weighted and first.weights.min() * roster.people < 2 * roster.min_records:
         return (

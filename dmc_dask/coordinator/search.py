@@ -32,15 +32,22 @@ _DETOUR_STEPS = 4  # by which the halves of a topic have parted
 _SURPLUS = 1.2  # times the components wanted, on a detour; more would drown in the noise
 _TRACING_STEPS = 10  # by which a fine model's components have found the gaps between clusters
 _TERMS = 100  # in a usual document
+# A wide table's work: for each cell, the cells that the part along the axes is worth, and the
+# virtual records that make each component's noise.
+_WIDE_COST, _ALONG, _VIRTUAL = 32, 150, 600
 _MANY_SITES = 500  # with more, each one's work on its answer counts, and it gets fewer candidates
 
 
 def room(model: Model, people: float, n_sites: int) -> int:
     """How many candidates like this one are worth an exchange."""
-    family = model.family
-    cost = model.n_parameters / len(model.schema.columns)
-    if family.has_terms(model.components):
-        cost *= min(len(model.schema.columns), _TERMS)
+    family, d = model.family, len(model.schema.columns)
+    cost = model.n_parameters / d
+    if family.is_wide(model.components):
+        if d > people:  # The noise on the axes then decides the scores, so none can be compared.
+            return 1
+        cost, people = _WIDE_COST * (d + _ALONG), people + _VIRTUAL * model.n_components
+    elif family.has_terms(model.components):
+        cost *= min(d, _TERMS)
     else:
         cost *= model.draw(8, generator(0, "room"))[0].n_cells / 8
     by_size = min(_NUMBERS / model.n_parameters, max(MAX_CANDIDATES * _MANY_SITES / n_sites, 6))

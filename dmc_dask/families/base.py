@@ -76,6 +76,10 @@ class Family(ABC, Generic[B, C, S]):
         """Whether columns are terms: sites may list different ones, and an absent one is 0."""
         return False
 
+    def is_wide(self, components: C) -> bool:
+        """Whether the components differ mainly along a few axes of very many columns."""
+        return False
+
     def prepare(self, components: C, block: B) -> B:
         """Real records in the form that the methods below take, which `sample` also gives.
 

@@ -42,15 +42,7 @@ def moved(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.G
 
 def _split(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.Generator) -> Model:
     family, weights = model.family, model.weights
-    cells = model.draw(8, rng)[0].n_cells / 8
-    size = np.clip(50 * model.n_parameters, 4000, 40_000) / (8 if family.sequential else 1)
-    size = int(max(min(size, _CELLS / cells), 20 * k))
-    # Small components get more than their share of the draws, and a lower weight.
-    chances = (weights + 1 / len(weights)) / 2
-    labels = in_proportion(chances, size, rng)
-    drawn = family.sample(model.components, model.schema, labels, rng)
-    drawn = drawn.reweighted((weights / chances)[labels] * people / size)
-    rows, seeds = one_hot(labels, len(weights)), [model[np.array([j])] for j in range(len(weights))]
+    drawn, rows, seeds = _virtual(model, k, people, rng)
     wanted = weights + np.maximum(far, 0) / max(np.maximum(far, 0).sum(), 10)
     if model.n_components >= k:
         kept, gone = _closest(model, drawn, rows, rng)
@@ -62,7 +54,7 @@ def _split(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.
         j, kind = rng.choice(len(rows), p=wanted / wanted.sum()), rng.random()
         new = [seeds[j]] * 2
         if kind < 0.25:
-            parts = np.array([rows[j], np.full(size, _BROAD)])
+            parts = np.array([rows[j], np.full(len(drawn), _BROAD)])
         elif kind < 0.5 and not family.sequential:  # A sequence's density tells mostly its length.
             parts = _by_density(seeds[j], drawn, rows[j])
         else:
@@ -80,11 +72,42 @@ def _split(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.
             seeds[:j] + seeds[j + 1 :] + new,
         )
         wanted = np.append(np.delete(wanted, j), [wanted[j] / len(parts)] * len(parts))
-    components = model.components.pool(
-        [s.components for s in seeds], np.eye(len(seeds))[0].tolist()
-    )
-    seed = Model.of_counts(family, model.schema, np.ones(len(seeds)), components)
-    return m_step(seed, tally(seed, drawn, rows))
+    return _fitted(seeds, drawn, rows)
+
+
+def bisected(model: Model, j: int, people: float, rng: np.random.Generator) -> Model:
+    """With component j cut in two, whose halves come last."""
+    variant = replace(model, family=model.family.for_moves(model.components))
+    drawn, rows, seeds = _virtual(variant, model.n_components + 1, people, rng)
+    parts = _by_place(seeds[j], drawn, rows[j], 2, rng).posterior(drawn)[0] * rows[j]
+    rows = np.vstack([np.delete(rows, j, axis=0), parts])
+    seeds = [*seeds[:j], *seeds[j + 1 :], *[seeds[j]] * len(parts)]
+    return replace(_fitted(seeds, drawn, rows), family=model.family)
+
+
+def _virtual(
+    model: Model, k: int, people: float, rng: np.random.Generator
+) -> tuple[Block, np.ndarray, list[Model]]:
+    """Records enough for k components, which component each is from, and those one by one."""
+    family, weights = model.family, model.weights
+    cells = model.draw(8, rng)[0].n_cells / 8
+    size = np.clip(50 * model.n_parameters, 4000, 40_000) / (8 if family.sequential else 1)
+    size = int(max(min(size, _CELLS / cells), 20 * k))
+    # Small components get more than their share of the draws, and a lower weight.
+    chances = (weights + 1 / len(weights)) / 2
+    labels = in_proportion(chances, size, rng)
+    drawn = family.sample(model.components, model.schema, labels, rng)
+    drawn = drawn.reweighted((weights / chances)[labels] * people / size)
+    each = [model[np.array([j])] for j in range(len(weights))]
+    return drawn, one_hot(labels, len(weights)), each
+
+
+def _fitted(seeds: list[Model], drawn: Block, rows: np.ndarray) -> Model:
+    """One M-step from the seeds, with these responsibilities."""
+    parts = [seed.components for seed in seeds]
+    components = parts[0].pool(parts, np.eye(len(seeds))[0].tolist())
+    model = Model.of_counts(seeds[0].family, seeds[0].schema, np.ones(len(seeds)), components)
+    return m_step(model, tally(model, drawn, rows))
 
 
 def halved(model: Model, k: int, rng: np.random.Generator) -> Model:

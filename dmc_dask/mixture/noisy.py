@@ -125,9 +125,10 @@ class NoisyTotals:
 
     @property
     def can_rehearse(self) -> bool:
-        """Virtual documents never change component, and a sequence is slow in its hidden states."""
-        family = self.model.family
-        return not (family.sequential or family.has_terms(self.model.components))
+        """Virtual documents and wide rows seldom change component, and a sequence is slow in its
+        hidden states."""
+        family, own = self.model.family, self.model.components
+        return not (family.sequential or family.has_terms(own) or family.is_wide(own))
 
     def _step(self, length: float, kept: np.ndarray) -> Model:
         lengths = length * self._damping

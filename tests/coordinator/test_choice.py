@@ -152,18 +152,23 @@ def test_a_column_that_is_often_zero_does_not_take_the_clusters():
         assert ari(labels, DistributedMixture(2).fit(dealt(X, 2)).predict(X)) == 1
 
 
+@pytest.mark.parametrize(("k", "asked"), [(5, 5), (3, "auto")])
+def test_a_table_too_wide_for_any_release_grows_its_clusters_from_the_totals(k, asked):
+    X, labels = blobs(np.random.default_rng(10), 180, 300, k, apart=24)
+    fitted = DistributedMixture(asked).fit(dealt(X))
+    assert not fitted.releases_
+    assert ari(labels, fitted.predict(X)) == 1
+
+
+def test_full_covariances_that_noisy_sums_would_make_singular_stay_with_the_releases():
+    X, labels = blobs(np.random.default_rng(2), 600, 128, 4)
+    fitted = DistributedMixture(4, Gaussian()).fit(dealt(X, 2))
+    assert ari(labels, fitted.predict(X)) == 1
+    assert any("too few people for a full covariance" in note for note in fitted.summary_["notes"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("n", "d"),
-    [
-        (3000, 768),
-        pytest.param(
-            180,
-            20_000,
-            marks=pytest.mark.xfail(reason="No site can release, and the start from totals fails."),
-        ),
-    ],
-)
+@pytest.mark.parametrize(("n", "d"), [(3000, 768), (180, 20_000)])
 def test_wide_blobs_are_found_in_little_memory(n, d):
     rng = np.random.default_rng(9)
     labels = rng.integers(3, size=n)

@@ -20,7 +20,8 @@ from dmc_dask.families.tabular import filling
 from dmc_dask.records.blocks import Table
 
 _MOST = 24  # Further axes of real tables seldom tell clusters apart.
-_LOADINGS = 1 << 16  # in all, which bounds the size of the statistics
+_LOADINGS = 1 << 17  # in all, which bounds the size of the statistics
+_CHANCE = 2  # times a mean's sampling variance, which leaves room for the noise on a sum
 _BROAD = 1.1  # An axis with less variance than this says too little about a gap to be worth using.
 _NEGLIGIBLE = 1e-6  # the share of a component's largest responsibility that is worth a product
 
@@ -30,16 +31,21 @@ def n_factors(d: int) -> int:
 
 
 def near_axes(
-    means: np.ndarray, shares: np.ndarray, diagonal: np.ndarray, axes: np.ndarray, inner: np.ndarray
+    means: np.ndarray, counts: np.ndarray, diagonal: np.ndarray, axes: np.ndarray, inner: np.ndarray
 ) -> np.ndarray:
     """Means that lie closer to the axes, as far as the columns go together within clusters.
 
     Then some directions across the axes also vary much more than the diagonal says. Components
-    would gain by spreading out along those, and cut through clusters to do so.
+    would gain by spreading out along those, and cut through clusters to do so. And an offset that
+    chance could give is dropped, since in many columns it would hold on to any group of records.
     """
+    shares = counts / counts.sum()
     offsets = (means - shares @ means) / np.sqrt(diagonal)
-    across = (offsets - offsets @ axes @ axes.T) * np.sqrt(diagonal)
-    return np.asarray(means - (1 - freedom_across(np.tensordot(shares, inner, 1))) * across)
+    across = offsets - offsets @ axes @ axes.T
+    by_chance = _CHANCE * (len(axes) - axes.shape[1]) * (1 - shares) / counts
+    kept = np.maximum(1 - by_chance / ((across**2).sum(axis=1) + 1e-300), 0)
+    kept *= freedom_across(np.tensordot(shares, inner, 1))
+    return np.asarray(means - (1 - kept[:, None]) * across * np.sqrt(diagonal))
 
 
 def freedom_across(inner: np.ndarray) -> float:
@@ -104,7 +110,16 @@ class Factors:
 
     def places(self, numbers: Table) -> Table:
         """Of the records along the axes."""
-        return Table.of_values(self.filled(numbers).values @ self.loadings)
+        if (places := self._places.get(numbers)) is None:
+            places = Table.of_values(self.filled(numbers).values @ self.loadings)
+            # The statistics follow the scores of the same block, so no earlier one is kept.
+            self._places.clear()
+            self._places[numbers] = places
+        return places
+
+    @cached_property
+    def _places(self) -> WeakKeyDictionary[Table, Table]:
+        return WeakKeyDictionary()
 
     @cached_property
     def _along(self) -> tuple[GaussianComponents, GaussianComponents]:
@@ -151,31 +166,34 @@ class Factors:
         counts: np.ndarray,
         shifts: np.ndarray,
         variances: np.ndarray,
+        along: np.ndarray,
         inner: np.ndarray,
         cross: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The next diagonal, axes and covariances along them.
 
-        variances: of each column, within the components. inner: estimated along the present axes.
+        variances: of each column, within the components. along: their pooled sample covariance
+        along the present axes. inner: each one's estimate there.
         """
         shares, (d, q), before = counts / counts.sum(), self.axes.shape, self.base.filled[1][0]
         means = self.base.filled[0] + shifts
         offsets = means - shares @ means
-        product = cross.sum(axis=0) / counts.sum()
-        for vectors, sign in (shifts, -1), (offsets, 1):
-            product += sign * (vectors.T * shares) @ (vectors @ self.loadings)
+        within = cross.sum(axis=0) / counts.sum() - (shifts.T * shares) @ (shifts @ self.loadings)
+        product = within + (offsets.T * shares) @ (offsets @ self.loadings)
+        patterns = self.axes * self.base.roots[0][:, None]
+        left = variances + (patterns * (patterns @ along - 2 * within)).sum(axis=1)
         # The diagonal holds what the axes leave. Its shape is that of the whole variances, or the
         # columns that suit the present clusters would count for ever more. But a column in which
         # they lie far apart is not made much broader than its clusters are.
-        shape, total = (
-            variances + np.minimum(shares @ offsets**2, 2 * variances),
-            (variances / before).sum(),
-        )
-        rest = max(total - shares @ inner.trace(axis1=1, axis2=2), 0.01 * total) / (d - q)
-        # Fitted axes and means take up noise that other records keep, as in a regression. With many
-        # columns, a variance that is a little too small would make all of those outliers.
-        rest *= (1 + min((q + len(counts)) / counts.sum(), 1)) ** 2
-        diagonal = np.maximum(shape * rest / (shape / before).mean(), self.base.floor)
+        variances = np.maximum(variances, self.base.floor)
+        shape = variances + np.minimum(shares @ offsets**2, 2 * variances)
+        # The noise on a sum can take away all of a column's variance, so none falls fast.
+        shape = np.maximum(shape, before * np.median(shape / before) / 3)
+        rest = max((left / shape).sum(), 0.01 * (variances / shape).sum()) / (d - q)
+        # Fitted axes take up noise that other records keep, as in a regression. With many columns,
+        # a variance that is a little too small would make all of those outliers.
+        rest *= (1 + min((q + 1) / counts.sum(), 1)) ** 2
+        diagonal = np.maximum(shape * rest, self.base.floor)
         axes = orthonormal(product / np.sqrt(diagonal)[:, None] + 1e-9 * self.axes)
         turn, growth = self.axes.T @ axes, np.exp(np.log(before / diagonal).mean())
         inner = np.eye(q) + turn.T @ (inner * growth - np.eye(q)) @ turn

@@ -82,6 +82,9 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         if absent := {*self.types, *self.transforms, *self.ranges} - present:
             raise DataError(f"There is no column {min(absent)!r}, which the settings name.")
 
+    def is_wide(self, components: TabularComponents) -> bool:
+        return bool(components.factors)
+
     def prepare(self, components: TabularComponents, block: Table) -> Table:
         _check_dense(block)
         if (unknown := components.unknown).any():

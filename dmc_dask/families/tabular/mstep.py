@@ -31,16 +31,17 @@ def maximise(
     )
     if factors:
         inner = factors.estimate(counts, shifts, sums.inner)
+        along = np.tensordot(counts / counts.sum(), inner, 1)
         inner, freedom = shrunk(inner, counts, np.full(inner.shape[1], 0.01), structure)
         changed["inner"] = inner
     if factors and turns:
-        variances = np.maximum(counts @ covariances / counts.sum(), gaussian.floor)
+        variances = counts @ covariances / counts.sum()
         diagonal, axes, changed["inner"] = factors.turned(
-            counts, shifts, variances, inner, sums.cross
+            counts, shifts, variances, along, inner, sums.cross
         )
         covariances, changed["axes"] = np.tile(diagonal, (len(counts), 1)), components.axes.copy()
         changed["axes"][code.continuous] = axes
-        locations = near_axes(locations, counts / counts.sum(), diagonal, axes, changed["inner"])
+        locations = near_axes(locations, counts, diagonal, axes, changed["inner"])
     elif factors:
         covariances = gaussian.filled[1]
     else:
