@@ -158,7 +158,7 @@ def _show_checks(checks: "Checks") -> None:
     shown = {*sizes.nlargest(_SIDE_BY_SIDE).index}
     suspects = {(each.site, each.column) for each in checks.mismatches}
     rows = [
-        (column, site, f"{own['n'].iloc[0]:,.0f}", f"{own['missing'].iloc[0]:.0%}", _values(own))
+        (column, site, f"{own['n'].iloc[0]:,.0f}", _gaps(own), _values(own))
         for (column, site), own in table[
             table["site"].isin(shown | {s for s, _ in suspects})
         ].groupby(["column", "site"], sort=False)
@@ -176,6 +176,10 @@ def _show_checks(checks: "Checks") -> None:
         say(f"Note: too few people to summarise so many columns at {listed(checks.silent)}.")
     for remark in checks.remarks:
         say(f"Note: {remark}")
+
+
+def _gaps(rows: Any) -> str:
+    return f"{share:.0%}" if (share := rows["missing"].iloc[0]) > 0 else "few or none"
 
 
 def _values(rows: Any) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dmc_dask.cli.display import say, show_table
+from dmc_dask.findings.stability import PATTERN
 from dmc_dask.io.runs import Run
-from dmc_dask.report.disagreement import differences, disagreements
+from dmc_dask.report.disagreement import differences, disagreements, own_clusters
 from dmc_dask.report.findings import Pages
 from dmc_dask.report.methods import choices, counted_records, membership
 from dmc_dask.report.run import matched_releases, pages_of
@@ -40,7 +41,7 @@ def show_run(run: Run) -> None:
     if told:
         say("Components: in the site's own release. KL: how far the result lies from that release.")
     say(f"\n{membership(run)}\n")
-    for note in summary["notes"]:
+    for note in (*summary["notes"], *_doubts(run, found)):
         say(f"Note: {note}")
     if apart := [each.site for each in disagreements(run) if each.stands_out]:
         releases = matched_releases(run)
@@ -93,6 +94,21 @@ def show_findings(found: Pages) -> None:
         )
     if found.withheld:
         say(found.withheld + "\n")
+
+
+def _doubts(run: Run, found: Pages) -> Iterator[str]:
+    if weak := [c["cluster"] for c in found.clusters if round(c["stability"], 2) < PATTERN]:
+        yield (
+            f"Stability is below {PATTERN} for cluster{'s' * (len(weak) > 1)} {listed(weak)}. "
+            "Another sample of people would often be divided otherwise, so do not rely on "
+            f"{'them' if weak[1:] else 'it'}."
+        )
+    if owned := own_clusters(run):
+        pairs = listed([f"#{j} at {site}" for site, own in owned.items() for j in own])
+        yield (
+            f"Some clusters lie mostly at one site: {pairs}. They may show how the sites measure "
+            "or recruit, rather than kinds of people."
+        )
 
 
 def _traits(traits: list[dict[str, Any]]) -> str:

@@ -115,7 +115,7 @@ def _stop(texts: Sequence[str], columns: Sequence[str]) -> DataError:
 
 def _rows(site: str, column: ColumnSummary) -> Iterator[tuple[Any, ...]]:
     """A number's quartiles, and then a row for each level or code."""
-    counts = column.people, column.missing
+    counts = column.people, column.missing or None  # A site gives 0 for a few gaps too.
     if column.quantiles or not column.levels:
         quartiles = (
             column.quantiles[at] if column.quantiles else None for at in _QUARTILES.values()

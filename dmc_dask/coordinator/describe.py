@@ -17,7 +17,7 @@ from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import DmcError, TooFewRecords
-from dmc_dask.findings.stability import jaccard
+from dmc_dask.findings.stability import PATTERN, VALID, jaccard
 from dmc_dask.findings.tables import Counts
 from dmc_dask.mixture.model import Model
 from dmc_dask.protocol.messages import JoinRequest
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 _LENGTHS = (1.0, 2.0, 4.0)  # of the EM steps that one exchange compares
 _SETTLED = 1e-3  # nats a person
 _MOST_ROUNDS = 8
-_WELL, _PARTLY = 0.75, 0.6  # Hennig's limits for a valid cluster, and for a pattern in the data
 _MOVED = 1.0  # deviations, beyond which a cluster describes other people than it did
 
 
@@ -128,16 +127,17 @@ def _compared(counts: Counts, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def _verdicts(sizes: pd.DataFrame) -> Iterator[str]:
-    for row in sizes.itertuples():
+    # The index is judged as it is printed.
+    for row in sizes.round({"replication": 2}).itertuples():
         if np.isnan(row.n):
             yield f"Cluster {row.cluster} is not found here: too few people fall in it."
             continue
         if np.isnan(row.replication):
             verdict = "was not refitted here"
-        elif row.replication >= _WELL and not row.shift > _MOVED:
+        elif row.replication >= VALID and not row.shift > _MOVED:
             verdict = f"replicates well (Jaccard index {row.replication:.2f})"
         else:
-            how = "replicates in part" if row.replication >= _PARTLY else "does not replicate"
+            how = "replicates in part" if row.replication >= PATTERN else "does not replicate"
             verdict = f"{how} (Jaccard index {row.replication:.2f})"
         moved = f" One of its columns has moved by {row.shift:.1f} deviations." * (
             row.shift > _MOVED

@@ -18,13 +18,14 @@ from dmc_dask.findings.outcomes import Outcomes
 from dmc_dask.findings.stability import stability
 from dmc_dask.findings.tables import Counts, expected_counts
 from dmc_dask.io.runs import Run
-from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.model import Model, pool
 from dmc_dask.privacy.bounds import public_limits
 from dmc_dask.protocol.sums import MAX_MODELS, MAX_WORDS, TablesQuery
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_HELD = 0.25  # of its overall share; with less, a cluster has only strays at a site
 _NO_ERRORS = "The tables give no standard errors, which would leave out the privacy noise."
 _STABILITY = (
     "Stability is a cluster's mean Jaccard index with its best match in {} refits to bootstrap "
@@ -86,12 +87,14 @@ def findings_of(
             "sizes": frames.sizes_frame(counts),
             "sites": frames.sites_frame(counts, sites, estimates),
             "fit": frames.fit_frame(counts.scores, people, counts.least),
-            **outcome_frames(counts),
+            **outcome_frames(counts, _closed(outcomes)),
         }
         if plan.features.terms is not None:
             tables["terms"] = frames.terms_frame(counts)
         if len(plan.features.times):
             tables["states"] = frames.states_frame(counts)
+    if reason:  # A model knows nothing of the gaps.
+        tables["clusters"]["missing"] = np.nan
     facts = {
         "source": "model" if reason else "records",
         "reason": reason,
@@ -127,17 +130,16 @@ def with_findings(
     bounds: the columns' public ranges, if the fit rests on differentially private sums.
     """
     summary, model, reason = run.summary, run.model, counts if isinstance(counts, str) else ""
-    # Releases that are coarser than the fit would blur its clusters, however many they are.
-    detail = sum(r.model.n_components * r.n_records for r in run.releases) / summary["records"]
-    finer = run.mean_model if detail >= model.n_components else model
+    sources = _finest(run, settings.privacy.min_records)
     if isinstance(counts, str):
+        finer = max(sources, key=lambda source: source[1])[0]
         others = [other.conform(model.schema) for other in others]
         counts = expected_counts(_by_records(model, summary), summary["records"], others, finer)
     estimates = {name: site["cluster_shares"] for name, site in summary["sites"].items()}
     found = findings_of(counts, settings.outcomes, sorted({*sites, *estimates}), estimates, reason)
     people = max(found.facts["people"], 1)
     firmness, resamples = stability(
-        model, finer, people, settings.privacy.min_records, settings.seed
+        model, sources, people, settings.privacy.min_records, settings.seed
     )
     tables = found.tables | {"sizes": found.tables["sizes"].assign(stability=firmness)}
     if any(checks.summaries.values()) and not checks.estimated:
@@ -157,6 +159,35 @@ def with_findings(
         "notes": [*summary["notes"], *checks.notes(), *found.notes],
     }
     return replace(run, summary=summary | added, tables=tables)
+
+
+def _finest(run: Run, least: int) -> list[tuple[Model, float]]:
+    """The finest models that there are of the people, each with its share of them.
+
+    Draws from the fit would always give its clusters back, so a site's release stands for its
+    people. But a release with fewer components than the site has clusters would blur them.
+    """
+    model, sites = run.model, run.summary["sites"]
+    released = sum(release.n_records for release in run.releases) / run.summary["records"]
+    parts, rest = [], model.cluster_weights
+    for release in run.releases:
+        site = sites[release.site]
+        shares, weight = np.array(site["cluster_shares"]), site["weight"] * released
+        # A release cannot show a cluster of too few people, so the site may well hold that one.
+        held = np.maximum(shares, least / release.n_records) >= _HELD * model.cluster_weights
+        # One component tells nothing that the fit does not.
+        if release.model.n_components >= max(held @ np.bincount(model.cluster_of), 2):
+            parts.append((release.model, weight))
+            rest = rest - weight * shares
+    if not parts:
+        return [(model, 1.0)]
+    whole = len(parts) == len(run.releases)
+    finer, share = (run.mean_model, released) if whole else pool(*parts)
+    if share > 0.99:
+        return [(finer.conform(model.schema), 1.0)]
+    weights = model.weights * (rest.clip(1e-9) / model.cluster_weights)[model.cluster_of]
+    others = replace(model, weights=weights / weights.sum())
+    return [(finer.conform(model.schema), share), (others, 1 - share)]
 
 
 def _under_epsilon(
@@ -193,9 +224,10 @@ def _method(counts: Counts, reason: str) -> Iterator[str]:
     yield "Each person was counted in their most probable cluster, in sums over all the sites."
     if least := counts.least:
         yield (
-            f"Extreme values were clipped, each sum was given random noise of {least / 2:g} "
-            "people's variance, which the standard errors include, and cells of fewer than "
-            f"{least} people were withheld."
+            f"Extreme values were clipped, and each sum was given random noise, which the "
+            f"standard errors include; on a count, its standard deviation was "
+            f"{(least / 2) ** 0.5:.1f}. Estimates that rested on fewer than {least} people or "
+            "events were withheld."
         )
     if counts.inflation > 1:
         yield "With fewer than three sites, people also got random weights, of one standard error."
@@ -209,6 +241,15 @@ def _method(counts: Counts, reason: str) -> Iterator[str]:
             yield "Survival curves are Kaplan-Meier curves with the same weights, on grouped times."
 
 
+def _closed(outcomes: Outcomes) -> list[str]:
+    """The outcomes whose levels were listed in full, so that any other value is unknown."""
+    return [
+        outcome.name
+        for outcome in outcomes.each
+        if outcome.type == "category" and outcome.levels[1:]
+    ]
+
+
 def _outcome_notes(counts: Counts, outcomes: Outcomes, reason: str) -> Iterator[str]:
     if reason and outcomes.each:
         yield f"There is no table of outcomes, which only the sites' records can give. {reason}"
@@ -217,6 +258,15 @@ def _outcome_notes(counts: Counts, outcomes: Outcomes, reason: str) -> Iterator[
     for outcome in outcomes.each:
         if outcome.name not in described:
             yield f"Outcome {outcome.name!r} is not described: too few people have a value in it."
+    for name in _closed(outcomes):
+        cells = counts.outcomes
+        assert cells is not None
+        strays = cells.of_levels(name)[:, -1]
+        if strays.sum() > max(counts.least, 3 * np.sqrt(cells.variance * len(strays)), 0.5):
+            yield (
+                f"Outcome {name!r} has about {strays.sum():,.0f} values that are none of its "
+                "levels. They count as unknown, which biases it if they are miscoded."
+            )
     if outcomes.treatment and not outcomes.each:
         yield f"{outcomes.treatment.name!r} is left out, but there is no --outcome to split by it."
     elif outcomes.treatment and not counts.plan.treatment:

@@ -103,7 +103,7 @@ def _numbers(counts: Counts) -> dict[str, Any]:
     quartiles += as_number + (np.nan if features.terms else 0)
     part = {
         "n": held.round() + hidden,
-        "missing": np.where(held < least, np.nan, missing.round()),
+        "missing": np.where(np.minimum(held, missing) < least, np.nan, missing.round()),
         "mean": means + as_number,
         "sd": np.sqrt(variances) + as_number,
         **dict(zip(("q1", "median", "q3"), quartiles, strict=True)),
@@ -126,7 +126,9 @@ def _levels(counts: Counts, column: str) -> dict[str, Any]:
         "level": down([*schema.levels[column], OTHER]),
         "cluster": np.arange(len(total)),
         "n": holders.T.round(),
-        "missing": np.where(total < least, np.nan, missing.round() * (missing >= least) + 0.0),
+        "missing": np.where(
+            np.minimum(total, missing.clip(0)) < least, np.nan, missing.round() + 0.0
+        ),
         "share": shares.T,
         "se": share_error(shares.T, total, counts),
         "overall": everyone[:, None] / max(total.sum(), np.nansum(everyone)),

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmc_dask.findings.features import OTHER
 from dmc_dask.findings.summaries import SHARES, ColumnSummary
 from dmc_dask.records.schema import column_key
 
@@ -91,6 +92,7 @@ class _Compared:
     def suspects(self) -> Iterator[_Suspect]:
         yield from self._codes()
         yield from self._spellings()
+        yield from self._unlisted()
         for site, (distance, noise) in self.distances.items():
             if site in self._shares and distance > noise:
                 yield from self._other_levels(site)
@@ -260,6 +262,18 @@ class _Compared:
                     # Short codes such as Aa and AA may differ on purpose.
                     yield _Suspect(site, "spelling", text, _ALWAYS if len(word) > 2 else _NEAR)
 
+    def _unlisted(self) -> Iterator[_Suspect]:
+        """Under a study, another spelling shows only as unknown values in the place of a level."""
+        clean = [set(shares) for shares in self._shares.values() if OTHER not in shares]
+        usual = set.intersection(*clean) if clean else set()
+        for site, own in self._shares.items():
+            if OTHER in own and (gone := sorted(usual - own.keys())):
+                text = (
+                    f"has a level that the study lacks for {own[OTHER]:.0%} of the people at site "
+                    f"{site!r}, where few or none have {_listed(gone)}."
+                )
+                yield _Suspect(site, "spelling", text, _ALWAYS)
+
     def _other_levels(self, site: str) -> Iterator[_Suspect]:
         own, usual = self._shares[site], self._shares[self._typical_site]
         before, noise = self.distances[site]
@@ -282,9 +296,10 @@ class _Compared:
 
 
 def bare_word(level: str) -> str:
-    """Without the differences of case, spacing and final points that typists make."""
+    """Without the differences of case, spacing and final points that typists make, or Y for yes."""
     word = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
-    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])", "", word)
+    word = re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])", "", word)
+    return {"y": "yes", "n": "no"}.get(word, word)
 
 
 def _distance(own: np.ndarray, usual: np.ndarray) -> float:

@@ -8,6 +8,7 @@ the fit owes to chance.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +18,10 @@ from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.em import over, run_em
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.starts import TRIAL_TOLERANCE, best, start, trial
-from dmc_dask.records.blocks import Block
+from dmc_dask.records.blocks import Block, concatenate
 from dmc_dask.records.source import Source
 
+VALID, PATTERN = 0.75, 0.6  # Hennig's limits for a valid cluster, and for a pattern in the data
 _REFITS = 12  # They give the index of the least stable clusters to about 0.06.
 _FIRM = {3: 0.98, 6: 0.92}  # If so many refits all reach this index, more would change little.
 _STARTS = 2  # from scratch, in each refit
@@ -30,11 +32,11 @@ _DISTINCT = 0.5  # Hennig's limit for a dissolved cluster
 
 
 def stability(
-    model: Model, finer: Model, people: float, noise: float, seed: int
+    model: Model, sources: Sequence[tuple[Model, float]], people: float, noise: float, seed: int
 ) -> tuple[np.ndarray, int]:
     """Each cluster's mean Jaccard index with its best match in a refit, and the number of refits.
 
-    finer: what the people are drawn from.
+    sources: what the people are drawn from, each with its share of them.
     noise: its variance on each component's statistics, in records.
     """
     if model.n_clusters == 1:
@@ -44,7 +46,7 @@ def stability(
     # Starts from scratch would have no way to group their components into clusters.
     searched = model.clusters is None and not _beyond_doubt(model, people, generator(seed, "doubt"))
     for rng in generator(seed, "stability").spawn(_REFITS):
-        sample = _population(model, finer, people, rng)
+        sample = concatenate([_population(model, *source, people, rng) for source in sources])
         # A record that stands for many people varies as their mean weight does.
         found.append(_recovery(model, sample, inflation * len(sample) / people, searched, rng))
         if np.min(found) > _FIRM.get(len(found), 1):
@@ -65,23 +67,28 @@ def _most(model: Model) -> int:
 def _beyond_doubt(model: Model, people: float, rng: np.random.Generator) -> bool:
     """Whether the study could not miss these clusters, while a search among virtual people would.
 
-    They are then too few for the model's parameters, and a search only overfits them.
+    They are then too few for the model's parameters, or beside the study, and a search only
+    overfits them.
     """
-    if people < _AMPLE * model.n_parameters or (size := _most(model)) > _SCANT * model.n_parameters:
+    size, parameters = _most(model), model.n_parameters
+    if people < _AMPLE * parameters or (size > _SCANT * parameters and people < _AMPLE * size):
         return False
     drawn, truth = model.draw(size, rng)
     agreement = _agreement(truth, model.labels(drawn), np.ones(size), model.n_components)
     return bool(jaccard(agreement).min() > _DISTINCT)
 
 
-def _population(model: Model, finer: Model, people: float, rng: np.random.Generator) -> Block:
-    """Virtual records whose weights add up to the people."""
+def _population(
+    model: Model, finer: Model, share: float, everyone: float, rng: np.random.Generator
+) -> Block:
+    """Virtual records whose weights add up to that share of the people."""
+    people = share * everyone
     if model.family.has_terms(model.components):
         # Virtual documents have none of the themes that real ones share, so the released groups
         # of documents are resampled instead.
         points, m = finer.family.representatives(finer.components, finer.schema, rng)
         return points.reweighted(finer.weights.repeat(m) * people / m)
-    size = max(int(min(people, _most(model))), model.n_components)
+    size = max(int(min(people, share * _most(model))), model.n_components)
     # The levels that small sites leave unnamed would otherwise make a cluster of their own.
     return finer.draw(size, rng)[0].without_other().reweighted(np.full(size, people / size))
 

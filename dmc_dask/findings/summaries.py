@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from dmc_dask.findings.features import OTHER
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.blur import seeded
@@ -42,6 +43,7 @@ class ColumnSummary:
     worth: how many people would tell as much without noise.
     quantiles: of a number, at SHARES and without any `codes`; None where too few lie beyond.
     levels: the share of each common level, or of each value of a column of a few whole numbers.
+        Those that a study does not list are together under OTHER.
     codes: the share of each value such as 999 that stands apart from the others.
     """
 
@@ -93,7 +95,10 @@ def summarise_model(model: Model, people: float) -> list[ColumnSummary]:
     drawn, _ = model.draw(20 if model.family.sequential else 200, generator(0, "summary"))
     absent = model.absent_columns()
     return [
-        column for column in summarise([drawn], min(people, 100), 0) if column.name not in absent
+        # What a release leaves unnamed are its rare levels, and not ones that a study lacks.
+        replace(column, levels=tuple(each for each in column.levels if each[0] != OTHER))
+        for column in summarise([drawn], min(people, 100), 0)
+        if column.name not in absent
     ]
 
 
@@ -180,8 +185,8 @@ class _Column:
         found = ColumnSummary(self.name, people, missing, float(worth))
         listed = list(common(self._listed, 0, errors[0]))
         if self.names is not None:
-            named = ((self.names[int(code)], share) for code, share in listed)
-            return replace(found, levels=tuple((n, share) for n, share in named if n is not None))
+            named = ((self.names[int(code)] or OTHER, share) for code, share in listed)
+            return replace(found, levels=tuple(named))
         spikes = np.flatnonzero(np.isin(self.values, CODES) & (holders >= max(least, 3)))
         spikes = spikes[np.array([self._apart(int(i)) for i in spikes], bool)]
         codes = tuple(common(spikes, MAX_LEVELS, np.zeros(len(CODES))))

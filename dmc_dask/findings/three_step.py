@@ -8,7 +8,7 @@ that cluster are all that it needs. Standard errors are sandwich estimates, with
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -41,16 +41,22 @@ class Estimates(NamedTuple):
     n: np.ndarray
 
 
-def outcome_frames(counts: Counts) -> dict[str, pd.DataFrame]:
+def outcome_frames(counts: Counts, closed: Collection[str]) -> dict[str, pd.DataFrame]:
+    """closed: the outcomes in which a value outside the levels is unknown."""
     table, cells = counts.plan.outcomes, counts.outcomes
     if table is None or cells is None:
         return {"outcomes": frame(OUTCOMES, [])}
     arms = {name: Arm(counts, cells, slice(i, i + 1)) for i, name in enumerate(table.arms)}
-    arms = {"": Arm(counts, cells, slice(None)), **arms}
+    # Where next to nobody lacks an arm, that group would add only its noise to the margins.
+    unarmed = cells.sizes.reshape(table.n_clusters, -1)[:, -1]
+    armed = len(arms) if arms and unarmed.max() < counts.least else None
+    arms = {"": Arm(counts, cells, slice(armed)), **arms}
     rows: dict[str, list[dict[str, Any]]] = {"outcomes": [], "effects": [], "survival": []}
     for each in table.each:
         common = {"outcome": each.outcome.name, "cluster": np.arange(table.n_clusters)}
-        found = {name: arm.estimates(each) for name, arm in arms.items()}
+        found = {
+            name: arm.estimates(each, each.outcome.name in closed) for name, arm in arms.items()
+        }
         if each.times:
             each = replace(each, times=each.times[: arms[""].n_followed(each)])
             found = {a: _rows(own, [*range(len(each.times) + 1)]) for a, own in found.items()}
@@ -74,7 +80,8 @@ def _listed(each: Measured, everyone: Estimates) -> tuple[str, dict[str, int]]:
         return "survival", {f"{each.times[i - 1]:g}": i for i in quarters}
     if each.outcome.type == "number":
         return "mean", {"": 0}
-    levels = (*each.levels, OTHER) if np.nansum(everyone.estimate[-1]) > 0 else each.levels
+    others = np.nansum(everyone.estimate[len(each.levels) :])
+    levels = (*each.levels, OTHER) if others > 0 else each.levels
     return "share", {level: i for i, level in enumerate(levels)}
 
 
@@ -94,12 +101,16 @@ def _effects(
         change = own.estimate - base.estimate
         if mirrored:
             change += 0 * change[::-1]
+        # Of an estimate that is withheld, the interval is still known.
+        a, b = (
+            np.where(np.isnan(e.estimate), (e.low + e.high) / 2, e.estimate) for e in (own, base)
+        )
         yield {
             "treatment": name,
             "reference": arms[0],
             "estimate": change,
-            "low": change - np.hypot(own.estimate - own.low, base.high - base.estimate),
-            "high": change + np.hypot(own.high - own.estimate, base.estimate - base.low),
+            "low": a - b - np.hypot(a - own.low, base.high - b),
+            "high": a - b + np.hypot(own.high - a, b - base.low),
             "se": np.hypot(own.se, base.se) + 0 * change,
         }
 
@@ -112,11 +123,11 @@ class Arm:
     cells: Cells
     levels: slice
 
-    def estimates(self, each: Measured) -> Estimates:
+    def estimates(self, each: Measured, closed: bool) -> Estimates:
         if each.outcome.type == "number":
             return self._mean(self.cells.table.schema.numeric.index(each.outcome.name))
         tallies = self._summed(self.cells.of_levels(each.outcome.name))
-        return self._survival(tallies, each) if each.times else self._shares(tallies)
+        return self._survival(tallies, each) if each.times else self._shares(tallies, closed)
 
     def n_followed(self, each: Measured) -> int:
         """How many of a time's intervals to show. The census knew only roughly where to end."""
@@ -164,24 +175,29 @@ class Arm:
         found = mean, mean - reach, mean + reach, error + 0 * mean, people.round() + 0 * mean
         return Estimates(*(array[None] for array in found))
 
-    def _shares(self, tallies: np.ndarray) -> Estimates:
+    def _shares(self, tallies: np.ndarray, closed: bool) -> Estimates:
+        named = tallies.shape[1] - 1
+        tallies = tallies[:, :named] if closed else tallies
         least, weighted = self.counts.least, (self._weights.T @ tallies)
         holders, people = (
-            shown(weighted, least, spare=True) if least else (weighted, weighted.sum(axis=1))
+            shown(weighted, least, spare=not closed) if least else (weighted, weighted.sum(axis=1))
         )
         people = np.where(people < self._least, np.nan, people)[:, None]
         shares, variances = (holders / people).clip(0, 1), self._variances(tallies)
         # A level's own tally pulls its share up, and all other tallies pull it down.
         spread = variances * (1 - 2 * shares) + variances.sum(axis=1, keepdims=True) * shares**2
-        spread += np.isnan(holders[:, :-1]).any(axis=1, keepdims=True) * (shares * least / 4) ** 2
+        small = np.isnan(holders)
+        withheld = small[:, :named].any(axis=1, keepdims=True)
+        spread += withheld * (shares * least / 4) ** 2
         found = _with_interval(shares, np.sqrt(spread) / people, people)
         # Of a small cell, one may say that it is small.
         most = np.minimum((least + _Z * np.sqrt(least + self._noise)) / people, 1)
-        low, high = (
-            np.where(np.isnan(holders), a, b)
-            for a, b in ((0 * most, found.low), (most, found.high))
-        )
-        return Estimates(found.estimate.T, low.T, high.T, found.se.T, found.n.T)
+        # A lone share beside it would be only its complement.
+        lone = ~small & withheld & ((~small).sum(axis=1, keepdims=True) == 1)
+        low = np.select([small, lone], [0 * most, np.minimum(1 - most, found.low)], found.low)
+        high = np.select([small, lone], [most, 1 + 0 * most], found.high)
+        estimate, se = (np.where(lone, np.nan, a) for a in (found.estimate, found.se))
+        return Estimates(estimate.T, low.T, high.T, se.T, found.n.T)
 
     def _survival(self, tallies: np.ndarray, each: Measured) -> Estimates:
         """A weighted Kaplan-Meier curve, from time 0. Its error reduces to Greenwood's."""
@@ -210,7 +226,18 @@ class Arm:
         last = np.where(widths > each.step, each.step / widths, 1)
         staying = found.n * 0 + entering - events * (1 - last) - weighted[:, t : 2 * t]
         found = found._replace(n=np.where(staying < self._least, np.nan, staying.round()))
+        if self.counts.least:
+            hidden = np.where(self._vague(curves, events), np.nan, 0)
+            found = found._replace(estimate=curves + hidden, se=errors + hidden)
         return Estimates(*(np.hstack(pair).T for pair in zip(start, found, strict=True)))
+
+    def _vague(self, curves: np.ndarray, events: np.ndarray) -> np.ndarray:
+        """Where the events so far are too few, or no more than noise alone would give."""
+        noise = self._noise * np.outer(
+            (self._weights**2).sum(axis=0), range(1, curves.shape[1] + 1)
+        )
+        enough = events.cumsum(axis=1) >= np.maximum(self._least, _Z * np.sqrt(noise))
+        return np.asarray(~np.logical_or.accumulate(enough, axis=1) | (curves % 1 == 0))
 
 
 def _with_interval(shares: np.ndarray, errors: np.ndarray, people: np.ndarray) -> Estimates:

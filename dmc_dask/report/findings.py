@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dmc_dask.families.hmm.parameters import NormalChains
+from dmc_dask.findings.stability import VALID
 from dmc_dask.io.atomic import Location, write_text
 from dmc_dask.mixture.model import Model
 from dmc_dask.report.grids import Cell, Row, row_name
@@ -22,7 +23,6 @@ from dmc_dask.report.words import NONE, digits_for, percent
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-STABLE = 0.75  # the usual bar for a cluster's mean Jaccard index
 _MAX_CELLS = 500_000  # in the index of columns, which then takes about 10 MB
 _SHOWN_CELLS = 3000  # in a table with every statistic
 _SIDE_BY_SIDE = 12  # sites
@@ -91,7 +91,7 @@ class Pages:
         cells = (cell for each in self.outcomes for row in each.rows for cell in row.cells)
         if self.tables["sizes"]["n"].notna().all() and all(cell.text != NONE for cell in cells):
             return ""
-        return f"A dash stands for a withheld figure, which would rest on too few {self.unit}."
+        return f"A dash stands for a withheld figure, with too few {self.unit} or events behind it."
 
     def state_figures(self) -> list[Figure]:
         if "states" in self.tables:
@@ -147,7 +147,7 @@ class Pages:
         self, template: str, figures: Location | None = None, replace: bool = False, **values: Any
     ) -> str:
         """figures: a folder in which to save those that the page shows."""
-        page = render(template, found=self, stable=STABLE, **values)
+        page = render(template, found=self, stable=VALID, **values)
         for name, figure in self.saved.items() if figures is not None else ():
             write_text(f"{figures}/{name}", figure.__html__() + "\n", replace=replace)
         return page

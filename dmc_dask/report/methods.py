@@ -17,6 +17,10 @@ _KINDS = {
     "categorical-hmm": "a mixture of hidden Markov models for sequences of states",
     "gaussian-hmm": "a mixture of hidden Markov models with Gaussian emissions",
 }
+_CRITERION = (
+    ", by the Bayesian information criterion (BIC), modified to weigh the evidence of at most "
+    "2,000 records and to charge a tenth of the memberships' entropy"
+)
 
 
 def methods(run: Run) -> str:
@@ -68,7 +72,8 @@ def _model(run: Run) -> Iterator[str]:
         among = (
             f" among {min(c['k'] for c in tried)} to {max(c['k'] for c in tried)}" if tried else ""
         )
-        yield f"The number of clusters, {k}, was chosen from the data{among}."
+        how = _CRITERION if tried else ""
+        yield f"The number of clusters, {k}, was chosen from the data{among}{how}."
     else:
         yield f"The number of clusters was set to {asked}" + (
             f"; {k} remained." if k < asked else "."

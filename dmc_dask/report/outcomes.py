@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from dmc_dask.report.grids import Cell, Row, row_name
 from dmc_dask.report.plots import COLOURS, SOFT, Axis, Figure, Plot, colour
 from dmc_dask.report.words import NONE, clipped, digits_for, number, percent, whole
@@ -61,7 +63,8 @@ def _range(part: DataFrame, title: str) -> str:
         return ""
     shown = _format(part)
     low, high = (f"{shown(row.estimate)} in cluster {row.cluster}" for row in (known[0], known[-1]))
-    return f"Outcome “{clipped(title)}” ranges from {low} to {high}."
+    where = ", where it is not withheld" * (len(known) < len(part))
+    return f"Outcome “{clipped(title)}” ranges from {low} to {high}{where}."
 
 
 def _of(table: DataFrame | None, outcome: str) -> DataFrame | None:
@@ -95,7 +98,7 @@ def _rows(part: DataFrame, title: str, k: int, treatment: str | None) -> list[Ro
     for row in part.itertuples():
         name = ", ".join(filter(None, [title, _arm(row, treatment)])) + points
         own = cells.setdefault(name, [Cell(NONE)] * k)
-        if row.estimate == row.estimate:
+        if row.low == row.low:  # A withheld estimate may still have an interval.
             own[row.cluster] = Cell(shown(row.estimate), [f"{shown(row.low)} to {shown(row.high)}"])
     return [Row(name, own) for name, own in cells.items()]
 
@@ -138,7 +141,7 @@ def _intervals(part: DataFrame, title: str, treatment: str | None) -> list[Figur
 
 def _survival(curves: DataFrame, outcome: str, treatment: str | None) -> Iterator[Figure]:
     """For everyone and then for each arm, on the same axes."""
-    curves = curves[curves["estimate"].notna() & (curves["cluster"] < _DRAWN)]
+    curves = curves[curves["low"].notna() & (curves["cluster"] < _DRAWN)]
     x = Axis.of(outcome, curves["time"])
     y = Axis.of("Event-free, with 95% intervals", [*curves["low"], 1], shares=True)
     for arm, part in curves.groupby("treatment"):
@@ -150,9 +153,13 @@ def _survival(curves: DataFrame, outcome: str, treatment: str | None) -> Iterato
                 curve[name].to_numpy().repeat(2)[:-1] for name in ("low", "high", "estimate")
             )
             drawn.band(times, low, high, fill=colour(j), opacity=0.18)
-            drawn.line(times, estimate, colour(j))
+            # Until there are enough events, a curve has only its band.
+            known = ~np.isnan(estimate)
+            known[:2] &= known[:3].all()
+            drawn.line(times[known], estimate[known], colour(j))
         for j, curve in clusters:
-            drawn.badge(*drawn.at(curve["time"].iloc[-1], curve["estimate"].iloc[-1]), j)
+            end = curve.fillna({"estimate": (curve["low"] + curve["high"]) / 2}).iloc[-1]
+            drawn.badge(*drawn.at(end["time"], end["estimate"]), j)
         _at_risk(drawn, part)
         yield drawn
 

@@ -140,3 +140,38 @@ def test_check_says_that_quartiles_leave_out_a_spike():
     frame = trial(900)[0][["a", "b"]] + 50
     write(frame.assign(a=frame["a"].mask(frame.index % 4 == 0, 0)))
     assert "the quartiles of a leave out" in dmc("check", *FILES)
+
+
+@pytest.mark.parametrize("options", [("--study", "s.toml"), ("--outcome", "early")])
+def test_an_outcome_that_one_site_spells_otherwise_stops_the_check_and_the_fit(options):
+    frame = trial(750)[0][COLUMNS].assign(early=lambda f: np.where(f.index % 8, "No", "Yes"))
+    write(frame)
+    numbers = "".join(f'{name} = {{ type = "number", range = [-10, 20] }}\n' for name in COLUMNS)
+    early = 'early = { type = "category", levels = ["No", "Yes"] }'
+    Path("s.toml").write_text(f'name = "s"\n[columns]\n{numbers}[outcomes]\n{early}\n')
+    assert "No mismatch" in dmc("check", *FILES, *options)
+    pd.read_csv("south.csv").replace("Yes", "Y").to_csv("south.csv", index=False)
+    for command in ["check"], ["fit", "-k", "2", "-o", "run"]:
+        with pytest.raises(DmcError, match=r"'early'.* at site 'south'"):
+            dmc(*command, *FILES, *options)
+
+
+def test_a_few_gaps_do_not_read_as_none_and_noisy_counts_say_so():
+    write(trial(450, 8)[0][COLUMNS].assign(a=lambda f: f["a"].mask(f.index < 3)))
+    assert "few or none" in dmc("check", *FILES, "-o", "check.csv")
+    said = dmc("fit", *FILES, "-k", "3", "-o", "run")
+    assert "Stability is below" not in said and "mostly at one site" not in said
+    for table in "check.csv", "run/tables/clusters.csv":
+        assert not (pd.read_csv(table)["missing"] == 0).any()
+    dmc("describe", "run", *FILES, "--rounds", "0", "-o", "again")
+    assert "3 clusters in about " in Path("again/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_clusters_that_are_the_sites_or_are_unstable_get_a_note():
+    frame, truth = trial(600, 8)
+    for j, name in enumerate(FILES):
+        frame.loc[truth == j, COLUMNS].to_csv(name, index=False)
+    assert "mostly at one site" in dmc("fit", *FILES, "-k", "3", "-o", "run")
+    write(trial(600, 0)[0][COLUMNS])
+    assert "Stability is below 0.6" in dmc("fit", *FILES, "-k", "4", "-o", "noise")

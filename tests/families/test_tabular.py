@@ -164,13 +164,13 @@ def test_the_covariance_has_the_freedom_that_the_records_show():
     cases = {
         "spherical, shared": (noise, 3 * 6 + 1),
         "diagonal, shared": (noise * np.arange(1, 7), 3 * 6 + 6),
-        "correlated, shared": (noise @ shapes[0], 3 * 6 + 21),
-        "full.": (np.einsum("ni,nij->nj", noise, shapes[labels]), 3 * 27),
+        "share one full covariance matrix.": (noise @ shapes[0], 3 * 6 + 21),
+        "own full covariance matrix.": (np.einsum("ni,nij->nj", noise, shapes[labels]), 3 * 27),
     }
     for words, (deviations, n_parameters) in cases.items():
         model = fitted(centres[labels] + deviations, 3).model_
         assert abs(model.n_parameters - 2 - n_parameters) < 14
-        if words in ("correlated, shared", "full."):
+        if "full" in words:
             assert words in model.describe()[-1] or "shrunk" in model.describe()[-1]
         expected = [np.cov(deviations[labels == j].T) for j in np.argsort(-np.bincount(labels))]
         assert np.allclose(

@@ -50,7 +50,9 @@ def test_a_small_cell_cannot_be_taken_from_the_margins(privacy, least, most):
         frame, _ = with_holders(seed, held := 1 + seed % 6)
         found = tables(MODEL, dealt(frame), outcomes=[RARE.outcome], privacy=privacy)
         others, small = found["outcomes"].query("cluster == 0").itertuples()
-        hits.append(round(others.n * (1 - others.estimate)) == held)
+        share = others.low if np.isnan(others.estimate) else others.estimate
+        hits.append(round(others.n * (1 - share)) == held)
+        assert np.isnan(others.estimate) == np.isnan(small.estimate)
         assert np.isnan(small.estimate) == privacy.gated or small.estimate * small.n > 10
     assert least <= np.mean(hits) <= most
 
@@ -131,6 +133,7 @@ def test_a_share_beside_a_withheld_cell_is_not_of_the_shown_cells_alone():
     frame = frame.assign(arm=frame.index // 4 % 2)
     found = tables(MODEL, dealt(frame), outcomes=[RARE.outcome], treatment="arm")
     others = found["outcomes"].query("cluster == 0 and level == '0'")
-    assert others["estimate"].between(0.85, 0.995).all()
+    assert others["estimate"].isna().all() and (others["high"] == 1).all()
+    assert others["low"].between(0.7, 0.95).all()
     assert found["effects"].query("cluster == 0")[["estimate", "se"]].isna().all(axis=None)
     assert found["effects"].query("cluster == 1")["estimate"].notna().all()

@@ -153,9 +153,9 @@ def test_sequences_get_their_states_over_time_and_an_outcome_each():
     assert work[workers].loc[:3].isna().all() and work[workers].loc[4:8].between(0.78, 0.96).all()
     paid = found["outcomes"].query("level == '1' and cluster == @workers")
     time = found["clusters"].query("level == 'work' and cluster == @workers")
-    assert paid["estimate"].item() > 0.95 and time["share"].item() == pytest.approx(
-        35 / 64, abs=0.03
-    )
+    # The unpaid among 300 workers are a small cell, so the paid have only their bound.
+    assert paid["estimate"].isna().item() and paid["low"].item() == pytest.approx(0.937, abs=0.005)
+    assert time["share"].item() == pytest.approx(35 / 64, abs=0.03)
 
 
 def test_text_gets_its_terms_and_numeric_sequences_their_means():

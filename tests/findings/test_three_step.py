@@ -4,6 +4,7 @@ from statsmodels.duration.survfunc import SurvfuncRight
 
 from dmc_dask import DistributedMixture, DmcError, Gaussian, Outcome, Privacy, Reading, describe
 from dmc_dask.findings.outcomes import Outcomes
+from dmc_dask.findings.three_step import Arm
 from tests.summing import Owners
 from tests.trials import COLUMNS, DEATHS, LIVES, OUTCOMES, STAYS, dealt, tables, trial, true_model
 
@@ -108,7 +109,8 @@ def test_a_malformed_outcome_is_named(text):
         Outcome.of(text)
 
 
-def test_intervals_near_certain_survival_cover_and_are_as_wide_as_their_errors_say():
+def test_intervals_near_certain_survival_cover_and_are_as_wide_as_their_errors_say(monkeypatch):
+    monkeypatch.setattr(Arm, "_vague", lambda *_: False)  # to judge the withheld ones too
     model, covered = true_model(8), []
     for seed in range(15):
         frame, truth = trial(450, 8, seed)
@@ -128,3 +130,27 @@ def test_curves_end_while_about_a_tenth_of_the_people_remain():
         frame["days"] = np.random.default_rng(0).integers(end // 2, end, 450)
         last = tables(true_model(8), dealt(frame), outcomes="days:event")["survival"]["time"].max()
         assert np.mean(frame["days"] >= last) > 0.05
+
+
+def test_survival_with_few_events_has_only_its_interval():
+    frame, truth = trial(600, 8)
+    frame.loc[truth == 0, ["days", "event"]] = 500, 0
+    found = tables(true_model(8), dealt(frame), outcomes="days:event:200", treatment="arm")
+    rows, effects = (found[name].query("level == '200'") for name in ("outcomes", "effects"))
+    spared = rows.query("cluster == 0")
+    assert spared["estimate"].isna().sum() >= 2 and spared["low"].between(0.6, 0.99).all()
+    assert effects["estimate"].isna().tolist() == [True, False, False]
+    assert effects["low"].notna().all() and rows.query("cluster > 0")["estimate"].notna().all()
+    assert not (found["survival"].query("time > 0")["estimate"] == 1).any()
+    # A cluster is made of its arms.
+    overall, *arms = rows.query("cluster == 1")["estimate"]
+    assert min(arms) - 0.03 < overall < max(arms) + 0.03
+
+
+def test_values_outside_an_outcomes_levels_are_unknown_and_get_a_note():
+    frame = trial(3000, 8)[0].assign(died=lambda f: f["died"].mask(f.index % 3 == 0, 7))
+    died = Outcome("died", levels=("0", "1"))
+    with pytest.warns(UserWarning, match="none of its levels"):
+        rows = tables(true_model(8), dealt(frame), outcomes=[died])["outcomes"]
+    assert set(rows["level"]) == {"0", "1"}
+    np.testing.assert_allclose(rows.query("level == '1'")["estimate"], DEATHS, atol=0.05)

@@ -134,6 +134,8 @@ def test_the_methods_say_what_this_run_did(exact):
     )
     assert "900 records from 3 sites on 4 columns (a, b, c and d)" in default
     assert "3, was chosen from the data" in default and "set to 3" in single
+    assert "Bayesian information criterion" in default and "criterion" not in single
+    assert ": " not in default and "standard deviation was 2.3" in default  # whole sentences
     assert "noise was added to the totals" in default and "totals" not in single
     assert "masked" not in default and "Outcomes" not in default  # The caller held these records.
     unprotected = methods(as_run(exact[0]))

@@ -29,7 +29,7 @@ def test_the_answer_comes_first_and_the_figures_are_the_summary_s(fitted, tmp_pa
     for name, site in fitted.summary_["sites"].items():
         sent = f"{site['bytes_sent'] / 1000:.3g} kB"
         assert f"{name} {site['records']} {site['components']} {sent} groups of 11+" in page.text
-    assert "Covariance: " in page.text.partition("The clusters")[0]
+    assert " covariance matrix" in page.text.partition("The clusters")[0]
     assert "disagrees" not in page.text and "gate was off" not in page.text
 
 

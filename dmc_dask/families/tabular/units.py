@@ -99,30 +99,31 @@ def describe(components: TabularComponents, schema: Schema) -> Iterator[str]:
     def those(at: int, value: str) -> list[str]:
         return list(compress(chosen, (own[at] == value for own in chosen.values())))
 
-    for own in "flag", "count", "ordinal":
+    for own, one in ("flag", "a flag"), ("count", "a count"), ("ordinal", "an ordinal"):
         if names := those(0, own):
-            yield f"Modelled as {own}s: {_listed(names)}."
+            yield f"The model treats {_listed(names)} as {f'{own}s' if names[1:] else one}."
     for transform in "log", "asinh":
         if names := those(1, transform):
-            yield f"Skewed, and so fitted on the {transform} scale: {_listed(names)}."
+            yield f"To reduce skew, the model takes {_listed(names)} on the {transform} scale."
     if len(components.code.continuous):
-        yield f"Covariance: {_structure(components)}."
+        yield _structure(components)
 
 
 def _structure(components: TabularComponents) -> str:
     if components.factors:
-        return f"{components.inner.shape[1]} shared factors plus a diagonal"
+        n_factors = components.inner.shape[1]
+        return f"The covariance matrices consist of {n_factors} shared factors plus a diagonal."
     kept = np.median(components.freedom, axis=0)
-    if kept[shrinkage.OWN_CORRELATIONS] > 0.9:
-        return "full"
     if kept[shrinkage.OWN_CORRELATIONS] > 0.1:
-        return "full, shrunk towards a shared one"
-    shape = "correlated" if kept[shrinkage.CORRELATIONS] > 0.5 else "diagonal"
+        shrunk = ", shrunk towards a shared one" if kept[shrinkage.OWN_CORRELATIONS] <= 0.9 else ""
+        return f"Each component has its own full covariance matrix{shrunk}."
+    shape = "full" if kept[shrinkage.CORRELATIONS] > 0.5 else "diagonal"
     if shape == "diagonal" and kept[shrinkage.VARIANCES] < 0.5:
         shape = "spherical"
-    own = kept[shrinkage.OWN_VARIANCES] > 0.5
-    return f"{shape}, " + ("with each component's own variances" if own else "shared by all")
+    own = ", scaled to each one's own variances" if kept[shrinkage.OWN_VARIANCES] > 0.5 else ""
+    return f"The components share one {shape} covariance matrix{own}."
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    *first, last = names[:8] + [f"{len(names) - 8} more"] * (len(names) > 8)
+    return f"{', '.join(first)} and {last}" if first else last
