@@ -228,8 +228,9 @@ def test_under_an_epsilon_the_start_and_the_check_say_what_it_means(tmp_path):
     with pytest.raises(DmcError, match=r"With an epsilon.*cannot be checked") as refusal:
         check(**parties.where, once=True)
     assert not [*parties.mail.glob("*")]
+    parties.heard.clear()
     parties.serve("south", privacy=Privacy(epsilon=0.5, budget=1))
-    told = heard, str(refusal.value), parties.heard[-3]
+    told = heard, str(refusal.value), "\n".join(parties.heard)
     owner, analyst, stricter = (int(re.search(r"over (\d+) people", text)[1]) for text in told)
     assert owner == analyst == pytest.approx(stricter / 2, rel=0.1)
 
