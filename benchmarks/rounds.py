@@ -1,12 +1,15 @@
 """Summed rounds against pooling on real centres, and what their masks cost.
 
-DMC_DATA=... PYTHONPATH=. python benchmarks/rounds.py [tables] [others] [masks] [large] [--seeds 5]
+DMC_DATA=... PYTHONPATH=. python benchmarks/rounds.py [PART...] [--seeds 5]
+
+The parts are tables, defaults, others, masks and large.
 """
 
 import argparse
 import time
 import warnings
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -23,6 +26,7 @@ from dmc_dask import (
     Gaussian,
     GaussianHMM,
     Mixture,
+    Tabular,
     VonMisesFisher,
 )
 from dmc_dask.privacy import masks as masking
@@ -32,12 +36,12 @@ from dmc_dask.simulation.splits import even
 from tests.centres import CENTRES, standard_errors_off
 
 
-def tables(seeds):
+def tables(seeds, default=False):
     print("Nats per record above Mixture with ten starts on the pooled records")
     rows = {}
     for name, read in CENTRES.items():
         frame, sites, family, k = read(data_folder())
-        found = []
+        family, found = Tabular(getattr(family, "categorical", ())) if default else family, []
         for seed in range(seeds):
             pooled = Mixture(k, family, n_init=10, random_state=seed).fit(frame).score(frame)
             row = {"pooled": pooled}
@@ -54,6 +58,11 @@ def tables(seeds):
             found.append(row)
         rows[name] = pd.DataFrame(found).mean()
     print(pd.DataFrame(rows).round(3).to_string())
+
+
+def defaults(seeds):
+    """The same tables under the default family."""
+    tables(seeds, default=True)
 
 
 def others(seeds):
@@ -108,16 +117,16 @@ def large(_):
     theirs = seconds(lambda: peer.fit(records), 1)
     print("2,000,000 x 16, k=10, four sites. Mean log-likelihood of the records, and of others")
     print(f"  scikit-learn: {theirs:.1f} s, {peer.score(records):.5f}, {peer.score(held_out):.5f}")
-    for rounds in 0, "auto":
-        ours = DistributedMixture(10, Gaussian("full"), rounds=rounds)
+    for family, rounds in product([Gaussian("full"), Tabular()], [0, "auto"]):
+        ours = DistributedMixture(10, family, rounds=rounds)
         taken = seconds(partial(ours.fit, np.split(records, 4)))
         scores = f"{ours.score(records):.5f}, {ours.score(held_out):.5f}"
-        print(f"  rounds={rounds}: {taken:.2f} s ({theirs / taken:.1f}x), {scores}")
+        print(f"  {family.name}, rounds={rounds}: {taken:.2f} s ({theirs / taken:.1f}x), {scores}")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (tables, others, masks, large)}
+    parts = {part.__name__: part for part in (tables, defaults, others, masks, large)}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=5)

@@ -2,20 +2,21 @@
 
 An exchange may take a day, so each scores many candidates. A *line* is one run of EM. Its steps are
 rehearsed on virtual records, and the leader tries several lengths. Lines that cannot catch up are
-ended, and their places go to splits and merges of the leader. Text takes *detours* instead: EM on
-more components than are wanted, which are then merged. One detour does the work of many moves.
+ended, and their places go to splits and merges of the leader. Text takes detours instead, of which
+one does the work of many moves.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dmc_dask.coordinator.detour import Detour
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.moves import halved, merged, moved
+from dmc_dask.mixture.moves import moved
 from dmc_dask.mixture.noisy import NoisyTotals
 
 MAX_CANDIDATES = 24
@@ -26,10 +27,11 @@ _TOLERANCE = 4e-4  # nats per record
 _FORESIGHT = 8  # A line is ended if so many of its latest gains would not bring it level.
 _WORTHWHILE = 10  # tolerances by which a new leader earns further moves
 _USUAL_LENGTH = 4  # of a lone step; with more, the rehearsal strays from the real records
+_FAVOURED = 4  # lines whose steps are rehearsed at length, which takes most of a small fit's time
 _GROWTHS = 4  # attempts to regain lost components, beyond the other moves
-_DETOURS = 4  # at most; they end sooner when one does not pay
-_DETOUR_STEPS = 4  # by which the halves of a topic have parted
-_SURPLUS = 1.2  # times the components wanted, on a detour; more would drown in the noise
+_DETOURS = 2  # at most; there is no second if the first does not pay
+_PLAIN_FIRST = 4  # steps before the first detour
+_TEMPERATURES = (2, 3, 4.5)  # of a reheated leader; at 10, the clusters of sequences run together
 _TRACING_STEPS = 10  # by which a fine model's components have found the gaps between clusters
 _TERMS = 100  # in a usual document
 # A wide table's work: for each cell, the cells that the part along the axes is worth, and the
@@ -91,9 +93,10 @@ class Search:
         text = starts[0].family.has_terms(starts[0].components)
         self._moves = self._allowed_moves = places * (self._roomy and k > 1 and not text)
         self._detours = _DETOURS * (text and k > 1)
-        self._detour: Tracing | None = None
+        self._detour: Detour | None = None
         self._explored = -np.inf  # the leader's score before the last detour
         self._rested = 0  # exchanges since the start or the last detour
+        self._cold = starts[0].family.sequential and k > 1  # The leader is yet to be reheated.
         self._growths = _GROWTHS
         self._asked: list[tuple[_Line | None, float, Model]] = []
         self._asked += [(None, 1.0, model) for model in starts[: max(places // 3, 1)]]
@@ -103,7 +106,7 @@ class Search:
     def candidates(self) -> list[Model]:
         # Where there is little room, the lines wait for a detour.
         asked = [model for _, _, model in self._asked if self._roomy or not self._detour]
-        return [*asked, self._detour.model] if self._detour else asked
+        return [*asked, self._detour.candidate] if self._detour else asked
 
     @property
     def leader(self) -> NoisyTotals:
@@ -126,20 +129,17 @@ class Search:
         if not answers:
             return
         if detour := self._detour:
-            detour.advance(answers[-1:])
+            detour.advance(answers[-1])
             answers = answers[:-1]
         if answers:
             self._advance_lines(answers)
         self._rested += 1
-        if detour and detour.n_steps == _DETOUR_STEPS:
-            found = (None, 1.0, merged(detour.model, self.k, self._rng))
-            self._asked = [*self._asked[: self.places - 1], found]
+        if detour and detour.ended:
+            self._asked = [*self._asked[: self.places - 1], (None, 1.0, detour.model)]
             self._detour, self._rested = None, 0
         elif not detour and self._is_time_for_a_detour():
             self._detours, self._explored = self._detours - 1, self.leader.score
-            size = int(np.ceil(_SURPLUS * self.k))
-            model = halved(self.leader.step(1.0, self.least), size, self._rng)
-            self._detour = Tracing(model, self.least)
+            self._detour = Detour(self.leader.step(1.0, self.least), self.k, self.least, self._rng)
 
     def _advance_lines(self, answers: Sequence[NoisyTotals]) -> None:
         if outdated := self._outdated:
@@ -183,7 +183,7 @@ class Search:
     def _is_time_for_a_detour(self) -> bool:
         """Plain steps gain most at first, so a run of few exchanges has only those."""
         paid = self.leader.score > self._explored + _WORTHWHILE * self._tolerance
-        rest = _DETOUR_STEPS if self._detours == _DETOURS else 2
+        rest = _PLAIN_FIRST if self._detours == _DETOURS else 1
         return bool(self._detours and paid and (self._rested > rest or not self._asked))
 
     def _take_best(self, line: _Line, steps: list[tuple[float, NoisyTotals]]) -> None:
@@ -201,11 +201,25 @@ class Search:
     def _plan(self) -> None:
         moving = [line for line in self._lines if not self._is_settled(line)][: self.places]
         self._asked, spare = [], self.places - len(moving)
-        for line in moving:
-            lengths = self._lengths(line, 1 + min(spare, 2) * (line is moving[0]))
+        for place, line in enumerate(moving):
+            lengths = self._lengths(line, 1 + min(spare, 2) * (place == 0))
+            if place >= _FAVOURED:
+                lengths = [min(lengths[0], 2)]
             self._asked += [(line, x, line.best.step(x, self.least)) for x in lengths]
         if self._viable(leader := self.leader):
             self._add_moves(leader.model, leader.sizes - leader.totals.counts)
+            self._reheat()
+
+    def _reheat(self) -> None:
+        """Once, near the end: sequences that cling to a chain which they have shaped may move."""
+        slow = self._cold and self._lines[0].pace(2) < _WORTHWHILE * self._tolerance
+        if not slow or len(self._asked) + len(_TEMPERATURES) > self.places:
+            return
+        model, self._cold = self.leader.step(1.0, self.least), False
+        for temperature in _TEMPERATURES:
+            heated = model.family.tempered(model.components, temperature)
+            if heated is not model.components:
+                self._asked.append((None, 1.0, replace(model, components=heated)))
 
     def _lengths(self, line: _Line, count: int) -> list[float]:
         """A long rehearsal may stray, so a short one is always among several."""

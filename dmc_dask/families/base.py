@@ -169,6 +169,13 @@ class Family(ABC, Generic[B, C, S]):
         """The variant that splits and merges components by means of their own virtual records."""
         return self
 
+    def tempered(self, components: C, temperature: float) -> C:
+        """Components under which log densities differ so many times less; the same if none do.
+
+        Text and sequences need them, since EM hardly moves a record that has so many cells.
+        """
+        return components
+
     def constrained(self) -> Self:
         """The next variant with fewer parameters, for few records; itself if there is none."""
         return self

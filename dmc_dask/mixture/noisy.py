@@ -46,6 +46,10 @@ class _Expected:
     model: Model
 
     @cached_property
+    def width(self) -> float:
+        return parameters_per_column(self.model)
+
+    @cached_property
     def points(self) -> SigmaPoints:
         return SigmaPoints.of(self.model, generator(0, "expected"))
 
@@ -120,8 +124,7 @@ class NoisyTotals:
         """The divergence of such a step, which is about the least that it adds to the score."""
         if not self.can_rehearse:
             return np.inf
-        moved = self._rehearsed(length)[-1]._plain
-        return float(np.var(moved.posterior(self._own.drawn)[1] - self._own.posterior[1]) / 2)
+        return float(np.var(self._rehearsed(length)[-1]._next[1] - self._own.posterior[1]) / 2)
 
     @property
     def can_rehearse(self) -> bool:
@@ -154,9 +157,10 @@ class NoisyTotals:
         """
         ahead, n_steps = self._ahead, int(np.ceil(length))
         while self.can_rehearse and 1 + len(ahead) < n_steps:
-            drawn, (before, _) = self._own.drawn, self._own.posterior
-            after = (ahead[-1] if ahead else self)._plain.posterior(drawn)[0]
-            if np.abs(after - before).sum() < 1:  # The components do not overlap.
+            drawn = self._own.drawn
+            before, after = [self._own.posterior[0], *(t._next[0] for t in (self, *ahead))][-2:]
+            # Hardly anyone changes component any more.
+            if np.abs(after - before).sum() < 2 * max(len(drawn) / max(self.people, 1), 0.5):
                 break
             change = tally(self.model, drawn, after) + self._own.totals.scaled(-1.0)
             change = change.scaled(self.people / len(drawn))
@@ -183,10 +187,10 @@ class NoisyTotals:
         return []
 
     @cached_property
-    def _plain(self) -> Model:
-        """After one step, with every component."""
+    def _next(self) -> tuple[np.ndarray, np.ndarray]:
+        """The virtual records' posterior after one step, with every component."""
         moved = self._maximised(self._damping, np.ones(len(self.sizes), bool))
-        return replace(moved, weights=self._counts / self._counts.sum())
+        return replace(moved, weights=self._counts / self._counts.sum()).posterior(self._own.drawn)
 
     def _maximised(self, lengths: np.ndarray, kept: np.ndarray) -> Model:
         counts, statistics, model = self._counts, self._cleaned, self.model[kept]
@@ -212,7 +216,7 @@ class NoisyTotals:
     @cached_property
     def _damping(self) -> np.ndarray:
         # The noise on a whitened covariance has eigenvalues of up to this many records.
-        worst = np.sqrt(8 * self.variance * parameters_per_column(self.model))
+        worst = np.sqrt(8 * self.variance * self._own.width)
         return np.asarray(self._counts / (self._counts + worst))
 
     @cached_property

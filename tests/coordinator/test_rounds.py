@@ -284,10 +284,13 @@ def test_iris_at_three_sites(family):
 @pytest.mark.parametrize("name", CENTRES)
 def test_real_centres_get_the_pooled_fit(name, data):
     frame, sites, family, k = CENTRES[name](data)
-    large, gaps = len(frame) > 10_000, []
+    large, gaps, errors = len(frame) > 10_000, [], []
     for seed in range(1 if large else 3):
         fitted = DistributedMixture(k, family, random_state=seed).fit(sites)
         pooled = Mixture(k, family, n_init=10, random_state=seed).fit(frame)
-        gaps.append(pooled.score(frame) - fitted.score(frame))
+        by_hand = DistributedMixture(k, family, rounds=5, random_state=seed).fit(sites)
+        gaps.append(-np.diff([each.score(frame) for each in (pooled, fitted, by_hand)]))
+        errors.append(standard_errors_off(fitted.model_, frame).max())
         assert not fitted.summary_["left_out"]
-    assert np.mean(gaps) < (0.01 if large else 0.05)
+    assert (np.mean(gaps, axis=0) < [0.01 if large else 0.05, 0.05]).all()
+    assert large or np.mean(errors) < 1.5

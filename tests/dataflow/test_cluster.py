@@ -3,6 +3,7 @@
 import json
 import pickle
 import struct
+from base64 import b64decode
 from urllib.parse import quote
 from urllib.request import urlopen
 
@@ -18,6 +19,7 @@ from threadpoolctl import threadpool_limits
 from dmc_dask import DistributedMixture, Site
 from dmc_dask.errors import DataError, SiteError
 from dmc_dask.io.labels import read_labels
+from dmc_dask.privacy import masks
 from dmc_dask.protocol.files import model_json
 from dmc_dask.records.reading import Reading
 from tests.clusters import Cluster, leftovers, until, write_sites
@@ -54,6 +56,18 @@ def test_fit_leaves_the_labels_at_the_sites(cluster, truth):
     assert not list((cluster.folder / "run").rglob("*.zarr"))
     assert not leftovers(cluster.folder)
     until(lambda: not any(cluster.client.has_what().values()), "the results to be freed")
+
+
+def test_workers_send_only_masked_sums_which_a_compute_worker_adds(cluster, truth):
+    cluster.ensure(NAMES, ["one"])
+    with get_task_stream(cluster.client) as stream:
+        DistributedMixture(3, rounds=2).fit(REMOTE)
+    sent = (cluster.releases(name, ["sums"])[-2].answer for name in NAMES)
+    words = [np.frombuffer(b64decode(json.loads(text)["words"]), masks.WORD) for text in sent]
+    assert all(np.median(np.abs(masks.from_fixed(own))) > 1e10 for own in words)
+    assert masks.from_fixed(masks.add(words))[0] == pytest.approx(800, abs=20)  # the people
+    adders = {task["worker"] for task in stream.data if task["key"].startswith("add-sums")}
+    assert adders == {cluster.joined()["one"]}
 
 
 def test_a_worker_listens_on_loopback_alone(cluster, truth):

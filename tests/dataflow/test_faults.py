@@ -117,7 +117,7 @@ def test_a_killed_compute_worker_changes_nothing(cluster):
     assert model == expected(cluster, n_virtual=400_000)
 
 
-@pytest.mark.parametrize("stage", ["fit-site", "label-site"])
+@pytest.mark.parametrize("stage", ["fit-site", "sum-site", "label-site"])
 def test_a_restarted_site_changes_nothing(cluster, stage):
     cluster.trap("east", stage, signal.SIGKILL)
     run = cluster.fit(stage, "--timeout", 200)

@@ -5,9 +5,15 @@ from scipy.sparse import csr_array
 from sklearn.metrics import adjusted_rand_score
 
 from dmc_dask import GaussianHMM, Mixture, VonMisesFisher
+from dmc_dask.coordinator.detour import Detour
+from dmc_dask.families.posterior import one_hot
 from dmc_dask.mixture import moves
+from dmc_dask.mixture.em import expect, m_step, over, run_em, tally
+from dmc_dask.mixture.noisy import NoisyTotals
 from dmc_dask.mixture.terms import denoised
 from dmc_dask.privacy.totals import model_digest
+from dmc_dask.records.convert import as_block
+from dmc_dask.records.source import Source
 
 
 def topics():
@@ -56,3 +62,20 @@ def test_the_last_bit_of_a_round_share_does_not_change_the_noise():
         for weights in (shares, np.nextafter(shares, 0), np.array([0.5, 0.251, 0.249]))
     )
     assert exact == below != other
+
+
+def test_a_detour_finds_a_topic_that_plain_steps_do_not():
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [120, 50, 30])
+    counts = csr_array(rng.poisson((np.kron(np.eye(3), np.full(100, 0.1)) + 0.01)[labels]) * 1.0)
+    model = Mixture(3, VonMisesFisher(), random_state=0).fit(counts).model_
+    records = model.prepare(as_block(counts, model.family))
+    wrong = np.where(labels == 0, np.arange(200) % 2, 2)  # One topic is cut, and two are joined.
+    stuck = run_em(
+        m_step(model, tally(model, records, one_hot(wrong, 3))), over(Source.of(records)), 20, 0
+    ).model
+    detour = Detour(stuck, 3, 0, rng)
+    while not detour.ended:
+        totals = expect(detour.candidate, records)
+        detour.advance(NoisyTotals(detour.candidate, 200, totals.counts, totals))
+    assert adjusted_rand_score(labels, stuck.labels(records)) < 0.7
+    assert adjusted_rand_score(labels, detour.model.labels(records)) > 0.95

@@ -125,6 +125,9 @@ class GaussianHMM(HiddenMarkov[NormalChains, NormalMoments]):
         cells = np.add.reduceat(~np.isnan(block.steps.values), block.offsets[:-1], dtype=float)
         return np.asarray(by_column @ cells.T)
 
+    def tempered(self, components: NormalChains, temperature: float) -> NormalChains:
+        return replace(components, variances=components.variances * temperature)
+
     def units(self, components: NormalChains) -> dict[str, np.ndarray]:
         variances = components.filled[1]
         return {"first": np.sqrt(variances), "second": variances}

@@ -126,6 +126,9 @@ class VonMisesFisher(Family[Rows, VmfComponents, Resultants]):
         concentrations = bessel.concentration(components.n_columns, np.maximum(1 - spreads, 0))
         return replace(components, directions=directions, concentrations=concentrations)
 
+    def tempered(self, components: VmfComponents, temperature: float) -> VmfComponents:
+        return replace(components, concentrations=components.concentrations / temperature)
+
     def units(self, components: VmfComponents) -> dict[str, np.ndarray]:
         return {"sums": np.ones(components.directions.shape)}
 
