@@ -1,7 +1,8 @@
 """The default model at three sites beside its peers on the pooled records, by mean ARI.
 
-    python benchmarks/defaults.py [tables] [shapes] [wide] [counts] [speed]
+    python benchmarks/defaults.py [PART...]
 
+The parts are tables, shapes, tables-auto, shapes-auto, wide, counts and speed.
 Genie is included if genieclust is installed. It is no dependency of this project.
 """
 
@@ -20,7 +21,7 @@ from timing import data_folder, seconds
 
 from dmc_dask import DistributedMixture, Gaussian, VonMisesFisher
 
-MOST_ROWS = 12_000  # The peers are slow on more.
+MOST_ROWS = 5000  # The peers are slow on more.
 
 
 def read(name, file=None):
@@ -65,9 +66,13 @@ def ours(X, k, family=None, n_sites=3):
     return DistributedMixture(k, family).fit([X[i::n_sites] for i in range(n_sites)])
 
 
-def by_bic(X, k):
-    fits = (GaussianMixture(j, random_state=0).fit(X) for j in range(1, 2 * k + 3))
-    return min(fits, key=lambda fit: fit.bic(X)).predict(X)
+def by_bic(X):
+    """More components, until four in a row have not lowered the BIC."""
+    fits, bics = [], []
+    while not bics or len(bics) - np.argmin(bics) <= 4:
+        fits.append(GaussianMixture(len(fits) + 1, random_state=0).fit(X))
+        bics.append(fits[-1].bic(X) if len(fits) <= 30 else np.inf)
+    return fits[np.argmin(bics)].predict(X)
 
 
 def labelings(X, k, standardise):
@@ -76,6 +81,10 @@ def labelings(X, k, standardise):
         (filled - filled.mean(axis=0)) / (filled.std(axis=0) + 1e-12) if standardise else filled
     )
     yield "ours", ours(X, k).predict(X)
+    if k == "auto":
+        yield "GaussianMixture, BIC", by_bic(filled)
+        yield "HDBSCAN", HDBSCAN(15).fit_predict(scaled)
+        return
     yield "k-means", KMeans(k, n_init=10, random_state=0).fit_predict(scaled)
     yield "GaussianMixture", GaussianMixture(k, random_state=0).fit_predict(filled)
     try:
@@ -84,19 +93,17 @@ def labelings(X, k, standardise):
         pass
     else:
         yield "Genie", Genie(k).fit_predict(scaled)
-    yield "ours, k chosen", ours(X, "auto").predict(X)
-    yield "GaussianMixture, BIC", by_bic(filled, k)
-    yield "HDBSCAN", HDBSCAN(15).fit_predict(scaled)
 
 
-def compare(sets, standardise):
+def compare(sets, standardise, choose=False):
     rows = {}
     for name, records, classes in sets:
         order = np.random.default_rng(0).permutation(len(records))[:MOST_ROWS]
         X, y = records[order], classes[order]
-        found = labelings(X, int(y.max()) + 1, standardise)
+        found = labelings(X, "auto" if choose else int(y.max()) + 1, standardise)
         # A class of -1 is noise, which is fitted but not scored.
         rows[name] = {who: adjusted_rand_score(y[y >= 0], labels[y >= 0]) for who, labels in found}
+        print(name, *(f"{value:.2f}" for value in rows[name].values()), file=sys.stderr, flush=True)
     table = pd.DataFrame(rows).T
     table.loc["mean"] = table.mean()
     print(table.round(2).to_string(), flush=True)
@@ -147,6 +154,8 @@ def speed():
 PARTS = {
     "tables": lambda: compare(tables(), standardise=True),
     "shapes": lambda: compare(shapes(), standardise=False),
+    "tables-auto": lambda: compare(tables(), standardise=True, choose=True),
+    "shapes-auto": lambda: compare(shapes(), standardise=False, choose=True),
     "wide": wide,
     "counts": counts,
     "speed": speed,
