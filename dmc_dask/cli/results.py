@@ -25,8 +25,8 @@ def show_run(run: Run) -> None:
     say(f"\n{counted(found.k, 'cluster')} from {records} at {counted(len(sites), 'site')}.")
     say("\n".join([*choices(run), ""]))
     if curve := summary["criterion"]:
-        least = min(point["bic"] for point in curve)
-        rows = [(p["k"], whole(p["bic"] - least), "chosen" * (p["k"] == found.k)) for p in curve]
+        least = min(point["value"] for point in curve)
+        rows = [(p["k"], whole(p["value"] - least), "chosen" * (p["k"] == found.k)) for p in curve]
         show_table("Choice of k (lower is better)", ["k", "Criterion above the best", ""], rows)
     show_findings(found)
     main = _main_clusters(found)

@@ -142,6 +142,8 @@ def with_findings(
         model, sources, people, settings.privacy.min_records, settings.seed
     )
     tables = found.tables | {"sizes": found.tables["sizes"].assign(stability=firmness)}
+    criterion = {point["k"]: point["value"] for point in summary["criterion"]}
+    tables["fit"] = tables["fit"].assign(criterion=tables["fit"]["k"].map(criterion).astype(float))
     if any(checks.summaries.values()) and not checks.estimated:
         tables["checks"] = checks.table
     facts: dict[str, Any] = found.facts | {

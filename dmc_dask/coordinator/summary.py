@@ -99,7 +99,7 @@ def summarise(
         "cost": sum(site["weight"] * site["kl"] for site in sites.values()),
         "convergence": [float(value) for value in history],
         "converged": result.fit.converged if result else bool(rounds and rounds.settled),
-        "criterion": [{"k": k, "bic": float(value)} for k, value in criterion.items()],
+        "criterion": [{"k": k, "value": float(value)} for k, value in criterion.items()],
         "rounds": rounds.summary() if rounds else dict(NO_ROUNDS),
         "membership": _membership(run, rounds, private, n_records),
         "clusters": clusters,

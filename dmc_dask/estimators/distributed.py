@@ -155,7 +155,7 @@ class DistributedMixture(BaseMixture):
         self._adopt(run.model, settings.seed)
         self.mean_model_, self.summary_, self.tables_ = run.mean_model, run.summary, run.tables
         self.choices_ = run.summary["choices"]
-        self.criterion_ = {point["k"]: point["bic"] for point in run.summary["criterion"]}
+        self.criterion_ = {point["k"]: point["value"] for point in run.summary["criterion"]}
         self.releases_ = run.releases
         self.n_iter_, self.converged_ = len(run.summary["convergence"]), run.summary["converged"]
         for note in run.summary["notes"]:

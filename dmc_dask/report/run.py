@@ -77,9 +77,9 @@ def matched_releases(run: Run) -> dict[str, Release]:
 def _choice(criterion: list[dict[str, Any]], chosen: int) -> Plot | None:
     if not criterion:
         return None
-    least, ks = min(each["bic"] for each in criterion), [each["k"] for each in criterion]
+    least, ks = min(each["value"] for each in criterion), [each["k"] for each in criterion]
     points = [
-        Point(k, each["bic"] - least, label="chosen" * (k == chosen), marked=k == chosen)
+        Point(k, each["value"] - least, label="chosen" * (k == chosen), marked=k == chosen)
         for k, each in zip(ks, criterion, strict=True)
     ]
     counts = Axis.counting("Clusters", range(min(ks), max(ks) + 1), min(ks))

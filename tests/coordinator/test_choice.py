@@ -120,7 +120,8 @@ def test_a_range_is_fitted_for_the_table_even_where_no_site_can_release():
     fitted = DistributedMixture(range(2, 5)).fit(dealt(X, 50))
     assert not fitted.releases_
     assert ari(labels, fitted.predict(X)) == 1
-    assert {2, 3} <= set(fitted.tables_["fit"]["k"])
+    table = fitted.tables_["fit"].set_index("k")
+    assert [table["criterion"][k] for k in (2, 3)] == [fitted.criterion_[k] for k in (2, 3)]
 
 
 def test_sites_that_choose_different_transforms_are_merged():

@@ -180,7 +180,7 @@ def test_k_is_chosen_whatever_the_virtual_sample(n_virtual):
     fitted = DistributedMixture("auto", n_virtual=n_virtual, n_init=2)
     fitted.fit(separated_sites(4, np.random.default_rng(0)))
     assert fitted.n_components_ == 4
-    assert min(fitted.summary_["criterion"], key=lambda point: point["bic"])["k"] == 4
+    assert min(fitted.summary_["criterion"], key=lambda point: point["value"])["k"] == 4
 
 
 @pytest.mark.slow
