@@ -66,7 +66,7 @@ def from_refit(refitted: GlobalFit, rounds: Rounds | None, settings: Settings) -
         # Releases of a wide table are coarse and noisy, and EM would keep their mixed groups.
         whole = merged(model, 1, generator(settings.seed, "whole"))
         if (own := grown(rounds, whole, counts[0])[-1]).n_components == counts[0]:
-            firsts = [own]
+            firsts = [own, *firsts]
 
     def starts_for(k: int) -> Sequence[Model]:
         if k == model.n_components or not choice or len(counts) == 1:

@@ -129,8 +129,10 @@ class NoisyTotals:
     @property
     def can_rehearse(self) -> bool:
         """Virtual documents and wide rows seldom change component, and a sequence is slow in its
-        hidden states."""
+        hidden states. With more parameters than people, a rehearsal would chase the noise."""
         family, own = self.model.family, self.model.components
+        if self.model.n_parameters > self.people:
+            return False
         return not (family.sequential or family.has_terms(own) or family.is_wide(own))
 
     def _step(self, length: float, kept: np.ndarray) -> Model:

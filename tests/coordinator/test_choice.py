@@ -67,6 +67,14 @@ def test_a_sparse_tail_is_no_compound_cluster(d):
     assert Mixture(2).fit(X).weights_.min() > 0.1
 
 
+@pytest.mark.slow
+def test_a_small_table_of_many_columns_is_not_split_into_a_core_and_a_tail():
+    X, labels = load_breast_cancer(return_X_y=True)
+    orders = (np.random.default_rng(seed).permutation(len(X)) for seed in range(3))
+    found = [DistributedMixture(2).fit(dealt(X[order])).predict(X) for order in orders]
+    assert np.median([ari(labels, own) for own in found]) > 0.5
+
+
 def test_a_file_with_impossible_clusters_is_refused(tmp_path):
     Mixture(2).fit(make_moons(600, noise=0.05, random_state=0)[0]).save(path := tmp_path / "m.json")
     document = json.loads(path.read_text())
