@@ -249,7 +249,8 @@ class Flow:
             weighted = [(report.model, report.weight) for report in reports.values()]
             mean_model = self.runner.reduce("mean-model", pool, weighted).result()[0]
         mean_model = mean_model.conform(columns.sorted())
-        found = refit(self.runner, mean_model, reports.values(), self.settings, self.progress)
+        given = (mean_model, reports.values(), self.settings, self.progress)
+        found = refit(self.runner, *given, self.rounds is not None)
         return mean_model, found
 
     def _columns(self, sites: Sequence[Site]) -> Columns:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -53,13 +53,16 @@ def refit(
     reports: Collection[Report],
     settings: Settings,
     progress: Progress,
+    for_rounds: bool = False,
 ) -> GlobalFit:
+    """for_rounds: the fit is only their start, so they will find the unnamed levels' shares."""
     n_records = sum(report.n_records for report in reports)
     finest = max(report.model.n_components for report in reports)
     virtual, merged = (
         VirtualSample.of(mean_model, settings.seed, n_records),
         settings.init == "merge",
     )
+    virtual = replace(virtual, named=for_rounds and not mean_model.family.sequential)
     held = runner.share(virtual)
 
     def prepare(k: int) -> Future:

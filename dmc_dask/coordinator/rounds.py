@@ -32,6 +32,7 @@ NO_ROUNDS: dict[str, Any] = {"exchanges": 0, "settled": None, "convergence": [],
 _FEWEST = 4  # From this many rounds that the owners allow, one is left for the tables.
 _SCARCE = 4  # With no more exchanges left, none is spent on the census alone.
 _LARGE = 16  # parameters for each column, as in a full covariance of 30 columns
+_LARGE_GAIN = 0.2  # nats per record; what is left after such a step is seldom under 0.05
 _CLOSER_LOOKS = 6  # at a narrow column; each narrows its bins tenfold or more
 
 
@@ -125,6 +126,8 @@ class Rounds:
         if not self.run([search := self.search(starts, k)], tracing):
             return None
         self.settled = search.settled
+        if not (self.settled or self.stopped) and _is_far(search):
+            self.stopped = "Its last step was still a large one, so allow more with --rounds."
         return search.model()
 
     def stepped(self, model: Model, n_steps: int) -> Model:
@@ -234,6 +237,13 @@ def _obstacle(first: Model, roster: Roster) -> str:
             "drown a cluster of the others."
         )
     return ""
+
+
+def _is_far(search: Search) -> bool:
+    """From its optimum. A few rounds by choice need no note if they have come close."""
+    return _LARGE_GAIN < search.leader.expected_gain(1) < np.inf or (
+        len(search.leader.sizes) < search.k
+    )
 
 
 def _bic(totals: NoisyTotals) -> float:

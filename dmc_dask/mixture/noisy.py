@@ -62,20 +62,6 @@ class _Expected:
         """Of one record from each component."""
         return self.points.totals(self.model, np.diag(1 / self.model.weights)).statistics
 
-    @cached_property
-    def drawn(self) -> Block:
-        model, most = self.model, BLOCK_CELLS // len(self.model.schema.columns) + 50
-        size = min(max(_DRAWS * model.n_parameters, _FEWEST_DRAWS), most)
-        return model.draw(size, generator(0, "rehearsal"))[0]
-
-    @cached_property
-    def posterior(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.model.posterior(self.drawn)
-
-    @cached_property
-    def totals(self) -> Totals:
-        return tally(self.model, self.drawn, self.posterior[0])
-
 
 @dataclass(frozen=True, eq=False)
 class NoisyTotals:
@@ -84,6 +70,7 @@ class NoisyTotals:
     sizes: how many of the people each component has. totals: in which far ones count for less.
     variance: of the noise on each component, in records. tally_variance: on a tally, in holders.
     expected: what the model expects, which rehearsed totals share with the real ones.
+    responsibilities: of the virtual records, in rehearsed totals.
     """
 
     model: Model
@@ -93,6 +80,7 @@ class NoisyTotals:
     variance: float = 0.0
     tally_variance: float = 0.0
     expected: _Expected | None = None
+    responsibilities: np.ndarray | None = None
 
     @cached_property
     def _own(self) -> _Expected:
@@ -124,7 +112,8 @@ class NoisyTotals:
         """The divergence of such a step, which is about the least that it adds to the score."""
         if not self.can_rehearse:
             return np.inf
-        return float(np.var(self._rehearsed(length)[-1]._next[1] - self._own.posterior[1]) / 2)
+        moved = self._rehearsed(length)[-1]._moved
+        return float(np.var(moved.posterior(self._drawn)[1] - self._before[1]) / 2)
 
     @property
     def can_rehearse(self) -> bool:
@@ -159,18 +148,23 @@ class NoisyTotals:
         """
         ahead, n_steps = self._ahead, int(np.ceil(length))
         while self.can_rehearse and 1 + len(ahead) < n_steps:
-            drawn = self._own.drawn
-            before, after = [self._own.posterior[0], *(t._next[0] for t in (self, *ahead))][-2:]
+            drawn, last = self._drawn, ahead[-1] if ahead else self
+            before = self._before[0] if last.responsibilities is None else last.responsibilities
+            after = last._moved.posterior(drawn)[0]
             # Hardly anyone changes component any more.
             if np.abs(after - before).sum() < 2 * max(len(drawn) / max(self.people, 1), 0.5):
                 break
-            change = tally(self.model, drawn, after) + self._own.totals.scaled(-1.0)
+            change = tally(self.model, drawn, after) + self._before[2].scaled(-1.0)
             change = change.scaled(self.people / len(drawn))
             # Virtual records are no guide to a component that loses half of its real ones.
             if not (change.counts > -self._counts / 2).all():
                 break
             sizes, totals = self.sizes + change.counts, self._possible(self.totals + change)
-            ahead.append(replace(self, sizes=sizes, totals=totals, expected=self._own))
+            ahead.append(
+                replace(
+                    self, sizes=sizes, totals=totals, expected=self._own, responsibilities=after
+                )
+            )
         return [self, *ahead][:n_steps]
 
     def _possible(self, rehearsed: Totals) -> Totals:
@@ -189,10 +183,23 @@ class NoisyTotals:
         return []
 
     @cached_property
-    def _next(self) -> tuple[np.ndarray, np.ndarray]:
-        """The virtual records' posterior after one step, with every component."""
+    def _moved(self) -> Model:
+        """After one step, with every component."""
         moved = self._maximised(self._damping, np.ones(len(self.sizes), bool))
-        return replace(moved, weights=self._counts / self._counts.sum()).posterior(self._own.drawn)
+        return replace(moved, weights=self._counts / self._counts.sum())
+
+    @cached_property
+    def _drawn(self) -> Block:
+        """From the model after one step, whose records have the real ones' moments and levels."""
+        most = BLOCK_CELLS // len(self.model.schema.columns) + 50
+        size = min(max(_DRAWS * self.model.n_parameters, _FEWEST_DRAWS), most)
+        return self._moved.draw(size, generator(0, "rehearsal"))[0]
+
+    @cached_property
+    def _before(self) -> tuple[np.ndarray, np.ndarray, Totals]:
+        """The virtual records' responsibilities, log-likelihoods and totals under the model."""
+        responsibilities, log_likelihoods = self.model.posterior(self._drawn)
+        return responsibilities, log_likelihoods, tally(self.model, self._drawn, responsibilities)
 
     def _maximised(self, lengths: np.ndarray, kept: np.ndarray) -> Model:
         counts, statistics, model = self._counts, self._cleaned, self.model[kept]

@@ -19,12 +19,17 @@ PILOT_CELLS = 1 << 23
 
 @dataclass(frozen=True, eq=False)
 class VirtualSample:
-    """n_records: how many real records a sample stands for, where the M-step depends on that."""
+    """n_records: how many real records a sample stands for, where the M-step depends on that.
+
+    named: a level that its site did not name is drawn as a gap. Else those levels make clusters of
+    their own, which no real record joins.
+    """
 
     mean_model: Model
     seed: int
     chunk_size: int
     n_records: float = np.inf
+    named: bool = False
     _kept: dict[tuple[int, int], Block] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -47,7 +52,8 @@ class VirtualSample:
             size = min(self.chunk_size, n - index * self.chunk_size)
             model, rng = self.mean_model, generator(self.seed, purpose, index)
             labels = rng.permutation(in_proportion(model.weights, size, rng))
-            yield model.family.sample(model.components, model.schema, labels, rng)
+            drawn = model.family.sample(model.components, model.schema, labels, rng)
+            yield drawn.without_other() if self.named else drawn
 
     def pilot(self, n: int, purpose: str = "refit") -> Block:
         """The first n records as one block, or as many as fit in bounded memory."""
@@ -71,4 +77,10 @@ class VirtualSample:
         return chunk
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return VirtualSample, (self.mean_model, self.seed, self.chunk_size, self.n_records)
+        return VirtualSample, (
+            self.mean_model,
+            self.seed,
+            self.chunk_size,
+            self.n_records,
+            self.named,
+        )

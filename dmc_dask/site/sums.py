@@ -10,6 +10,7 @@ import numpy as np
 from dmc_dask.families.base import Family
 from dmc_dask.findings.summaries import ColumnSummary, sample_size, summarise
 from dmc_dask.kernels.seeds import generator
+from dmc_dask.mixture.em import m_step, over
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy import masks
 from dmc_dask.privacy.counted import CountedRecords
@@ -125,8 +126,14 @@ def _check_member(site: LocalSite, request: SumsRequest, records: CountedRecords
             if isinstance(query, ModelsQuery | TablesQuery)
             for m in query.models
         )
-        if any(_log_privacy(model, records) < policy.min_bits for model in asked):
+        # The totals under a model give the next one, so that is judged too.
+        judged = (each for model in asked for each in (model, _stepped(model, records)))
+        if any(_log_privacy(model, records) < policy.min_bits for model in judged):
             raise Refused(Code.ROUNDS, "A model has less log-privacy here than min_bits allows.")
+
+
+def _stepped(model: Model, records: CountedRecords) -> Model:
+    return m_step(model, over(records.raw.through(model.prepare))(model))
 
 
 def _log_privacy(model: Model, records: CountedRecords) -> float:

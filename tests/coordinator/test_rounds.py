@@ -6,7 +6,7 @@ import pytest
 from sklearn.datasets import load_iris
 from sklearn.metrics import adjusted_rand_score as ari
 
-from dmc_dask import DistributedMixture, Gaussian, Mixed, Mixture, Privacy, Site
+from dmc_dask import DistributedMixture, Gaussian, Mixed, Mixture, Privacy, Site, Tabular
 from dmc_dask.errors import DataError, DmcWarning, SiteError, TooFewRecords
 from dmc_dask.privacy import masks
 from dmc_dask.protocol.files import model_json
@@ -205,6 +205,22 @@ def test_five_exchanges_are_enough_without_any_release():
     fitted = DistributedMixture(3, Mixed(["sex"]), rounds=5).fit(sites)
     assert not fitted.releases_ and fitted.summary_["rounds"]["exchanges"] == 5
     assert fitted.score(frame) > Mixture(3, Mixed(["sex"])).fit(frame).score(frame) - 0.08
+
+
+def test_rounds_that_end_far_from_the_optimum_say_so():
+    sites = np.split(np.random.default_rng(0).permutation(load_iris().data), 3)
+    with pytest.warns(DmcWarning, match="had not settled"):
+        DistributedMixture(3, FULL, rounds=2).fit(sites)
+
+
+def test_a_column_whose_levels_no_site_can_name_is_learnt():
+    data, labels = blobs(1200, 2, 3)
+    wards = np.array(list("abcdefgh"))[4 * labels + np.random.default_rng(0).integers(4, size=1200)]
+    frame = pd.DataFrame(data, columns=list("xyz")).assign(ward=wards)
+    for family in Mixed(["ward"]), Tabular(["ward"]):
+        fitted = DistributedMixture(2, family).fit([frame[i::30] for i in range(30)])
+        assert fitted.releases_
+        assert fitted.score(frame) > Mixture(2, family).fit(frame).score(frame) - 0.05
 
 
 def test_too_few_people_in_all_or_too_few_rounds_give_no_model():
