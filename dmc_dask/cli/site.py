@@ -124,7 +124,7 @@ def label(
     rows = [(j, f"{n:,}", f"{n / max(total, 1):.1%}") for j, n in labels]
     show_table(f"{total:,} records", ["Label", "Records", "Share"], rows)
     if n_empty:
-        say(f"Note: {n_empty:,} empty records are labelled -1.")
+        say(f"Note: {counted(n_empty, 'empty record')} got the label -1.")
     for note in private.notes:
         say(f"Note: {note}")
     if not (reading.id or reading.sequence or request.model.reading.sequence):

@@ -25,10 +25,11 @@ _USUAL_DRAWS = 200  # from each component; they give its log density's deviation
 
 
 class Assessment(NamedTuple):
-    """What a model says of some records. One that says nothing has the label -1 and zeros.
+    """What a model says of some records. One that says nothing has the label -1.
 
     probabilities: (clusters, records).
-    outlier_scores: by how many deviations a record is less likely than its component's own are.
+    outlier_scores: by how many deviations a record is less likely than its component's own are;
+    NaN for one that says nothing.
     """
 
     labels: np.ndarray
@@ -198,7 +199,7 @@ class Model:
         outlier_scores = (peaks[nearest, each] - scores[nearest, each] - usual) / spread
         labels, probabilities = self._assigned(block, scores)
         return Assessment(
-            labels, probabilities * (labels >= 0), np.where(labels < 0, 0, outlier_scores)
+            labels, probabilities * (labels >= 0), np.where(labels < 0, np.nan, outlier_scores)
         )
 
     def labels(self, block: Block) -> np.ndarray:

@@ -104,6 +104,16 @@ def test_skewed_clusters_are_counted_and_found(route):
     assert ari(labels, fitted.predict(X)) > ari(labels, by_hand) - 0.03
 
 
+def test_small_sites_take_counts_with_many_zeros_for_counts():
+    rng = np.random.default_rng(0)
+    sick = rng.random(400) < 0.35
+    X = rng.poisson(2 + 8 * sick[:, None], (400, 4)) * (rng.random((400, 4)) > 0.4)
+    fitted = DistributedMixture(2).fit(dealt(X))
+    assert ari(sick, fitted.predict(X)) > 0.8
+    assert fitted.sample(1000)[0].min() == 0
+    assert np.isnan(fitted.outlier_scores(np.full((1, 4), np.nan))).all()
+
+
 def test_ten_times_the_records_give_the_same_number():
     rng = np.random.default_rng(3)
     labels = rng.integers(3, size=40_000)

@@ -90,10 +90,11 @@ def _as_found(usual: np.ndarray, wide: bool) -> tuple[float, float, int]:
         return 0, 0, 0
     whole, short = stride == 1 and low == round(low), round(steps[-1]) <= _ORDINAL_STEPS
     # A count comes near zero. Its very lowest value would say so in large samples alone.
-    near_zero = low == 0 if short else low >= 0 and usual[len(usual) // 50] <= 3
-    if whole and near_zero and copies[-1] < _THIN * len(usual):
-        deviations = usual - usual.mean()
-        if (deviations**3).mean() > 0.3 * deviations.std() ** 3 and 1.25 * high <= MAX_STEPS:
+    near_zero = low == 0 if high <= _ORDINAL_STEPS else low >= 0 and usual[len(usual) // 50] <= 3
+    # Both tests allow for chance, so that a small site chooses as all the records would.
+    if whole and near_zero and copies[-1] < _THIN * len(usual) + _FEW:
+        deviations, least = usual - usual.mean(), 0.3 - 2 * np.sqrt(6 / len(usual))
+        if (deviations**3).mean() > least * deviations.std() ** 3 and 1.25 * high <= MAX_STEPS:
             return 1, 0, _count_steps(high)
     return (stride, low, round(steps[-1])) if short else (0, 0, 0)
 

@@ -12,7 +12,7 @@ from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.families.mixed import levels
 from dmc_dask.families.mixed.parameters import MixedComponents
 from dmc_dask.families.tabular import starts
-from dmc_dask.families.tabular.coding import SCALE, STEPS, Coding
+from dmc_dask.families.tabular.coding import LOW, SCALE, STEPS, Coding
 from dmc_dask.families.tabular.columns import WIDE, Declared, choose_coding
 from dmc_dask.families.tabular.parameters import TabularComponents
 from dmc_dask.families.wild import tame_rows, without_wild
@@ -50,11 +50,25 @@ def inherited(
     released: TabularComponents, weights: np.ndarray, virtual: Table, declared: Sequence[Declared]
 ) -> TabularComponents:
     """From the mean model and its virtual records."""
-    base = base_of(virtual, declared, _voted(released, weights))
+    base = base_of(_rounded(released, weights, virtual), declared, _voted(released, weights))
     # Virtual records have none of the repeated values that raised the sites' floors.
     floor = np.maximum(base.floor, _recoded_floor(released, weights, base.code, virtual))
     probabilities = released.normalised(weights @ released.probabilities)[None]
     return replace(base, floor=floor, probabilities=probabilities)
+
+
+def _rounded(released: TabularComponents, weights: np.ndarray, virtual: Table) -> Table:
+    """With whole numbers in each column that most sites found to hold them.
+
+    Else the draws of one site that took a count for a number would make it a number for all.
+    """
+    codings = released.codings[released.coding.astype(int)]
+    lows, known = codings[:, :, LOW], ~released.absent
+    whole = known & (codings[:, :, STEPS] > 0) & (codings[:, :, SCALE] == 1) & (lows % 1 == 0)
+    at = np.flatnonzero(weights @ whole > weights @ known / 2)
+    values, lowest = virtual.values.copy(), np.where(whole, lows, np.inf).min(axis=0)
+    values[:, at] = np.maximum(values[:, at].round(), lowest[at])
+    return replace(virtual, values=values)
 
 
 def _voted(released: TabularComponents, weights: np.ndarray) -> np.ndarray:

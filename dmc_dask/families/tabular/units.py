@@ -102,9 +102,9 @@ def describe(components: TabularComponents, schema: Schema) -> Iterator[str]:
     for own, one in ("flag", "a flag"), ("count", "a count"), ("ordinal", "an ordinal"):
         if names := those(0, own):
             yield f"The model treats {_listed(names)} as {f'{own}s' if names[1:] else one}."
-    for transform in "log", "asinh":
+    for transform, aim in ("log", "reduce skew"), ("asinh", "shorten long tails"):
         if names := those(1, transform):
-            yield f"To reduce skew, the model takes {_listed(names)} on the {transform} scale."
+            yield f"To {aim}, the model takes {_listed(names)} on the {transform} scale."
     if len(components.code.continuous):
         yield _structure(components)
 
