@@ -36,7 +36,9 @@ def leading_bits(values: np.ndarray) -> np.ndarray:
     """Without the last bits, which may depend on the number of threads or on the compiler.
 
     The cut lies a little below round numbers, since a share of 1/4 may be computed as just less.
+    The signs of zero and of NaN go too, since a model loses them on its way to a remote site.
     """
+    values = np.where(np.isnan(values), np.nan, values + 0.0)
     return (values.view(np.uint64) + np.uint64(1 << 12)) >> np.uint64(36)
 
 

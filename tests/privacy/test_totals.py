@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 from dmc_dask import DistributedMixture, Gaussian, Mixed, Mixture, Privacy, Reading, VonMisesFisher
 from dmc_dask.privacy import counted
+from dmc_dask.privacy.blur import leading_bits
 from dmc_dask.privacy.counted import CountedRecords
 from dmc_dask.privacy.roster import Member, Roster
 from dmc_dask.privacy.totals import Candidates
@@ -291,3 +292,8 @@ def test_candidates_that_lack_different_columns_are_summed_together():
     partial = replace(whole, components=whole.components.without(absent))
     for found in summed(sites, [whole, partial]):
         assert found.sizes.sum() == pytest.approx(600, abs=40)
+
+
+def test_signs_that_a_model_loses_as_text_do_not_seed_its_noise():
+    values = np.array([0.0, np.nan, 0.25])
+    assert (leading_bits(values) == leading_bits(-values)).tolist() == [True, True, False]
