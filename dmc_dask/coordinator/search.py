@@ -237,7 +237,9 @@ class Search:
         if growing and n_moves <= 0 and not (self._detours == _DETOURS and self._lines):
             n_moves, self._growths = 1, self._growths - 1
         elif model.n_components >= self.k and not self._lines:
-            n_moves = 0  # A release is blurred, so a move would win by being sharper, not better.
+            # A release is blurred, so a split would win by being sharper, not better. The moves of
+            # sequences are mostly fresh starts.
+            n_moves = n_moves // 2 * model.family.sequential
         self._moves = max(self._moves - max(n_moves, 0), 0)
         moves = (moved(model, self.k, self._people, far, self._rng) for _ in range(n_moves))
         self._asked += [(None, 1.0, move) for move in moves]
