@@ -97,6 +97,11 @@ class Process:
         assert "Error: " in self.output and "Traceback" not in self.output, self.output
         return self.output
 
+    def is_running(self):
+        """A test that fails may leave it frozen."""
+        alive = self.popen.poll() is None
+        return alive and psutil.Process(self.popen.pid).status() != psutil.STATUS_STOPPED
+
     def signal(self, number):
         self.popen.send_signal(number)
 
@@ -200,7 +205,7 @@ class Cluster(Processes):
         """Have exactly these workers, whatever has happened to earlier ones."""
         wanted = (*sites, *compute)
         for name, worker in list(self.workers.items()):
-            if name not in wanted or worker.popen.poll() is not None or name not in self.joined():
+            if name not in wanted or not worker.is_running() or name not in self.joined():
                 self.remove(name)
         for name in set(wanted) - self.workers.keys():
             (self.site if name in sites else self.compute)(name)

@@ -99,14 +99,17 @@ def test_a_frozen_site_is_named_or_left_out(cluster):
 
 
 def test_a_site_that_freezes_after_its_release_holds_nothing_up(cluster):
-    warm_up(cluster)
+    # A sum over only two sites would get a whole standard error of noise.
+    sites = (*SITES, "west")
+    write_sites(cluster.folder, sites, n=300)
+    cluster.ensure(sites)
+    cluster.fit("warm", "--rounds", 1, "--force", sites=sites).succeeds()
     cluster.trap("east", "sum-site", signal.SIGSTOP)
-    cluster.fit("late", "--timeout", 10, "--min-sites", 2, "--rounds", 1).succeeds()
+    cluster.fit("late", "--timeout", 10, "--min-sites", 2, "--rounds", 1, sites=sites).succeeds()
     _, summary = written(cluster, "late")
     assert list(summary["lost"]) == ["east"] and not summary["left_out"]
-    assert summary["sites"].keys() == set(SITES) and "east" not in summary["remote_labels"]
+    assert summary["sites"].keys() == set(sites) and "east" not in summary["remote_labels"]
     assert [cluster["records"] for cluster in summary["clusters"]] == pytest.approx([400] * 3, 0.2)
-    cluster.remove("east")
 
 
 def test_a_killed_compute_worker_changes_nothing(cluster):

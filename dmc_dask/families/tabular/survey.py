@@ -50,6 +50,13 @@ def inherited(
     released: TabularComponents, weights: np.ndarray, virtual: Table, declared: Sequence[Declared]
 ) -> TabularComponents:
     """From the mean model and its virtual records."""
+    # Sites saw real records. A sketch of a histogram would make a count of many a bounded score.
+    steps = released.codings[released.coding.astype(int), :, STEPS]
+    numbers = weights @ (~released.absent * np.where(steps, -1, 1)) > 0
+    declared = [
+        own._replace(type=own.type or "number") if number else own
+        for own, number in zip(declared, numbers, strict=True)
+    ]
     base = base_of(_rounded(released, weights, virtual), declared, _voted(released, weights))
     # Virtual records have none of the repeated values that raised the sites' floors.
     floor = np.maximum(base.floor, _recoded_floor(released, weights, base.code, virtual))
