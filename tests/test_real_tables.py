@@ -24,8 +24,8 @@ def test_four_hospitals_without_a_header(data, tmp_path):
     assert "'chol' is absent or too sparse at processed.switzerland" in result.stdout
     ill = np.concatenate([pd.read_csv(file, header=None)[13] > 0 for file in files])
     stores = [read_labels(tmp_path / f"run/labels/{file.stem}.zarr") for file in files]
-    agreement = (np.concatenate([store.labels for store in stores]) == ill).mean()
-    assert max(agreement, 1 - agreement) >= 0.78
+    labels = np.concatenate([store.labels for store in stores])
+    assert max((labels == ill).mean(), (labels == ~ill).mean()) >= 0.78
 
 
 def test_wine_with_semicolons(data, tmp_path):

@@ -12,6 +12,7 @@ from dmc_dask import DmcError, Gaussian, Mixture, Tabular, load
 from dmc_dask.errors import DataError
 from dmc_dask.families.tabular.filling import filled
 from dmc_dask.mixture.model import pool
+from dmc_dask.records.blocks import Table
 
 
 def fitted(X, k, **settings):
@@ -285,3 +286,21 @@ def test_gaps_in_a_wide_table_are_filled_with_their_conditional_means():
         seen = ~np.isnan(row)
         pull = np.linalg.solve(covariance[seen][:, seen], (row - centre)[seen])
         assert np.allclose(whole, centre + covariance[:, seen] @ pull)
+
+
+def test_a_sketch_does_not_overrule_the_sites_that_found_a_number():
+    rng, family = np.random.default_rng(0), Tabular()
+    released = Mixture(1).fit(rng.gamma(2, 5, (500, 2))).model_
+    sketch = Table.of_values(rng.geometric(0.1, (2000, 2)) - 1.0, released.schema)
+    assert len(family.survey(sketch).code.discrete) == 2
+    assert len(family.inherit(released.components, released.weights, sketch).code.discrete) == 0
+
+
+def test_a_transform_keeps_many_zeros_near_the_other_values():
+    for rng in np.random.default_rng(0).spawn(5):
+        values = rng.lognormal(0, 1, 1000) * (rng.random(1000) > 0.4)
+        code = (
+            Mixture(1).fit(np.column_stack([values, rng.normal(size=1000)])).model_.components.code
+        )
+        # About as many of the others as there are zeros lie below the bend.
+        assert code.scales[0] >= np.quantile(values[values > 0], 0.2)

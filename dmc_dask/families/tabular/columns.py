@@ -136,7 +136,9 @@ def _scales(values: np.ndarray, wanted: Sequence[str | None], wide: bool) -> np.
     lowest = np.fmin.reduce(repeated, axis=0, initial=np.inf)
     shaped = np.where((values == lowest) & (lowest <= 0), np.nan, values)
     positive = ordered[min(_FEW, n // 10)] > 0
-    logarithmic = _typical(values, 0.05) / np.where(positive, 64, 1)
+    # The more zeros there are, the nearer they are kept to the rest, or they would be a cluster.
+    zeros = (values == 0).mean(axis=0)
+    logarithmic = _typical(values, np.clip(zeros, 0.05, 0.5)) / np.where(positive, 64, 1)
     scales = np.array([0 * logarithmic, logarithmic, _typical(values, 0.5)])
 
     allowed = np.array([[own in (None, name) for own in wanted] for name in TRANSFORMS])
@@ -156,7 +158,7 @@ def _scales(values: np.ndarray, wanted: Sequence[str | None], wide: bool) -> np.
     return np.asarray(scales[chosen, columns])
 
 
-def _typical(values: np.ndarray, share: float) -> np.ndarray:
+def _typical(values: np.ndarray, share: float | np.ndarray) -> np.ndarray:
     """A quantile of the magnitudes other than zero, as a power of two."""
     sizes = np.sort(np.where(values == 0, np.nan, np.abs(values)), axis=0)
     n = np.isfinite(sizes).sum(axis=0)
