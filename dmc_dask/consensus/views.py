@@ -77,7 +77,7 @@ def _choose_k(source: Source, family: Family, rng: np.random.Generator) -> int:
     scores: list[float] = []
     while len(scores) < min(MAX_CHOSEN, int(np.argmin(scores or [0])) + 1 + PATIENCE):
         fit = fit_source(Source.of(sample), family, len(scores) + 1, rng, n_init=2)
-        scores.append(bic(fit.model, fit.score, len(sample)))
+        scores.append(bic(fit.model.n_parameters, fit.score, len(sample)))
     return int(np.argmin(scores)) + 1
 
 

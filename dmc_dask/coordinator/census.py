@@ -95,10 +95,12 @@ class Census:
             model = model.conform(schema)
             if base is None:
                 return model
-            model = replace(model, components=model.components.sharing(base))
+            held = family.for_moves(base)
+            model = replace(model, family=held, components=model.components.sharing(base))
             # A step on the model's own records puts the new floors under its variances.
             own = SigmaPoints.of(model, generator(self.seed, "amended"), people)
-            return m_step(model, own.totals(model, np.eye(model.n_components)))
+            stepped = m_step(model, own.totals(model, np.eye(model.n_components)))
+            return replace(stepped, family=family)
 
         return amended
 

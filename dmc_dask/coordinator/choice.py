@@ -7,12 +7,13 @@ clusters side by side, and a fine model with them, in the same exchanges.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from dmc_dask.coordinator.growth import choice_among, grown
+from dmc_dask.coordinator.growth import Groups, sorted_out
 from dmc_dask.coordinator.refit import GlobalFit
 from dmc_dask.coordinator.rounds import Rounds
 from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing
@@ -30,6 +31,8 @@ _AHEAD = 3  # numbers of clusters tried beyond the best so far
 _ABREAST = 10  # numbers of clusters in one exchange, whose request holds at most 64 models
 _GLANCE = 8  # exchanges in which numbers of clusters are compared; the chosen one then goes on
 _MERGING = 3  # exchanges for a merge, which starts near its optimum
+_GROUPING = 2  # the fewest exchanges in which a wide table's groups beat its releases
+_FROM_GROUPS = 18  # the clusters that "auto" usually tries in a wide table
 _FROM_NOTHING = 6  # the clusters first tried where no site has a release
 
 
@@ -55,28 +58,26 @@ def from_refit(refitted: GlobalFit, rounds: Rounds | None, settings: Settings) -
     roomy = rounds.room(model) >= _ROOMY
     if graph and not (roomy or settings.compound is True or graph.is_irregular(model)):
         graph = None
+    fine = graph.fine if graph else None
+    # Releases of a wide table are coarse and noisy, and EM would keep their mixed groups.
+    coarse = choice or refitted.finest < settings.allowed[0]
+    if coarse and model.family.is_wide(model.components) and rounds.left >= _GROUPING:
+        whole = merged(model, 1, generator(settings.seed, "whole"))
+        return _from_groups(rounds, whole, fine, 2 * model.n_components)
+
     counts = [settings.allowed[0] if choice is None else model.n_components]
     if choice and settings.allowed != AUTO:
         counts = list(settings.allowed)
     elif choice and roomy and not choice.endless:
         counts = list(range(1, model.n_components + _AHEAD + 1))
 
-    firsts = [model, *refitted.others]
-    if not choice and refitted.finest < counts[0] and model.family.is_wide(model.components):
-        # Releases of a wide table are coarse and noisy, and EM would keep their mixed groups.
-        whole = merged(model, 1, generator(settings.seed, "whole"))
-        if (own := grown(rounds, whole, counts[0])[-1]).n_components == counts[0]:
-            firsts = [own, *firsts]
-
     def starts_for(k: int) -> Sequence[Model]:
         if k == model.n_components or not choice or len(counts) == 1:
-            return rounds.amended(firsts)
+            return rounds.amended([model, *refitted.others])
         fewer = [count for count in choice.candidates if count <= k]
         return rounds.amended([choice.candidates[max(fewer)].model])
 
-    return _settled(
-        rounds, counts, starts_for, graph.fine if graph else None, Chosen(model, choice)
-    )
+    return _settled(rounds, counts, starts_for, fine, Chosen(model, choice))
 
 
 def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
@@ -84,26 +85,42 @@ def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
     settings, roster = rounds.settings, rounds.sums.roster
     sketch = rounds.sketch(schema)
     allowed, most = settings.allowed, max(int(roster.people // max(roster.min_records, 1)), 1)
-    counts = sorted({min(k, most) for k in allowed[: _FROM_NOTHING if allowed == AUTO else None]})
-
-    wide = settings.family.is_wide(sketch.whole.components)
-    models = grown(rounds, sketch.whole, counts[-1], len(counts) > 1) if wide else []
-    choice = None
-    if wide and len(counts) > 1 and len(schema.columns) > roster.people:
-        choice = choice_among(rounds, models)
-        counts = [choice.k] if choice else counts
-
-    @cache
-    def starts_for(k: int) -> Sequence[Model]:
-        if wide:
-            fewer = [model for model in models[::-1] if model.n_components <= k]
-            return [max(fewer, key=lambda model: model.n_components)]
-        return sketch.starts(k, 6 // len(counts) + 1, generator(settings.seed, "grow", k))
-
     fine = None
     if size := fine_size(sketch.base, allowed[0], roster.people, settings.compound):
         fine = start(sketch.base, sketch.records, size, generator(settings.seed, "fine"))
-    return _settled(rounds, counts, starts_for, fine, Chosen(starts_for(counts[0])[0], choice))
+    if settings.family.is_wide(sketch.whole.components):
+        return _from_groups(rounds, sketch.whole, fine)
+    counts = sorted({min(k, most) for k in allowed[: _FROM_NOTHING if allowed == AUTO else None]})
+
+    @cache
+    def starts_for(k: int) -> Sequence[Model]:
+        return sketch.starts(k, 6 // len(counts) + 1, generator(settings.seed, "grow", k))
+
+    return _settled(rounds, counts, starts_for, fine, Chosen(starts_for(counts[0])[0], None))
+
+
+def _from_groups(rounds: Rounds, whole: Model, fine: Model | None, most: int = 0) -> Chosen:
+    """For a wide table. most: the clusters that "auto" is to try, if that is more than usual."""
+    allowed = rounds.settings.allowed
+    most = max(most, _FROM_GROUPS) if allowed == AUTO else allowed[-1]
+    groups = Groups.of(rounds, whole, most)
+    choice = groups.choice(allowed, most) if len(allowed) > 1 else None
+    k = choice.k if choice else allowed[0]
+    tracing = Tracing(fine, rounds.sums.roster.min_records) if fine else None
+    starts = {k: sorted_out(rounds, groups.merged(k))}
+    if choice and allowed != AUTO:  # A range is for a table of fits, so each of them must settle.
+        starts = {count: each.model for count, each in choice.candidates.items()} | starts
+    # With one place a search makes no moves, among which only the noise on the axes would decide.
+    searches = {count: rounds.search([start], count, 1) for count, start in starts.items()}
+    if rounds.run([*searches.values()], tracing):
+        starts = {count: search.model() for count, search in searches.items()}
+        rounds.conclude(searches[k])
+    if choice:
+        tried = choice.candidates.items()
+        choice = replace(
+            choice, candidates={i: c._replace(model=starts.get(i, c.model)) for i, c in tried}
+        )
+    return _shaped(rounds, starts[k], tracing, choice)
 
 
 def _settled(
@@ -114,7 +131,7 @@ def _settled(
     before: Chosen,
 ) -> Chosen:
     """before: what stands unless the rounds show better."""
-    settings, roster, choice = rounds.settings, rounds.sums.roster, before.choice
+    roster, choice = rounds.sums.roster, before.choice
     tracing = Tracing(fine, roster.min_records) if fine else None
     k, starts = counts[0], None
     if len(counts) > 1 and (compared := _compared(rounds, counts, starts_for, tracing)):
@@ -123,10 +140,12 @@ def _settled(
     model = rounds.settle(starts or starts_for(k), k, tracing) or (
         choice.model if choice else before.model
     )
-    if tracing and tracing.n_steps:
-        fine = tracing.model
-    graph = Graph(fine, roster.people) if fine else None
-    return Chosen(shaped(model, graph, settings.compound, choice), choice)
+    return _shaped(rounds, model, tracing, choice)
+
+
+def _shaped(rounds: Rounds, model: Model, tracing: Tracing | None, choice: Choice | None) -> Chosen:
+    graph = Graph(tracing.model, rounds.sums.roster.people) if tracing else None
+    return Chosen(shaped(model, graph, rounds.settings.compound, choice), choice)
 
 
 def _compared(

@@ -125,18 +125,20 @@ class Rounds:
         """The fit of k components, unless no exchange is left."""
         if not self.run([search := self.search(starts, k)], tracing):
             return None
+        self.conclude(search)
+        return search.model()
+
+    def conclude(self, search: Search) -> None:
+        """Note how far the search that gives the run's model has come."""
         self.settled = search.settled
         if not (self.settled or self.stopped) and _is_far(search):
             self.stopped = "Its last step was still a large one, so allow more with --rounds."
-        return search.model()
 
-    def stepped(self, model: Model, n_steps: int) -> Model:
-        """After so many plain EM steps, or as many as there are exchanges for."""
+    def totals(self, model: Model) -> NoisyTotals | None:
+        """From one exchange, if any is left."""
         with self._until_exhausted():
-            for _ in range(n_steps):
-                ((totals,),) = self._ask([ModelsQuery(models=(model,))])
-                model = totals.step(1.0, self.sums.roster.min_records)
-        return model
+            return self._ask([ModelsQuery(models=(model,))])[0][0]
+        return None
 
     def _count(self, searches: Sequence[Search], lines: Sequence[Search | Tracing]) -> None:
         """The census rides on the first two exchanges, and a third is needed to make use of it."""
@@ -247,4 +249,4 @@ def _is_far(search: Search) -> bool:
 
 
 def _bic(totals: NoisyTotals) -> float:
-    return bic(totals.model, totals.score, max(totals.people, 2))
+    return bic(totals.model.n_parameters, totals.score, max(totals.people, 2))

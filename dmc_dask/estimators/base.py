@@ -70,7 +70,7 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
     def bic(self, X: Any) -> float:
         """The Bayesian information criterion; lower is better."""
         scores = self.score_samples(X)
-        return float(bic(self.model_, scores.mean(), len(scores)))
+        return float(bic(self.model_.n_parameters, scores.mean(), len(scores)))
 
     def sample(self, n_samples: int = 1) -> tuple[Any, np.ndarray]:
         """New records and their clusters. Each call continues the stream that `fit` seeded."""

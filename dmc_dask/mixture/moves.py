@@ -75,14 +75,23 @@ def _split(model: Model, k: int, people: float, far: np.ndarray, rng: np.random.
     return _fitted(seeds, drawn, rows)
 
 
-def bisected(model: Model, j: int, people: float, rng: np.random.Generator) -> Model:
-    """With component j cut in two, whose halves come last."""
+def divided(model: Model, j: int, n_parts: int, people: float, rng: np.random.Generator) -> Model:
+    """With component j cut into up to so many parts, which come last."""
     variant = replace(model, family=model.family.for_moves(model.components))
-    drawn, rows, seeds = _virtual(variant, model.n_components + 1, people, rng)
-    parts = _by_place(seeds[j], drawn, rows[j], 2, rng).posterior(drawn)[0] * rows[j]
+    drawn, rows, seeds = _virtual(variant, model.n_components + n_parts, people, rng)
+    parts = _by_place(seeds[j], drawn, rows[j], n_parts, rng).posterior(drawn)[0] * rows[j]
     rows = np.vstack([np.delete(rows, j, axis=0), parts])
     seeds = [*seeds[:j], *seeds[j + 1 :], *[seeds[j]] * len(parts)]
     return replace(_fitted(seeds, drawn, rows), family=model.family)
+
+
+def joined(model: Model, groups: np.ndarray, people: float, rng: np.random.Generator) -> Model:
+    """With one component for each group of the model's."""
+    variant = replace(model, family=model.family.for_moves(model.components))
+    drawn, rows, seeds = _virtual(variant, model.n_components, people, rng)
+    members = one_hot(groups, groups.max() + 1)
+    firsts = [seeds[j] for j in members.argmax(axis=1)]
+    return replace(_fitted(firsts, drawn, members @ rows), family=model.family)
 
 
 def _virtual(

@@ -49,23 +49,20 @@ def allowed_counts(given: object, name: str = "n_components (-k)") -> range:
 
 
 class Candidate(NamedTuple):
-    """score, entropy: the mean log-likelihood, and that of a record's memberships."""
+    """merit: the part of its mean log-likelihood that is credited, which has so many parameters."""
 
     model: Model
-    score: float
-    entropy: float
-
-    @property
-    def merit(self) -> float:
-        return self.score - self.model.discount - _ENTROPY * self.entropy
+    merit: float
+    n_parameters: int
 
     @classmethod
     def of(cls, model: Model, score: float) -> Candidate:
-        """The entropy is that of virtual records, so that it needs nothing of the real ones."""
+        """score: the mean log-likelihood. The entropy needs only virtual records."""
         n = int(np.clip(BLOCK_CELLS // len(model.schema.columns), 100, 2000))
         drawn = model.draw(n // (8 if model.family.sequential else 1), generator(0, "entropy"))[0]
         chances = model.posterior(drawn)[0]
-        return cls(model, score, float(-(chances * np.log(chances + 1e-300)).sum(axis=0).mean()))
+        entropy = -(chances * np.log(chances + 1e-300)).sum(axis=0).mean()
+        return cls(model, float(score - model.discount - _ENTROPY * entropy), model.n_parameters)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +102,8 @@ class Choice:
 
     @property
     def _bics(self) -> dict[int, float]:
-        return {k: bic(c.model, c.merit, self._n) for k, c in sorted(self.candidates.items())}
+        tried = sorted(self.candidates.items())
+        return {k: bic(c.n_parameters, c.merit, self._n) for k, c in tried}
 
     @property
     def _n(self) -> float:
@@ -164,8 +162,8 @@ def choose(
     return choice
 
 
-def bic(model: Model, mean_log_likelihood: float, n_records: float) -> float:
-    return -2 * n_records * mean_log_likelihood + model.n_parameters * np.log(n_records)
+def bic(n_parameters: int, mean_log_likelihood: float, n_records: float) -> float:
+    return -2 * n_records * mean_log_likelihood + n_parameters * np.log(n_records)
 
 
 def stability(model: Model, others: Sequence[Model], records: Block) -> np.ndarray:

@@ -4,8 +4,9 @@ import json
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
-from sklearn.datasets import load_breast_cancer, make_circles, make_moons
+from sklearn.datasets import load_breast_cancer, make_blobs, make_circles, make_moons
 from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score as ari
 from sklearn.preprocessing import scale
@@ -177,6 +178,30 @@ def test_a_table_too_wide_for_any_release_grows_its_clusters_from_the_totals(k, 
     fitted = DistributedMixture(asked).fit(dealt(X))
     assert not fitted.releases_
     assert ari(labels, fitted.predict(X)) == 1
+
+
+@pytest.mark.parametrize("asked", ["auto", range(3, 7)])
+def test_unequal_clusters_of_a_wide_table_are_counted_despite_coarse_releases(asked):
+    X, labels = make_blobs([200, 100, 50, 30, 20], 300, center_box=(-1, 1), random_state=0)
+    fitted = DistributedMixture(asked).fit(dealt(X, 4))
+    assert fitted.releases_
+    assert ari(labels, fitted.predict(X)) > 0.98
+
+
+def test_a_wide_table_of_noise_has_one_cluster():
+    X = np.random.default_rng(3).normal(size=(450, 100))
+    assert DistributedMixture("auto").fit(dealt(X)).n_components_ == 1
+
+
+@pytest.mark.slow
+def test_five_views_of_digits_side_by_side(data):
+    views = [pd.read_csv(data / f"mfeat/{v}.csv") for v in ("fac", "fou", "kar", "pix", "zer")]
+    X, scores = np.hstack([view.drop(columns="label") for view in views]), []
+    for seed in range(5):
+        fitted = DistributedMixture(10, random_state=seed).fit(dealt(X))
+        scores.append(ari(views[0]["label"], fitted.predict(X)))
+    # The mean of many seeds is 0.85, and one varies by 0.05.
+    assert np.mean(scores) > 0.79
 
 
 def test_full_covariances_that_noisy_sums_would_make_singular_stay_with_the_releases():

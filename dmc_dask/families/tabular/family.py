@@ -101,7 +101,9 @@ class Tabular(Family[Table, TabularComponents, TabularSums]):
         self.check_columns(virtual.schema)
         declared = self._declared(virtual.schema)
         base = self.widened(survey.inherited(released, weights, virtual, declared))
-        kept = released.axes.shape == base.axes.shape and (released.codings == base.codings).all()
+        along = released.axes.any(axis=1)
+        alike = (released.codings == base.codings)[:, along].all()
+        kept = released.axes.shape == base.axes.shape and alike
         return replace(base, axes=released.axes) if kept else base
 
     def _declared(self, schema: Schema) -> list[Declared]:
