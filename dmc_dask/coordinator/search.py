@@ -17,7 +17,7 @@ from dmc_dask.coordinator.detour import Detour
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.moves import moved
-from dmc_dask.mixture.noisy import NoisyTotals
+from dmc_dask.mixture.noisy import NoisyTotals, parameters_per_column
 
 MAX_CANDIDATES = 24
 # Records times parameters for one exchange: about a fifth of a second's work for one core.
@@ -44,6 +44,8 @@ def room(model: Model, people: float, n_sites: int) -> int:
     """How many candidates like this one are worth an exchange."""
     family, d = model.family, len(model.schema.columns)
     cost = model.n_parameters / d
+    if family.shrinks:  # A parameter that is shrunk away takes as much work as any other.
+        cost = max(cost, model.n_components * parameters_per_column(model))
     if family.is_wide(model.components):
         if d > people:  # The noise on the axes then decides the scores, so none can be compared.
             return 1

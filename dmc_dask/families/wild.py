@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.records.blocks import Table
 
 _FAR = 3  # times the distance from the middle within which nine records in ten lie
@@ -10,11 +11,13 @@ _COMPANY = 0.01  # the share of the records that makes a far group a cluster, fr
 
 def scaled(values: np.ndarray) -> np.ndarray:
     """About the medians, in units that a few far values do not change; 0 where missing."""
-    excerpt = np.sort(values[:: max(len(values) // 500, 1)], axis=0)
+    excerpt = sorted_columns(values[:: max(len(values) // 500, 1)])
     last = np.maximum(np.isfinite(excerpt).sum(axis=0) - 1, 0)
     marks = (np.outer([0.05, 0.5, 0.95], last)).round().astype(int)
     low, middle, high = np.take_along_axis(excerpt, marks, axis=0)
-    return np.nan_to_num((values - middle) / np.where(high > low, (high - low) / 3.3, np.inf))
+    points = values - middle
+    points /= np.where(high > low, (high - low) / 3.3, np.inf)
+    return np.nan_to_num(points, copy=False)
 
 
 def tame_rows(values: np.ndarray) -> np.ndarray:

@@ -37,6 +37,7 @@ FINER = 3  # local components per global one, where the site has the records for
 _GATED = 3  # times the local fit's sample; with more, the coordinator's own sampling sets the error
 _DRAWN, _TRACED = 3, 24  # In so few columns, so many components can trace the clusters' shapes.
 MAX_STARTS = 4
+_DEAR = 1 << 20  # cells, from which further starts would take most of a whole fit's time
 UNKNOWN_K = 12  # stands in for the number of global components while that is yet to be chosen
 
 
@@ -249,7 +250,8 @@ def _fit(
         rung = ladder.rungs[1 + allowed.argmax() if allowed.any() else -1]
         base = replace(base, family=rung, components=rung.adopt(base.components))
     # Which optimum a fine model finds hardly matters, since its components are merged anyway.
-    n_starts = 1 if k >= 2 * (request.n_components or UNKNOWN_K) else request.n_starts
+    fine = k >= 2 * (request.n_components or UNKNOWN_K)
+    n_starts = 1 if fine or sample.n_cells > _DEAR else request.n_starts
     if base.family != ladder.base.family and k >= 8:
         # The gate's noise on so many small groups hides what a longer search would gain.
         starts = (start(base, sample, k, own) for own in rng.spawn(min(n_starts, 2)))

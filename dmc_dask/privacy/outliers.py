@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.clipping import Radii
 from dmc_dask.privacy.support import rows_of, with_rows
@@ -108,7 +109,7 @@ def _bounds(values: np.ndarray, least: int, reach: float = 3) -> np.ndarray:
 
 def _ranked(values: np.ndarray, rank: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Each column's value at rank(its number of values), counted from below and from above."""
-    ordered = np.sort(values.T)  # NaN sorts last
+    ordered = sorted_columns(values).T
     n = len(values) - np.isnan(ordered).sum(axis=1)
     return np.asarray(ordered[np.arange(len(ordered)), [rank(n), n - 1 - rank(n)]])
 

@@ -95,7 +95,7 @@ def _smoothed(model: Model, block: Block, groups: np.ndarray) -> Model:
         for f in fields(model.family.statistics_type)
         if f.metadata["axes"][-1] in ("slot", "state")
     }
-    if not counted:
+    if not (counted and (model.schema.slots or model.family.sequential)):
         return model
     totals, arrays = tally(model, block, one_hot(groups, model.n_components)), {}
     for name in counted:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.kernels.hashing import hash_rows
+from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.records.blocks import BLOCK_CELLS
 
 _COMMON = 0.05  # the share of a column from which one value counts as often repeated
@@ -22,7 +23,7 @@ def column_floors(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if values.shape[1] > 1:  # copies of one whole record say nothing about any column
         distinct = distinct[np.unique(hash_rows(distinct), return_index=True)[1]]
     low, high = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
-    columns = np.sort(distinct.T, axis=1)
+    columns = sorted_columns(distinct).T
     floors = np.array([_floor(column[~np.isnan(column)]) for column in columns])
     # Any floor will do for a column that is constant, or so nearly that the excerpt is.
     widths = np.where(high > low, high - low, _token_width(high))

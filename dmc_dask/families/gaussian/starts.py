@@ -4,6 +4,7 @@ import numpy as np
 
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.records.blocks import Table
 
 
@@ -16,7 +17,7 @@ def features(base: GaussianComponents, sample: Table, tame: bool, scaled: bool) 
     deviations = sample.values - base.means
     if not sample.complete:
         deviations = np.nan_to_num(deviations)
-    excerpt = np.sort(deviations[:: max(1, len(sample) // 1000)].T.copy(), axis=1).T
+    excerpt = sorted_columns(deviations[:: max(1, len(sample) // 1000)])
     low, high = excerpt[len(excerpt) // 100], excerpt[-1 - len(excerpt) // 100]
     scales = np.sqrt(np.clip(excerpt, low, high).var(axis=0) + base.floor)
     if tame:

@@ -16,6 +16,7 @@ from dmc_dask.families.kmeans import kmeans
 from dmc_dask.families.posterior import one_hot, posterior
 from dmc_dask.families.tabular.coding import MAX_STEPS, SCALE, STEPS
 from dmc_dask.families.wild import scaled, tame_rows
+from dmc_dask.kernels.sorting import sorted_columns
 
 TYPES = ("number", "flag", "count", "ordinal", "category")
 TRANSFORMS = ("none", "log", "asinh")
@@ -42,7 +43,7 @@ def choose_coding(
     values: np.ndarray, declared: Sequence[Declared], scales: np.ndarray
 ) -> np.ndarray:
     """scales: for the columns that turn out to be numbers; NaN where one is to be chosen."""
-    ordered = np.sort(values.T)  # NaN sorts last
+    ordered = sorted_columns(values).T
     sizes = len(values) - np.isnan(ordered).sum(axis=1)
     few = np.minimum(_FEW, sizes // 10)
     repeats = (ordered[:, 1:] == ordered[:, :-1]).sum(axis=1)
@@ -129,7 +130,7 @@ def _scales(values: np.ndarray, wanted: Sequence[str | None], wide: bool) -> np.
     each column as one Gaussian, serves only to find some groups; the second is made within them.
     """
     values = values[tame_rows(np.arcsinh(values / _typical(values, 0.5)))]
-    ordered, n = np.sort(values, axis=0), len(values)
+    ordered, n = sorted_columns(values), len(values)
     # A value that many records share is a mass of its own, which would draw any scale to zero.
     lag = max(int(_SPIKE * n), 5)
     repeated = np.where(ordered[lag:] == ordered[:-lag], ordered[lag:], np.nan)
@@ -160,7 +161,7 @@ def _scales(values: np.ndarray, wanted: Sequence[str | None], wide: bool) -> np.
 
 def _typical(values: np.ndarray, share: float | np.ndarray) -> np.ndarray:
     """A quantile of the magnitudes other than zero, as a power of two."""
-    sizes = np.sort(np.where(values == 0, np.nan, np.abs(values)), axis=0)
+    sizes = sorted_columns(np.where(values == 0, np.nan, np.abs(values)))
     n = np.isfinite(sizes).sum(axis=0)
     at = np.maximum(share * n, np.minimum(_FEW, n // 10)).astype(int)
     quantiles = np.nan_to_num(sizes[at, np.arange(len(at))], nan=1).clip(1e-100)

@@ -16,6 +16,7 @@ from dmc_dask.families.tabular.coding import LOW, SCALE, STEPS, Coding
 from dmc_dask.families.tabular.columns import WIDE, Declared, choose_coding
 from dmc_dask.families.tabular.parameters import TabularComponents
 from dmc_dask.families.wild import tame_rows, without_wild
+from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
 
 _SURVEYED = 4000  # records that types and floors are judged by
@@ -111,7 +112,7 @@ def _floors(numbers: np.ndarray, wide: bool) -> np.ndarray:
     floor = column_floors(numbers)[0]
     if wide and numbers.size:
         # A column that seldom leaves one value would count for much more than all the others.
-        ordered = np.sort(numbers, axis=0)
+        ordered = sorted_columns(numbers)
         seldom = ordered[len(ordered) // 4] == ordered[len(ordered) * 3 // 4]
         ranges = np.fmax.reduce(numbers, axis=0) - ordered[0]
         floor = np.fmax(floor, seldom * (ranges / 6) ** 2)
