@@ -9,6 +9,7 @@ Genie is included if genieclust is installed. It is no dependency of this projec
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -62,8 +63,8 @@ def shapes():
         )
 
 
-def ours(X, k, family=None, n_sites=3):
-    return DistributedMixture(k, family).fit([X[i::n_sites] for i in range(n_sites)])
+def ours(X, k, family=None, n_sites=3, **settings):
+    return DistributedMixture(k, family, **settings).fit([X[i::n_sites] for i in range(n_sites)])
 
 
 def by_bic(X):
@@ -147,8 +148,12 @@ def speed():
     print(f"10,000 x 768: {seconds(lambda: ours(X, 5, None, 4)):.2f} s; k-means {peer:.2f} s")
     for n, d in (30_000, 2), (30_000, 8), (500_000, 16):
         X, _ = datasets.make_blobs(n, d, centers=5, random_state=0)
-        default, named = (seconds(lambda: ours(X, 5, f)) for f in (None, Gaussian()))  # noqa: B023
-        print(f"{n:,} x {d}: the default {default:.2f} s; Gaussian() {named:.2f} s")
+        fits = {}, {"compound": False}, {"family": Gaussian()}
+        default, simple, named = (seconds(partial(ours, X, 5, **fit)) for fit in fits)
+        print(
+            f"{n:,} x {d}: the default {default:.2f} s; with compound=False {simple:.2f} s; "
+            f"Gaussian() {named:.2f} s"
+        )
 
 
 PARTS = {

@@ -53,6 +53,10 @@ def ours(sites, k, seed, _):
     return DistributedMixture(k, FULL, rounds=0, random_state=seed).fit(sites)
 
 
+def with_rounds(sites, k, seed, _):
+    return DistributedMixture(k, FULL, random_state=seed).fit(sites)
+
+
 def ungated(sites, k, seed, _):
     return DistributedMixture(k, FULL, rounds=0, privacy=Privacy.off(), random_state=seed).fit(
         sites
@@ -196,6 +200,7 @@ METHODS = {
     "k-FED": k_fed,
     "k-FED, scaled": k_fed_scaled,
     "(ours, no gate)": ungated,
+    "(ours, with rounds)": with_rounds,
     "(pooled)": pooled,
 }
 
