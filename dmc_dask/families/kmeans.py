@@ -6,6 +6,15 @@ from dmc_dask.families.posterior import one_hot
 from dmc_dask.kernels.jit import kernel, plain
 
 _AXES = 24  # In more dimensions all points lie about equally far apart, and seeding is blind.
+_FEW_GROUPS = 20  # With more, a start is one of a fine model, which any k-means will serve.
+
+
+def starting_groups(
+    points: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Plain k-means often misses one of several overlapping clusters, but it varies the starts."""
+    method = kmeans_from_finer if k <= _FEW_GROUPS and rng.random() < 0.67 else kmeans
+    return method(projected(points, rng), weights, k, rng)
 
 
 def kmeans(

@@ -20,7 +20,7 @@ from dmc_dask.families.gaussian.parameters import (
     floored,
     squares,
 )
-from dmc_dask.families.kmeans import kmeans, projected
+from dmc_dask.families.kmeans import starting_groups
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.wild import without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
@@ -94,7 +94,7 @@ class Gaussian(Family[Table, GaussianComponents, Moments]):
             sample = sample[np.sort(rng.choice(len(sample), most, replace=False))]
         sample = without_wild(sample)
         features = self.features(base, sample, tame=rng.random() < 0.75)
-        groups = kmeans(projected(features, rng), sample.record_weights(), k, rng)
+        groups = starting_groups(features, sample.record_weights(), k, rng)
         counts = np.bincount(groups, sample.weights).astype(float)
         family, d = self, len(base.floor)
         if self.correlated and d > _MANY and len(sample) < 5 * d * len(counts):

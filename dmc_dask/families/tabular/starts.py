@@ -8,15 +8,13 @@ import numpy as np
 
 from dmc_dask.families.gaussian.parameters import diagonal
 from dmc_dask.families.gaussian.starts import column_moments, features
-from dmc_dask.families.kmeans import kmeans, kmeans_from_finer, leading_axes, projected
+from dmc_dask.families.kmeans import leading_axes, starting_groups
 from dmc_dask.families.mixed import levels
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.families.tabular import estep, mstep
 from dmc_dask.families.tabular.parameters import TabularComponents
 from dmc_dask.families.wild import without_wild
 from dmc_dask.records.blocks import BLOCK_CELLS, Table
-
-_FEW_GROUPS = 20  # With more, a start is one of a fine model, which any k-means will serve.
 
 
 def start(
@@ -35,8 +33,7 @@ def start(
     if k > 1:
         sample = without_wild(sample, base.code.encode(sample).numbers.values)
         points = _points(base, sample, rng.random() < 0.5, turns)
-        method = kmeans_from_finer if k <= _FEW_GROUPS and rng.random() < 0.67 else kmeans
-        groups = method(projected(points, rng), sample.record_weights(), k, rng)
+        groups = starting_groups(points, sample.record_weights(), k, rng)
     if base.factors and turns:
         numbers = base.code.encode(sample).numbers.values
         numbers = np.nan_to_num((numbers - base.gaussian.filled[0]) / base.gaussian.roots)
