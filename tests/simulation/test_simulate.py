@@ -46,11 +46,12 @@ def test_the_table_holds_the_spread_of_the_trials():
 
 def test_scores_are_on_records_that_no_model_saw():
     entropy = 5 * np.log(2 * np.pi * np.e) / 2
-    means = [
+    draws = [
         simulate(noise, 8, Gaussian(), sites=2, privacy=Privacy.off(), **QUICK).wide()
         for noise in np.random.default_rng(0).normal(size=(12, 200, 5))
     ]
-    assert (np.mean([each["log_likelihood"] for each in means], axis=0) < -entropy - 0.3).all()
+    means = sum(draws) / len(draws)
+    assert (means["log_likelihood"] < -entropy - 0.3).all()
     assert means.loc["global", "log_privacy"] * np.log(2) < entropy - 0.3
     assert means.loc["global", "membership_auc"] > 0.7
 
