@@ -8,7 +8,7 @@ from sklearn.mixture import GaussianMixture
 from dmc_dask import Gaussian, Mixture
 from dmc_dask.families.gaussian import marginals
 from dmc_dask.families.gaussian.kernels import TILE
-from dmc_dask.families.gaussian.parameters import GaussianComponents
+from dmc_dask.families.gaussian.parameters import GaussianComponents, floored
 from dmc_dask.mixture.em import expect, m_step
 from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Table
@@ -192,3 +192,14 @@ def test_marginalising_removes_the_bias_of_dropping_rows():
     assert np.nanmean(records[:, 1]) < -0.6
     np.testing.assert_allclose(fitted.means_[0], 0, atol=0.06)
     np.testing.assert_allclose(fitted.covariances_[0], [[1, 0.9], [0.9, 1]], atol=0.08)
+
+
+@pytest.mark.parametrize("d", [2, 8, 100])
+def test_an_indefinite_covariance_is_floored_to_a_near_one(d):
+    rng = np.random.default_rng(d)
+    noise = rng.normal(size=(50, d, d))
+    covariances = np.eye(d) + noise + noise.mT
+    mended = floored(covariances, np.full(d, 1e-6))
+    assert np.linalg.eigvalsh(covariances).min() < -1
+    assert (np.linalg.cholesky(mended).diagonal(0, 1, 2) ** 2 > 0.9e-6).all()
+    assert np.abs(mended).max() < 100 * np.abs(covariances).max()

@@ -155,8 +155,17 @@ def floored(covariances: np.ndarray, floor: np.ndarray) -> np.ndarray:
     """
     if covariances.ndim == 2:
         return np.maximum(covariances, floor)
-    raised = covariances.copy()
-    _cholesky(raised, np.maximum(floor, 1e-300))
+    raised, floor = covariances.copy(), np.maximum(floor, 1e-300)
+    _cholesky(raised, floor)
+    # Noisy sums can give a negative pivot. Each later one would then be raised by about its square.
+    sizes = np.abs(diagonal(covariances))
+    negative = diagonal(raised) - diagonal(covariances) > 2 * (floor + _ROUNDING * sizes)
+    if (indefinite := negative.any(axis=1)).any():
+        units = squares(np.sqrt(sizes + floor)[indefinite], correlated=True)
+        spreads, axes = np.linalg.eigh(covariances[indefinite] / units)
+        nearest = axes * np.maximum(spreads, 0)[:, None] @ axes.mT
+        raised[indefinite] = (nearest + nearest.mT) / 2 * units
+        _cholesky(raised, floor)
     return raised
 
 
