@@ -28,6 +28,9 @@ _ENTROPY = 0.1
 # Texts, images and life courses have ever finer kinds. Where the criterion still improves past this
 # many clusters, each further one must also gain this share of what those before it did on average.
 _MANY, _ELBOW = 15, 0.5
+# Components are no such kinds if they leave hardly any membership in doubt. That shows nothing in
+# many columns, where even the finest kinds do not overlap.
+_CERTAIN, _NARROW = 1e-3, 30
 _CLOSE = 10.0  # a difference in BIC under which the evidence is not strong (Kass and Raftery, 1995)
 
 
@@ -49,11 +52,15 @@ def allowed_counts(given: object, name: str = "n_components (-k)") -> range:
 
 
 class Candidate(NamedTuple):
-    """merit: the part of its mean log-likelihood that is credited, which has so many parameters."""
+    """merit: the part of its mean log-likelihood that is credited, which has so many parameters.
+
+    apart: whether its components are known to lie well apart, so that each is a cluster.
+    """
 
     model: Model
     merit: float
     n_parameters: int
+    apart: bool = False
 
     @classmethod
     def of(cls, model: Model, score: float) -> Candidate:
@@ -62,7 +69,9 @@ class Candidate(NamedTuple):
         drawn = model.draw(n // (8 if model.family.sequential else 1), generator(0, "entropy"))[0]
         chances = model.posterior(drawn)[0]
         entropy = -(chances * np.log(chances + 1e-300)).sum(axis=0).mean()
-        return cls(model, float(score - model.discount - _ENTROPY * entropy), model.n_parameters)
+        merit = score - model.discount - _ENTROPY * entropy
+        narrow = len(model.schema.columns) <= _NARROW and not model.family.sequential
+        return cls(model, float(merit), model.n_parameters, bool(narrow and entropy < _CERTAIN))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +91,7 @@ class Choice:
             if self._of_terms:  # A topic has a parameter for each term, most of them mere noise.
                 scores = np.array([*values.values()]) / (-2 * n)
             gains = np.maximum.accumulate(scores - scores[0])[1:] / (counts[1:] - counts[0])
+            gains *= counts[1:] > self._most_apart
             costs = np.append(0, np.cumsum(_ELBOW * gains * np.diff(counts)))
             elbow = 2 * n * (costs - scores)
             shifted = elbow - elbow[0] + values[counts[0]]
@@ -92,8 +102,12 @@ class Choice:
     def endless(self) -> bool:
         """Whether the elbow decides: for text, or if BIC still improves past many clusters."""
         return self._of_terms or min(self._bics, key=self._bics.__getitem__) > max(
-            _MANY, min(self.candidates)
+            _MANY, min(self.candidates), self._most_apart
         )
+
+    @property
+    def _most_apart(self) -> int:
+        return max((k for k, each in self.candidates.items() if each.apart), default=0)
 
     @property
     def _of_terms(self) -> bool:

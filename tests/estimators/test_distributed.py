@@ -195,6 +195,14 @@ def test_k_is_chosen_from_2_to_20():
 
 
 @pytest.mark.slow
+def test_many_separate_clusters_are_not_taken_for_ever_finer_kinds():
+    counts = 12, 13, 14, 15, 17
+    sites = (separated_sites(k, np.random.default_rng(1)) for k in counts)
+    found = [DistributedMixture("auto").fit(each).n_components_ for each in sites]
+    assert (np.array(found) == counts).sum() >= 4, found
+
+
+@pytest.mark.slow
 def test_one_round_on_the_cytometry_matches_pooling(data):
     files = sorted((data / "hipc_cytometry").glob("*.csv"))
     pooled = pd.concat(map(pd.read_csv, files))
