@@ -61,7 +61,8 @@ def test_it_holds_where_each_sequence_has_a_level_of_its_own():
 @pytest.mark.parametrize("name", MAKERS)
 def test_every_family_keeps_to_the_default_limit(name):
     case = make_case(name, 900)
-    auc, found = attack(case.data, case.family, 150, 3, Privacy(), 24)
+    n_releases = 24 if case.family.sequential else 96  # Chains take long to fit.
+    auc, found = attack(case.data, case.family, 150, 3, Privacy(), n_releases)
     assert auc <= 0.63 and found <= 0.04
 
 

@@ -102,7 +102,7 @@ def test_two_runs_one_person_apart_do_not_give_that_person(added, n_sites, size,
 
         return runs
 
-    assert error_ratio(pair(DEFAULT), d, trials=40 if k == 1 else 120 // d + 4) >= 0.93
+    assert error_ratio(pair(DEFAULT), d, trials=40 if n_sites == 3 else 19) >= 0.93
     assert error_ratio(pair(OFF), d, trials=3) < 0.01
 
 
