@@ -89,7 +89,7 @@ def release(
         )
     if absent := made.model.absent_columns():
         say(f"Released as absent, for want of observed values: {', '.join(absent)}.")
-    say(f"To see what it reveals: dmc audit {output} {file}")
+    say(f"To see what it reveals: dmc audit {output} {file}{' --study STUDY.toml' * bool(study)}")
 
 
 @with_study

@@ -30,9 +30,11 @@ from dmc_dask.protocol.validation import as_release
 from dmc_dask.records.blocks import Block
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.source import Source
+from dmc_dask.site.disclosed import Disclosed
 from dmc_dask.site.ledger import Entry, Ledger
 
 _COMBINED = 10  # the latest releases of a ledger, which are tested together
+_NEEDS_FILE = "needs the file as it was then"
 _ORIGINS = {
     True: "the same",
     False: "the release was not made from it, as it is now",
@@ -62,8 +64,9 @@ class Audit(Verdict):
     log_privacy: the mean over the records of log2(1 / p(record)); None if a few decide it.
     unit: what p is the probability of. Bits compare only under the same unit.
     most_exposed: the records with the fewest bits, worst first.
-    membership: None if the site is too small to test.
+    membership: None if the site is too small to test, or the file is another.
     changes: since the site's last release; None if no earlier one is known.
+    origin: whether the release was made from these records; None if that is not known.
     """
 
     release: Release
@@ -79,6 +82,7 @@ class Audit(Verdict):
     membership: measures.Membership | None
     held_out: bool
     changes: list[str] | None
+    origin: bool | None
 
     @property
     def smallest_group(self) -> int:
@@ -99,6 +103,9 @@ class LedgerAudit(Verdict):
     """answers, refusals: how many of each kind and of each code. spent: epsilon and delta.
 
     latest: the audit of the last release that was tested against the records.
+    summarised: the columns of which the site's own quantiles or shares have left, with the levels
+        that were named. summed: the columns and outcomes that went into secure sums.
+    studies: the fingerprints of the studies under which it answered.
     """
 
     answers: dict[str, int]
@@ -106,6 +113,9 @@ class LedgerAudit(Verdict):
     spent: tuple[float, float]
     releases: list[Logged]
     latest: Audit | None
+    summarised: dict[str, list[str]]
+    summed: list[str]
+    studies: list[str]
 
 
 def audit(
@@ -153,10 +163,11 @@ def audit(
         origin, counted = bool(again) or origin, counted or again
     if not made.privacy.epsilon and made.n_records not in (found.n_records, people.n_records):
         origin = False
+    test = None if origin is False else test  # Against other records it would say nothing.
     nearest, uniform = verdict.nearest_groups(made, members, limits.min_records)
     named = None if reading.declared else members  # A study's levels are public.
     checks = verdict.release_checks(made, limits, counted or nearest, uniform, named)
-    checks.append(verdict.membership_check(test, limits))
+    checks.append(verdict.membership_check(_NEEDS_FILE if origin is False else test, limits))
     checks.append(Check("The file", "the one behind the release", _ORIGINS[origin], origin))
 
     data = file_hashes(records) if is_path(records) else {}
@@ -180,6 +191,7 @@ def audit(
         membership=test,
         held_out=held_out is not None,
         changes=verdict.changes(earlier[-1], made) if earlier else None,
+        origin=origin,
     )
 
 
@@ -216,12 +228,12 @@ def audit_ledger(
         else:
             held_to = _limits(limits, made)
             own = verdict.release_checks(made, held_to, people)
-            own.append(verdict.membership_check("needs the file as it was then", held_to))
+            own.append(verdict.membership_check(_NEEDS_FILE, held_to))
         checks += [check._replace(name=f"Entry {number}: {check.name}") for check in own]
     limits = limits or Privacy()
     if not logged:
         checks.append(verdict.membership_check("no release has left", limits))
-    if len(current) > 1:
+    if len(current) > 1 and latest and latest.origin is not False:
         test, last = None, current[-1].model
         alike = [made for made in current if made.model.family.name == last.family.name][
             -_COMBINED:
@@ -233,21 +245,21 @@ def audit_ledger(
         checks.append(verdict.membership_check(test, limits, name))
 
     given = [entry for _, entry in entries if not (entry.code or entry.repeats)]
-    answers = Counter(entry.kind for entry in given if entry.kind != "charge")
-    rosters = [json.loads(entry.request or "{}").get("roster") for entry in given]
-    if thresholds := [roster["min_records"] for roster in rosters if roster]:
-        limit, found = (f"{n} people or more" for n in (limits.min_records, min(thresholds)))
-        checks.append(
-            Check("Threshold of the sums", limit, found, min(thresholds) >= limits.min_records)
-        )
-    n_labelings = answers["labelings"]
+    left = Disclosed.of(given)
+    if (least := left.threshold) is not None:
+        limit, found = (f"{n} people or more" for n in (limits.min_records, least))
+        checks.append(Check("Threshold of the sums", limit, found, least >= limits.min_records))
+    n_labelings = left.answers["labelings"]
     checks.append(Check("Answers with each record's label", "0", str(n_labelings), not n_labelings))
     epsilon, delta = (sum(c[1] for c in charges), sum(c[2] for c in charges))
     if budget := limits.budget or next((c[3] for c in reversed(charges) if c[3]), None):
         within = epsilon <= budget * (1 + 1e-9)
         checks.append(Check("Epsilon spent", f"{budget:g}", f"{epsilon:g}", within))
     refusals = Counter(str(entry.code) for _, entry in entries if entry.code)
-    return LedgerAudit(checks, hashes, answers, refusals, (epsilon, delta), logged, latest)
+    named = left.summarised, left.summed, left.studies
+    return LedgerAudit(
+        checks, hashes, left.answers, refusals, (epsilon, delta), logged, latest, *named
+    )
 
 
 def _release(release: Release | Location) -> Release:

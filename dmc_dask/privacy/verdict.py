@@ -91,9 +91,12 @@ def release_checks(
         checks.append(Check(name, "none", listed(small, _SHOWN) or "none", not small))
     if sample is not None and (named := release.model.schema.levels):
         holders = support.level_holders(sample.conform(release.model.schema))
-        counts = [holders[column, level] for column in named for level in named[column]]
+        counts = [(holders[c, level], f"{c} = {level}") for c in named for level in named[c]]
         if counts:
-            found, passed = f"{min(counts):,} or more", min(counts) >= least
+            fewest, name = min(counts)
+            found, passed = f"{fewest:,} or more", fewest >= least
+            if not passed:
+                found = f"{fewest:,} for {name}; give --study if a study lists that level"
             checks.append(
                 Check("People behind each level's name", f"{least} or more", found, passed)
             )

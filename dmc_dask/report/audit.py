@@ -19,6 +19,13 @@ from dmc_dask.report.words import counted
 ALL_NAMES = 5000  # on a page; a longer list would be read in the release itself
 _LEVELS = 20  # in one cell of a table
 _CHECKS = 5  # named in a verdict
+_KINDS = {
+    "join": "introduction",
+    "check": "summary",
+    "sums": "secure sum",
+    "label": "notice of labelling",
+    "labelings": "list of labels",
+}
 _CURES = "a lower --max-auc, fewer columns, or --epsilon"
 _MEANINGS = (
     (0.55, "hardly better than guessing"),
@@ -109,6 +116,8 @@ def _release(found: Any, most_names: int) -> list[Section]:
 
 
 def _membership(found: Any) -> list[str]:
+    if found.origin is False:
+        return ["Membership: not tested, as the release was not made from this file."]
     if (test := found.membership) is None:
         return ["Membership: not tested, as half of the site is too small to release."]
     how = (
@@ -135,9 +144,18 @@ def _log_privacy(found: Any) -> str:
 
 def _ledger(found: Any, most_names: int) -> list[Section]:
     def tally(counts: dict[str, int]) -> str:
-        return ", ".join(f"{n:,} {kind}" for kind, n in counts.items()) or "none"
+        each = (f"{_KINDS.get(kind, kind)} ({n:,})" for kind, n in counts.items())
+        return ", ".join(each) or "none"
 
     lines = [f"Answers: {tally(found.answers)}.", f"Refusals: {tally(found.refusals)}."]
+    lines += [f"Answered under the study with the fingerprint {s}" for s in found.studies]
+    levels = [f"{name} = {level}" for name, own in found.summarised.items() for level in own]
+    for what, named in (
+        ("The site's own rough quantiles or shares, unmasked, of", found.summarised),
+        ("Values named in those", levels),
+        ("In secure sums", found.summed),
+    ):
+        lines += [f"{what}: {listed([*named], most_names)}."] * bool(named)
     if found.spent[0]:
         lines.append(f"Spent: an epsilon of {found.spent[0]:g} and a delta of {found.spent[1]:g}.")
     rows, last = [], None
@@ -146,7 +164,9 @@ def _ledger(found: Any, most_names: int) -> list[Section]:
         rows.append((str(number), entry.time[:16].replace("T", " "), change))
         last = release
     if rows:
-        lines += names_that_leave([each.release for each in found.releases], most_names)
+        released = names_that_leave([each.release for each in found.releases], most_names)
+        lines += [line.replace("that leave", "in releases", 1) for line in released]
+        lines.append("The membership test covers the releases, and not the summaries or the sums.")
         if found.latest is None:
             lines.append(
                 "Membership and uniform groups are tested only with the site's file, as it was "

@@ -106,7 +106,7 @@ def test_a_whole_ledger_is_audited(tmp_path, monkeypatch):
         dmc(f"release north.csv -k {k} --local-k {k} --id who --home home -o {k}.json")
     text = dmc("audit home north.csv --id who -o ledger.html")
     assert "PASS: the ledger" in text and "Membership, from 2 releases together" in text
-    assert "2 release" in text and "number of components went from 2 to 3" in text
+    assert "release (2)" in text and "number of components went from 2 to 3" in text
     for number, name in (1, "2.json"), (2, "3.json"):
         digest = hashlib.sha256(Path(name).read_bytes()).hexdigest()
         assert f"{digest}  entry {number}" in Path("ledger.html").read_text()
@@ -135,6 +135,7 @@ def test_only_the_file_behind_the_releases_passes_and_a_missing_test_is_in_the_v
     for line in "home south.csv", "3.json south.csv --home home":
         code, said = verdict(line)
         assert code == 1 and said.startswith("FAIL") and "Broken: the file" in said
+        assert "Not tested: membership" in said
     code, said = verdict("home copy.csv")
     assert code == 0 and said.startswith("PASS") and "Not tested" not in said
     for line, lacking in ("home", "membership (entry 1)"), ("3.json south.csv", "the file"):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,11 @@ def test_check_fit_and_describe_go_through_a_mailbox_by_hand(tmp_path):
     for folder in "run", "again":
         deaths = pd.read_csv(f"{folder}/tables/outcomes.csv").query("level == 1")["estimate"]
         np.testing.assert_allclose(np.sort(deaths), [0.1, 0.6], atol=0.08)
+    large, tiny = (" ".join(dmc("audit", home).split()) for home in ("north", "east"))
+    for said, summarised in (large, True), (tiny, False):
+        assert re.search(r"In secure sums: [^.]*died", said) and "with the fingerprint" in said
+        assert bool(re.search(r"unmasked, of: [^.]*died", said)) == summarised
+    assert "release (1)" in large and "release (" not in tiny
 
 
 @pytest.mark.parametrize("rounds", ["auto", "0"])
