@@ -7,7 +7,16 @@ import pandas as pd
 import pytest
 from scipy.sparse import csr_array
 
-from dmc_dask import DistributedMixture, Gaussian, Mixed, Mixture, Privacy, Reading, VonMisesFisher
+from dmc_dask import (
+    DistributedMixture,
+    Gaussian,
+    Mixed,
+    Mixture,
+    Privacy,
+    Reading,
+    Site,
+    VonMisesFisher,
+)
 from dmc_dask.privacy import counted
 from dmc_dask.privacy.blur import leading_bits
 from dmc_dask.privacy.counted import CountedRecords
@@ -98,11 +107,17 @@ def test_two_runs_one_person_apart_do_not_give_that_person(added, n_sites, size,
     def pair(privacy):
         def runs(rng, record):
             sites = list(rng.normal(size=(n_sites, size, d)))
-            return [seen_in(each, privacy, k, rounds=5) for each in (sites, added(sites, record))]
+            # Half of a person's weight follows from the sites' names, so each trial has its own.
+            tag = rng.integers(1 << 30)
+            named = (
+                [Site(f"s{tag}-{i}", own) for i, own in enumerate(each)]
+                for each in (sites, added(sites, record))
+            )
+            return [seen_in(each, privacy, k, rounds=5) for each in named]
 
         return runs
 
-    assert error_ratio(pair(DEFAULT), d, trials=40 if n_sites == 3 else 19) >= 0.93
+    assert error_ratio(pair(DEFAULT), d, trials=40 if k == 1 else 20) >= 0.93
     assert error_ratio(pair(OFF), d, trials=3) < 0.01
 
 

@@ -103,14 +103,17 @@ def test_the_map_keeps_the_order_of_the_distances(fitted):
 @pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
 @pytest.mark.parametrize("change", [lambda x: x + 4, lambda x: x * 10 + 9], ids=["shift", "units"])
 def test_a_site_with_other_measurements_stands_out_in_that_column(change, tmp_path):
-    sites, odd = {f"s{i}": records(600, i) for i in range(5)}, records(600, 9)
-    sites["odd"] = odd.assign(d=change(odd["d"]))
-    fitted = fit(sites, family=Gaussian(), allow_difference=["d"])
-    assert [each.site for each in disagreements(as_run(fitted)) if each.stands_out] == ["odd"]
-    text = report_of(fitted, tmp_path).text
-    assert "Site odd disagrees with the rest, most of all in d" in text
-    own = float(re.search(r"in brackets\): d ↑\s(\S+)", text)[1])
-    assert own == pytest.approx(change(odd["d"]).mean(), rel=0.15)
+    sites, ratios = {f"s{i}": records(600, i) for i in range(5)}, []
+    for seed in range(9, 13):
+        odd = records(600, seed)
+        sites["odd"] = odd.assign(d=change(odd["d"]))
+        fitted = fit(sites, family=Gaussian(), allow_difference=["d"])
+        assert [each.site for each in disagreements(as_run(fitted)) if each.stands_out] == ["odd"]
+        text = report_of(fitted, tmp_path).text
+        assert "Site odd disagrees with the rest, most of all in d" in text
+        own = float(re.search(r"in brackets\): d ↑\s(\S+)", text)[1])
+        ratios.append(own / sites["odd"]["d"].mean())
+    assert np.mean(ratios) == pytest.approx(1, rel=0.15)
 
 
 @pytest.mark.parametrize("seed", range(3))
