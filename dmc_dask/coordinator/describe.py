@@ -17,9 +17,11 @@ from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sites import Site
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import DmcError, TooFewRecords
+from dmc_dask.findings.features import OTHER
 from dmc_dask.findings.stability import PATTERN, VALID, jaccard
 from dmc_dask.findings.tables import Counts
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.outlines import listed
 from dmc_dask.protocol.messages import JoinRequest
 from dmc_dask.protocol.sums import ModelsQuery
 from dmc_dask.records.schema import Schema
@@ -31,6 +33,8 @@ _LENGTHS = (1.0, 2.0, 4.0)  # of the EM steps that one exchange compares
 _SETTLED = 1e-3  # nats a person
 _MOST_ROUNDS = 8
 _MOVED = 1.0  # deviations, beyond which a cluster describes other people than it did
+_FAR = 3.0  # A column whose values are typically so many deviations out is partly clipped.
+_UNKNOWN = 0.25  # of a column's values, in levels that the model lacks
 
 
 def describe(
@@ -69,12 +73,13 @@ def describe(
         ) from None
     found = findings_of(counts, outcomes, [site.name for site in sites], {})
     with np.errstate(all="ignore"):
-        sizes = _compared(counts, found.tables)
-    notes = [f"Site {name!r} is left out. {cause}" for name, cause in quorum.missing.items()]
-    facts = found.facts | {"replication": list(_verdicts(sizes))}
+        sizes, columns = _compared(counts, found.tables)
+        clusters, notes = _mismatched(counts, found.tables["clusters"])
+    notes += [f"Site {name!r} is left out. {cause}" for name, cause in quorum.missing.items()]
+    facts = found.facts | {"replication": list(_verdicts(sizes, columns))}
     return replace(
         found,
-        tables=found.tables | {"sizes": sizes},
+        tables=found.tables | {"sizes": sizes, "clusters": clusters},
         facts=facts,
         notes=notes + sums.notes + found.notes,
     )
@@ -101,8 +106,36 @@ def _grouped(moved: Model, model: Model) -> Model:
     return moved.grouped(model.cluster_of) if whole else moved
 
 
-def _compared(counts: Counts, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """The table of sizes, with what the model expected and how far these sites are from it."""
+def _mismatched(counts: Counts, clusters: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """The table without the figures that clipping has bent, and notes on the unlike columns."""
+    cells, features, notes = counts.columns, counts.plan.features, []
+    squares = (cells.squares / cells.table.rulers.scales**2).sum(axis=0)
+    squares -= 3 * np.linalg.norm(cells.noise_on(2) / cells.table.rulers.scales**2, axis=0)
+    squares /= np.maximum(cells.observed.sum(axis=0), max(counts.least, 1))
+    worst_first = (features.labels[j] for j in np.argsort(-squares) if squares[j] > _FAR**2)
+    if features.terms is None and (far := [name for name, level in worst_first if not level]):
+        notes.append(
+            f"Values of {listed(far)} lie far from their clusters. Check the units and the codes "
+            f"for gaps, starting with {far[0]}: a mistake there also spoils the replication."
+        )
+        if counts.least:
+            notes[-1] += (
+                " Far values are clipped, so the table of clusters gives only their counts."
+            )
+            figures = clusters.columns.drop(["column", "level", "cluster", "n", "missing"])
+            clusters = clusters.copy()
+            clusters.loc[clusters["column"].isin(far), figures] = np.nan
+    unknown = clusters[(clusters["level"] == OTHER) & (clusters["overall"] > _UNKNOWN)]
+    if names := [*dict.fromkeys(unknown["column"])]:
+        notes.append(f"Many values of {listed(names)} are levels that the model lacks.")
+    return clusters, notes
+
+
+def _compared(counts: Counts, tables: dict[str, pd.DataFrame]) -> tuple[pd.DataFrame, pd.Series]:
+    """The table of sizes, with what the model expected and how far these sites are from it.
+
+    Also, by cluster, the column that has moved most.
+    """
     plan, keys = counts.plan, ["column", "level", "cluster"]
     both = tables["clusters"].merge(
         model_estimates(plan.model, 1e6), on=keys, suffixes=("", "_model")
@@ -118,15 +151,17 @@ def _compared(counts: Counts, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     )
     expected = plan.expected_confusion
     recovered = jaccard(counts.agreement.clip(0)) if plan.refitted else np.nan
-    return tables["sizes"].assign(
+    columns = both.assign(shift=shifts).sort_values("shift", ascending=False)
+    sizes = tables["sizes"].assign(
         expected=expected.sum(axis=1),
         expected_certainty=expected.diagonal() / expected.sum(axis=1),
         shift=shifts.groupby(both["cluster"]).max().reindex(range(plan.k)).to_numpy(),
         replication=recovered + 0 * tables["sizes"]["n"],
     )
+    return sizes, columns.groupby("cluster")["column"].first()
 
 
-def _verdicts(sizes: pd.DataFrame) -> Iterator[str]:
+def _verdicts(sizes: pd.DataFrame, columns: pd.Series) -> Iterator[str]:
     # The index is judged as it is printed.
     for row in sizes.round({"replication": 2}).itertuples():
         if np.isnan(row.n):
@@ -139,9 +174,9 @@ def _verdicts(sizes: pd.DataFrame) -> Iterator[str]:
         else:
             how = "replicates in part" if row.replication >= PATTERN else "does not replicate"
             verdict = f"{how} (Jaccard index {row.replication:.2f})"
-        moved = f" One of its columns has moved by {row.shift:.1f} deviations." * (
-            row.shift > _MOVED
-        )
+        moved = ""
+        if row.shift > _MOVED:
+            moved = f" Its {columns[row.cluster]} has moved by {row.shift:.1f} deviations."
         yield (
             f"Cluster {row.cluster} {verdict}. It holds {row.share:.0%} of the people, against "
             f"{row.expected:.0%} in the model.{moved}"

@@ -229,7 +229,8 @@ def _method(counts: Counts, reason: str) -> Iterator[str]:
             f"Extreme values were clipped, and each sum was given random noise, which the "
             f"standard errors include; on a count, its standard deviation was "
             f"{(least / 2) ** 0.5:.1f}. Estimates that rested on fewer than {least} people or "
-            "events were withheld."
+            "events were withheld, and a column that seems constant in a cluster may hide a few "
+            "exceptions."
         )
     if counts.inflation > 1:
         yield "With fewer than three sites, people also got random weights, of one standard error."
@@ -260,14 +261,26 @@ def _outcome_notes(counts: Counts, outcomes: Outcomes, reason: str) -> Iterator[
     for outcome in outcomes.each:
         if outcome.name not in described:
             yield f"Outcome {outcome.name!r} is not described: too few people have a value in it."
+
+    def people(name: str, levels: slice) -> float:
+        """Those who hold the outcome's levels, or 0 if they are few or may be noise."""
+        assert counts.outcomes is not None
+        cells = counts.outcomes.of_levels(name)[:, levels]
+        least = max(counts.least, 3 * np.sqrt(counts.outcomes.variance * cells.size), 0.5)
+        return float(cells.sum() * (cells.sum() > least))
+
     for name in _closed(outcomes):
-        cells = counts.outcomes
-        assert cells is not None
-        strays = cells.of_levels(name)[:, -1]
-        if strays.sum() > max(counts.least, 3 * np.sqrt(cells.variance * len(strays)), 0.5):
+        if strays := people(name, slice(-1, None)):
             yield (
-                f"Outcome {name!r} has about {strays.sum():,.0f} values that are none of its "
+                f"Outcome {name!r} has about {strays:,.0f} values that are none of its "
                 "levels. They count as unknown, which biases it if they are miscoded."
+            )
+    for each in counts.plan.measured:
+        outcome = each.outcome
+        if outcome.event_level and not people(outcome.name, slice(len(each.times))):
+            yield (
+                f"Outcome {outcome.name!r} has few or no events. Check that column "
+                f"{outcome.event!r} marks an event by {outcome.event_level!r}."
             )
     if outcomes.treatment and not outcomes.each:
         yield f"{outcomes.treatment.name!r} is left out, but there is no --outcome to split by it."

@@ -81,7 +81,8 @@ def _edges(ordered: np.ndarray, inner: np.ndarray, steps: np.ndarray) -> np.ndar
     middle = ordered[..., [ordered.shape[2] // 2]]
     points = np.concatenate([low - step, inner, middle - step, middle, high + step], axis=2)
     stepped = (np.round(points / np.where(step > 0, step, 1)) + 0.5) * step
-    stepped[..., 0] -= steps
+    # The lowest bin is at least a step wide, and else reaches no lower than the model's values do.
+    stepped[..., 0] = np.minimum(stepped[..., 0], stepped[..., 1:].min(axis=2) - steps)
     return np.sort(np.where(step > 0, stepped, smooth))
 
 

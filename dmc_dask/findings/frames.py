@@ -80,6 +80,7 @@ def _numbers(counts: Counts) -> dict[str, Any]:
     bounded = quartiles.clip(means - reach, means + reach[::-1])
     stepped = (bounded / rulers.steps).round() * rulers.steps + 0.0
     quartiles = np.where(rulers.steps > 0, stepped, bounded)
+    noise = cells.noise_on(1) ** 2
     if least:
         # Where nearly all of a cluster agree in a flag or a score, the rest are a small cell.
         apart = (means - quartiles[1]) * n / rulers.steps
@@ -88,7 +89,8 @@ def _numbers(counts: Counts) -> dict[str, Any]:
         rest = coarse(np.abs(apart), least) / n
         means = np.where(few, quartiles[1] + np.sign(apart) * rest * rulers.steps, means)
         variances = np.where(few, rest * (1 - rest) * rulers.steps**2, variances)
-    errors = np.sqrt(variances * n * counts.inflation + cells.noise_on(1) ** 2) / n
+        noise = noise + few * (least / 4 * rulers.steps) ** 2  # the coarseness of that count
+    errors = np.sqrt(variances * n * counts.inflation + noise) / n
     missing = np.where(cells.missing < least, 0, cells.missing)
     held = cells.sizes[:, None] - missing
     unknown = np.isin(cells.table.schema.numeric, counts.plan.model.absent_columns())

@@ -182,8 +182,49 @@ def test_describe_tells_clusters_that_replicate_from_those_that_do_not():
     assert all("replicates well" in line for line in same.facts["replication"])
     moved = frame[COLUMNS].assign(a=frame["a"] + 3 * (truth == 0))[truth != 2]
     first, second, third = describe(model, dealt(moved)).facts["replication"]
-    assert "has moved" in first and "replicates well" not in first
+    assert "Its a has moved" in first and "replicates well" not in first
     assert "replicates well" in second and "replicates well" not in third
+
+
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+def test_describe_names_columns_in_other_units_or_codes_and_gives_no_clipped_mean(model):
+    frame = patients(900, 1)
+    assert not describe(model, dealt(frame), rounds=0).notes
+    other = frame.assign(bili=frame["bili"] * 17.1, ward=frame["ward"].str[:1])
+    found = describe(model, dealt(other), rounds=0)
+    units, codes = found.notes
+    assert "starting with bili:" in units and codes.startswith("Many values of ward ")
+    means = found.tables["clusters"].groupby("column")["mean"].count()
+    assert means["bili"] == 0 and means["a"] > 0
+
+
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+def test_an_event_level_that_nobody_holds_is_noted():
+    sites = dealt(trial(900, 6)[0][[*COLUMNS, "days", "event"]])
+    right, wrong = (
+        describe(true_model(6), sites, outcomes=[f"days:event={level}"], rounds=0).notes
+        for level in (1, 2)
+    )
+    assert not right and "marks an event by '2'" in wrong[0]
+
+
+def test_the_quartiles_of_a_count_are_not_negative():
+    rng = np.random.default_rng(0)
+    usual, more_zeros = (
+        pd.DataFrame({"visits": rng.negative_binomial(1, 0.1, 600) * (rng.random(600) > zeros)})
+        for zeros in (0.2, 0.6)
+    )
+    assert tables(Mixture(1).fit(usual).model_, dealt(more_zeros))["clusters"]["q1"].item() == 0
+
+
+def test_the_error_of_a_flag_covers_the_few_holders_that_it_hides():
+    covered = []
+    for seed in range(20):
+        frame = pd.DataFrame({"a": np.random.default_rng(seed).normal(size=180)})
+        frame["flag"] = (frame.index < 4) * 1
+        row = tables(Mixture(1).fit(frame).model_, dealt(frame))["clusters"].iloc[1]
+        covered.append(abs(row["mean"] - 4 / 180) < 1.96 * row["se"])
+    assert sum(covered) >= 18
 
 
 def test_quartiles_follow_the_records_where_the_model_is_far_wider():
