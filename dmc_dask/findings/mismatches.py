@@ -54,9 +54,9 @@ def mismatches(
         if key in map(column_key, allowed):
             continue
         rest = [
-            column.distances[each.site]
+            column.distances[site]
             for other, column in compared.items()
-            if (other, each.site) not in suspected and each.site in column.distances
+            if (site := column.stand_in(each.site)) and (other, site) not in suspected
         ]
         # The upper quartile forgives a few columns in which the site really differs.
         excess = sorted(distance - noise for distance, noise in rest)
@@ -109,6 +109,15 @@ class _Compared:
             usual = self._shares[self._typical_site]
             found[site] = _moved(shares, usual), self._noise(site, self._typical_site)
         return found
+
+    def stand_in(self, site: str) -> str | None:
+        """Whose distance tells how usual the site is, since the reference's own is always zero."""
+        if site not in self.distances:
+            return None
+        if site != (self._typical_site if site in self._shares else self._middle_site):
+            return site
+        others = sorted(self.distances.keys() - {site}, key=lambda s: (self.distances[s], s))
+        return others[(len(others) - 1) // 2] if others else None
 
     def _noise(self, site: str, reference: str) -> float:
         return float(np.sqrt(1 / self.sites[site].worth + 1 / self.sites[reference].worth))

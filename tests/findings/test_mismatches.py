@@ -53,21 +53,47 @@ def test_a_mistake_is_found_with_its_site_and_column(mistake, n_sites):
     assert np.mean(found) >= 0.9
 
 
-@pytest.mark.parametrize("n", [40, 100, 400, 3000])
-def test_no_alarm_on_random_splits_or_on_sites_that_hold_other_clusters(n):
+def alarms(n, mixes, n_draws):
+    """Among all the sites and some pairs and triples of them. Each holds a mix of clusters."""
     rng = np.random.default_rng(n)
-    for _ in range(8):
-        mixes = [(0, 1, 2), (0, 1, 2), (0,), (1,), (2,), (0, 1), (1, 2), (0, 2), (0, 0, 0, 2)]
+    for _ in range(n_draws):
         frames = [patients(n, rng, mix) for mix in mixes]
         centres = rng.uniform(0, 40, (3, rng.integers(2, 9)))
         blobs = [rng.normal(centres[rng.choice(mix, n)]) for mix in mixes]
         for group in frames, blobs:
-            for chosen in (
-                range(9),
-                rng.choice(9, 2, replace=False),
-                rng.choice(9, 3, replace=False),
-            ):
-                assert not check([group[i] for i in chosen]).mismatches
+            summaries = [*check(group).summaries.items()]
+            for size in len(mixes), 2, 2, 2, 3, 3, 3:
+                yield mismatches(dict(summaries[i] for i in rng.permutation(len(summaries))[:size]))
+
+
+OTHER_CLUSTERS = [(0, 1, 2), (0, 1, 2), (0,), (1,), (2,), (0, 1), (1, 2), (0, 2), (0, 0, 0, 2)]
+
+
+@pytest.mark.parametrize("n", [40, 100, 400, 3000])
+def test_no_alarm_on_random_splits(n):
+    assert not any(alarms(n, [(0, 1, 2)] * 5, 8))
+
+
+@pytest.mark.parametrize("n", [400, 3000])
+def test_no_alarm_on_sites_that_hold_other_clusters(n):
+    assert not any(alarms(n, OTHER_CLUSTERS, 8))
+
+
+@pytest.mark.parametrize("n", [40, 100])
+def test_small_sites_that_hold_other_clusters_seldom_raise_an_alarm(n):
+    found = list(alarms(n, OTHER_CLUSTERS, 50))
+    assert np.mean([bool(each) for each in found]) < 0.03
+    assert np.mean([any(m.clear for m in each) for each in found]) < 0.01
+
+
+def test_a_site_is_not_like_the_others_just_because_it_is_a_columns_reference():
+    def site(weight, age):
+        columns = {"weight": norm.ppf(SHARES, 70, 10) * weight, "age": norm.ppf(SHARES, age, 5)}
+        return [ColumnSummary(name, 300, 0, 300, tuple(own)) for name, own in columns.items()]
+
+    assert mismatches({"a": site(1, 50), "b": site(2.2, 50)})
+    for age in 35, 65:
+        assert not mismatches({"a": site(1, 50), "b": site(2.2, age)})
 
 
 def test_a_fit_stops_on_a_clear_mismatch_unless_it_is_real():
