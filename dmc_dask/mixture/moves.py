@@ -22,6 +22,7 @@ _CELLS = 1 << 21  # of virtual records for one move, at most
 _BROAD = 0.03  # the share of a component that is to gather what the others fit badly
 _VIRTUAL_SEQUENCES = 150  # for each component of a fresh start
 _NUDGE = 0.1  # the relative difference that sets the two halves of a topic apart
+_TWINS = 0.5  # nats of symmetric divergence: means 0.7 deviations apart, and a single mode
 _REGROUPED = 0.7  # the share of the moves of sequences that begin afresh
 
 
@@ -141,6 +142,14 @@ def merged(model: Model, k: int, rng: np.random.Generator) -> Model:
     if model.n_components <= k:
         return model
     return merge(SigmaPoints.of(model, rng), model[np.array([0])], k, rng, by_ward=True).model
+
+
+def without_twins(model: Model, people: float, rng: np.random.Generator) -> Model:
+    """With components that all but coincide made one, which has their joint moments."""
+    divergences = SigmaPoints.of(model, rng).divergences
+    alike = divergences + divergences.T < _TWINS
+    firsts, groups = np.unique(alike.argmax(axis=1), return_inverse=True)
+    return model if len(firsts) == model.n_components else joined(model, groups, people, rng)
 
 
 def _regrouped(model: Model, k: int, rng: np.random.Generator) -> Model:

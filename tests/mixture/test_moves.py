@@ -1,10 +1,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from scipy.sparse import csr_array
 from sklearn.metrics import adjusted_rand_score
 
-from dmc_dask import GaussianHMM, Mixture, VonMisesFisher
+from dmc_dask import Gaussian, GaussianHMM, Mixture, VonMisesFisher
 from dmc_dask.coordinator.detour import Detour
 from dmc_dask.families.posterior import one_hot
 from dmc_dask.mixture import moves
@@ -79,3 +80,17 @@ def test_a_detour_finds_a_topic_that_plain_steps_do_not():
         detour.advance(NoisyTotals(detour.candidate, 200, totals.counts, totals))
     assert adjusted_rand_score(labels, stuck.labels(records)) < 0.7
     assert adjusted_rand_score(labels, detour.model.labels(records)) > 0.95
+
+
+@pytest.mark.parametrize("family", [Gaussian(), Gaussian("diag"), None])
+def test_twins_become_one_and_the_density_stays(family):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 3)) + 6 * np.eye(3)[rng.integers(3, size=900)]
+    model = Mixture(3, family, random_state=0).fit(X).model_
+    assert moves.without_twins(model, 900, rng) is model
+    twice = np.array([0, 1, 0, 2])
+    twins = replace(model[twice], weights=model.weights[twice] * [0.75, 1, 0.25, 1])
+    found = moves.without_twins(twins, 900, rng)
+    np.testing.assert_allclose(found.weights, model.weights, atol=1e-3)
+    block = as_block(X, model.family, model.schema)
+    assert abs(found.log_likelihood(block).mean() - model.log_likelihood(block).mean()) < 0.005
