@@ -219,7 +219,7 @@ class _Column:
         enough = np.minimum(SHARES, 1 - SHARES) * total - margin >= max(self.least, 1e-9)
         if not enough.any():
             return (None,) * len(SHARES)
-        # Each group stays clear of the ends, so no far record has a part in it.
+        # Each group stays clear of the ends, so the few farthest records have no part in it.
         ranks = (SHARES * total + errors * np.sqrt(total) / 2).clip(1.8 * half, total - 1.8 * half)
         low, high = (np.searchsorted(ends[1:-1], ranks + side) for side in (-half, half))
         running = np.r_[

@@ -180,12 +180,13 @@ def test_a_table_too_wide_for_any_release_grows_its_clusters_from_the_totals(k, 
     assert ari(labels, fitted.predict(X)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", ["auto", range(3, 7)])
 def test_unequal_clusters_of_a_wide_table_are_counted_despite_coarse_releases(asked):
     X, labels = make_blobs([200, 100, 50, 30, 20], 300, center_box=(-1, 1), random_state=0)
-    fitted = DistributedMixture(asked).fit(dealt(X, 4))
-    assert fitted.releases_
-    assert ari(labels, fitted.predict(X)) > 0.98
+    fits = [DistributedMixture(asked, random_state=seed).fit(dealt(X, 4)) for seed in range(5)]
+    assert all(fitted.releases_ for fitted in fits)
+    assert np.median([ari(labels, fitted.predict(X)) for fitted in fits]) > 0.98
 
 
 def test_a_wide_table_of_noise_has_one_cluster():

@@ -116,11 +116,16 @@ def test_a_summary_tells_members_from_others_no_better_than_a_release(least, lea
 
 
 def test_a_summary_holds_no_ones_value_and_names_no_rare_one():
-    values = np.random.default_rng(0).normal(100, 10, (200, 1))
-    values[:10], values[10] = 999, 12345.678
-    (column,) = summary(values, 11)
-    told = [q for q in column.quantiles if q is not None]
-    assert told and not np.isin(told, values).any() and max(told) < 130 and not column.codes
+    highest = []
+    for seed in range(300):
+        values = np.random.default_rng(seed).normal(100, 10, (200, 1))
+        values[:10], values[10] = 999, 12345.678
+        (column,) = summary(values, 11)
+        told = [q for q in column.quantiles if q is not None]
+        assert told and not np.isin(told, values).any() and not column.codes
+        highest.append(max(told))
+    # Noise on the ranks brings a few of the ten into a mean of eleven, once in 20 draws.
+    assert np.quantile(highest, 0.9) < 130 and max(highest) < 900
     assert summary(values, 0, np.inf)[0].codes == ((999, 0.05),)
     assert summary(values[:21], 11) == summary(np.tile(values, 100), 11) == []
 

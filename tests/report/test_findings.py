@@ -112,7 +112,7 @@ def test_estimates_are_called_estimates_and_a_weight_changes_no_size(tmp_path):
     fitted = Distributed(3, rounds=0, n_init=2, n_virtual=2000).fit(sites)
     text = report_of(fitted, tmp_path).text
     assert "are the model's estimates, not counts" in text and "From the records" not in text
-    assert re.search(r"big ≈\d+% ≈", text) and "The sites had chosen weights" in text
+    assert re.search(r"big ≈[\d.]+% ≈", text) and "The sites had chosen weights" in text
     largest = int(re.search(r"largest cluster holds an estimated (\d+)%", text)[1])
     sizes, biggest = fitted.tables_["sizes"], fitted.predict(records(9, 0, [1, 0, 0]))[0]
     assert abs(largest - 71) <= 4 and sizes["share"].idxmax() == biggest
