@@ -54,9 +54,9 @@ def mismatches(
         if key in map(column_key, allowed):
             continue
         rest = [
-            column.distances[site]
+            column.distances[near]
             for other, column in compared.items()
-            if (site := column.stand_in(each.site)) and (other, site) not in suspected
+            if (near := column.stand_in(each.site)) and (other, near) not in suspected
         ]
         # The upper quartile forgives a few columns in which the site really differs.
         excess = sorted(distance - noise for distance, noise in rest)
