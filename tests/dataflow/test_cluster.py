@@ -24,6 +24,8 @@ from dmc_dask.protocol.files import model_json
 from dmc_dask.records.reading import Reading
 from tests.clusters import Cluster, leftovers, until, write_sites
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("north", "south")
 REMOTE = [Site(name) for name in NAMES]
 NUMBER, WORD = 0.7654321987, "Zq9marker"

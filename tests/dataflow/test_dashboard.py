@@ -28,6 +28,8 @@ from tests.clusters import SITES, Processes, free_port, until, write_sites
 from tests.report.pages import Page, fit, records
 from tests.site.asking import release_request
 
+pytestmark = pytest.mark.slow
+
 GONE = "net::ERR_"  # how the browser logs a request to a scheduler that has stopped
 TWO = {"north": records(300, 0), "south": records(200, 1)}
 
@@ -195,7 +197,6 @@ def test_runs_under_way_come_first_and_silent_ones_say_so():
     assert latest_runs(events[:1], 101)[0]["state"] == "out of contact"
 
 
-@pytest.mark.slow
 def test_the_page_follows_a_run_in_a_browser(client):
     link, long = dashboard_link(client), "w" * 80
     with open_page(link.removesuffix("dmc")) as page:
@@ -217,7 +218,6 @@ def test_the_page_follows_a_run_in_a_browser(client):
         page.locator("[data-state=finished] .candidates", has_text="(chosen)").wait_for()
 
 
-@pytest.mark.slow
 def test_the_page_of_an_embedded_cluster_keeps_the_end_of_the_run(tmp_path):
     with open_page("http://127.0.0.1:", allowed=GONE) as page:
         with connect(sites=[Site("a", TWO["north"])]) as client, session("Fit"):
@@ -227,7 +227,6 @@ def test_the_page_of_an_embedded_cluster_keeps_the_end_of_the_run(tmp_path):
         assert page.locator(".card h2").inner_text() == "Fit finished"
 
 
-@pytest.mark.slow
 def test_the_tab_of_a_tls_cluster_from_the_first_site_to_the_scheduler_s_death(tmp_path):
     write_sites(tmp_path)
     (tmp_path / "east.csv").write_text("x0,x1,x2\n" + "1,2,3\n" * 50 + "1,2,Mrs Smith\n")

@@ -24,6 +24,8 @@ from dmc_dask.dataflow.watch import Stranded, Watch, computing
 from dmc_dask.protocol.files import model_json
 from tests.clusters import Cluster, Processes, until, write_sites
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("north", "south")
 REMOTE = [Site(name) for name in NAMES]
 RECORDS = np.random.default_rng(0).normal(size=(800, 2)) + 8 * (np.arange(800) % 2)[:, None]
@@ -61,7 +63,6 @@ def test_a_site_runs_only_its_own_requests(cluster, compute):
     assert not any(fetched[address] for address in at_sites)
 
 
-@pytest.mark.slow
 def test_workers_answer_a_check_a_description_and_outcomes(cluster):
     cluster.ensure(NAMES)
     pooled = pd.concat(pd.read_csv(cluster.folder / f"{name}.csv") for name in NAMES)
@@ -91,7 +92,6 @@ def test_a_name_that_no_site_offers_is_noted_and_a_near_miss_refused(cluster):
             DistributedMixture(3, reading=Reading(ignore="x01")).fit(REMOTE)
 
 
-@pytest.mark.slow
 def test_a_site_whose_budget_is_spent_is_left_out_and_named(cluster):
     pytest.importorskip("opendp")
     write_sites(cluster.folder, ["east"], n=3000)
@@ -111,7 +111,6 @@ def test_a_site_whose_budget_is_spent_is_left_out_and_named(cluster):
         assert model_json(fitted.model_) == model_json(DistributedMixture(3).fit(REMOTE).model_)
 
 
-@pytest.mark.slow
 def test_an_adaptive_cluster_keeps_its_sites(tmp_path):
     write_sites(tmp_path)
     local = {"n_workers": 3, "processes": False, "protocol": "tcp://", "host": "127.0.0.1"}

@@ -79,6 +79,7 @@ def test_no_alarm_on_sites_that_hold_other_clusters(n):
     assert not any(alarms(n, OTHER_CLUSTERS, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [40, 100])
 def test_small_sites_that_hold_other_clusters_seldom_raise_an_alarm(n):
     found = list(alarms(n, OTHER_CLUSTERS, 50))

@@ -11,6 +11,8 @@ from dmc_dask.simulation.results import MODELS
 from tests.makers import make_case
 from tests.simulation.cases import CASES
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"trials": 2, "n_virtual": 1000, "n_init": 2}
 CASE = make_case("gaussian-full", 900)
 FRAME = pd.DataFrame(CASE.data, columns=list("abcd")).assign(kind=CASE.labels)
@@ -93,7 +95,6 @@ def test_a_sweep_changes_what_it_should_and_not_the_pooled_fit(sweep, options, m
     )
 
 
-@pytest.mark.slow
 def test_a_cluster_gives_the_same_result_and_runs_a_task_per_trial():
     expected = simulate(FRAME, 3, label="kind", partition="unequal", **QUICK)
     options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": "127.0.0.1:0"}
@@ -113,7 +114,6 @@ def test_a_column_means_the_same_in_a_file_a_frame_and_an_array(tmp_path):
     assert expected.wide().loc["global", "nmi"] == pytest.approx(1)
 
 
-@pytest.mark.slow
 def test_a_long_table_gives_each_sequence_its_class():
     _, sequences, labels = make_case("categorical-hmm", 240)
     rows = [
