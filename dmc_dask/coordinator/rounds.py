@@ -15,7 +15,9 @@ from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing, room
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import TooFewRecords
+from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.moves import without_twins
 from dmc_dask.mixture.noisy import NoisyTotals, parameters_per_column
 from dmc_dask.mixture.selection import bic
 from dmc_dask.privacy.roster import Roster
@@ -126,7 +128,11 @@ class Rounds:
         if not self.run([search := self.search(starts, k)], tracing):
             return None
         self.conclude(search)
-        return search.model()
+        if not (search.least and self.settled and search.leader.can_rehearse):
+            return search.model()
+        # Where records are equal, noise sets a component beside them, so a twin seems to gain.
+        rng = generator(self.settings.seed, "twins")
+        return without_twins(search.model(), self.sums.roster.people, rng)
 
     def conclude(self, search: Search) -> None:
         """Note how far the search that gives the run's model has come."""

@@ -16,7 +16,7 @@ import numpy as np
 from dmc_dask.coordinator.detour import Detour
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
-from dmc_dask.mixture.moves import moved, without_twins
+from dmc_dask.mixture.moves import moved
 from dmc_dask.mixture.noisy import NoisyTotals, parameters_per_column
 
 MAX_CANDIDATES = 24
@@ -124,13 +124,8 @@ class Search:
         if smaller and self.settled and self.leader.score < smaller.best.score + self._tolerance:
             line = smaller  # The further components only repeat others.
         if line.gains and line.gains[-1] <= 0 and self._viable(line.best):
-            model = line.best.model
-        else:
-            model = line.best.step(self._lengths(line, 1)[0], self.least)
-        if self.least and self.settled and line.best.can_rehearse:
-            # Where records are equal, noise sets a component beside them, so a twin seems to gain.
-            return without_twins(model, self._people, generator(0, "twins"))
-        return model
+            return line.best.model
+        return line.best.step(self._lengths(line, 1)[0], self.least)
 
     def advance(self, answers: Sequence[NoisyTotals]) -> None:
         if not answers:
