@@ -90,6 +90,7 @@ def test_three_distinct_rows(fit):
     rows = np.array([[10.0, 20], [30, 10], [20, 40]])
     with pytest.warns(DmcWarning, match="only 3 of the 5"):
         models = [fit((rows + step).repeat(40, axis=0), k=5) for step in range(10)]
+    assert all(len({*m.predict(rows + i)}) == 3 for i, m in enumerate(models))
     # Noise leaves a twin in about one fit of 200.
     assert sum(sorted(m.predict(rows + i)) == [0, 1, 2] for i, m in enumerate(models)) >= 9
     assert sum(model.n_components_ == 3 for model in models) >= 9
