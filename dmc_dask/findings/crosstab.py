@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from dmc_dask.kernels.jit import kernel, plain
+from dmc_dask.kernels.simd import LANES, if_above, item, load, maximum, minimum, splat, store
 from dmc_dask.privacy.cells import Key
 from dmc_dask.records.blocks import Table
 from dmc_dask.records.schema import Schema, column_key
@@ -104,15 +105,17 @@ class CrossTable:
         rulers, sums = self.rulers, np.zeros(self.units.shape)
         _tally(
             plain(table.values), plain(table.codes, np.int32), plain(groups, np.int64),
-            plain(weights), *self._ruler_arrays, sums,
+            plain(weights), self._packed_rulers, sums,
         )  # fmt: skip
         return sums / self.units if rulers.centres.size else sums
 
     @cached_property
-    def _ruler_arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        rulers = self.rulers
-        measures = np.stack([rulers.centres, 1 / rulers.scales, *rulers.reaches], axis=2)
-        return plain(measures), plain(rulers.edges[..., 1:-1])
+    def _packed_rulers(self) -> np.ndarray:
+        """(groups, 4 + inner edges, columns padded to whole vectors), as `_tally` reads them."""
+        rulers, (below, above) = self.rulers, self.rulers.reaches
+        inner = np.moveaxis(rulers.edges[..., 1:-1], 2, 0)
+        rows = np.stack([rulers.centres, 1 / rulers.scales, -below, above, *inner], axis=1)
+        return plain(np.pad(rows, [(0, 0), (0, 0), (0, -rows.shape[2] % LANES)]))
 
     def keys(self, first: Table, secret: bytes, alike: Sequence[str] = ()) -> list[Key]:
         """For the lasting noise, from a site's first rows. A column's keys rest on it alone.
@@ -215,30 +218,42 @@ def _tally(
     codes: np.ndarray,
     groups: np.ndarray,
     weights: np.ndarray,
-    measures: np.ndarray,
-    edges: np.ndarray,
+    rulers: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    n_edges, n_numbers, n_categories = edges.shape[2], values.shape[1], codes.shape[1]
-    width = _MOMENTS + n_edges + 1
-    first_slot, first_gap = 1 + n_numbers * width, sums.shape[1] - n_categories
+    """A vector holds LANES of a record's numbers."""
+    (n_groups, n_rows, padded), n_numbers = rulers.shape, values.shape[1]
+    width = _MOMENTS + n_rows - 3
+    first_slot, first_gap = 1 + n_numbers * width, sums.shape[1] - codes.shape[1]
+    moments, bins = np.zeros((n_groups, _MOMENTS, padded)), np.empty(padded)
+    last = np.zeros(LANES)
     for i in range(len(groups)):
         g, weight = groups[i], weights[i]
         sums[g, 0] += weight
+        for j in range(0, n_numbers, LANES):
+            if i * n_numbers + j + LANES <= values.size:
+                value = load(values, i * n_numbers + j)
+            else:  # A whole vector would reach past the end of the array.
+                for lane in range(n_numbers - j):
+                    last[lane] = item(values, i * n_numbers + j + lane)
+                value = load(last, 0)
+            at, seen = g * n_rows * padded + j, if_above(value, -np.inf, weight, 0.0)
+            z = (value - load(rulers, at)) * load(rulers, at + padded)
+            z = minimum(maximum(z, load(rulers, at + 2 * padded)), load(rulers, at + 3 * padded))
+            core, place = minimum(z * z, _CORE), splat(0.0)
+            for row in range(4, n_rows):
+                place += if_above(value, load(rulers, at + row * padded), 1.0, 0.0)
+            store(bins, j, place)
+            at = g * _MOMENTS * padded + j
+            for moment in weight - seen, seen * z, seen * core, seen * (z * z - core):
+                store(moments, at, load(moments, at) + moment)
+                at += padded
         for j in range(n_numbers):
-            value, at = values[i, j], 1 + j * width
-            if np.isnan(value):
-                sums[g, at] += weight
-                continue
-            z = (value - measures[g, j, 0]) * measures[g, j, 1]
-            z = min(max(z, -measures[g, j, 2]), measures[g, j, 3])
-            core = min(z * z, _CORE)
-            sums[g, at + 1] += weight * z
-            sums[g, at + 2] += weight * core
-            sums[g, at + 3] += weight * (z * z - core)
-            place = 0
-            for e in range(n_edges):
-                place += edges[g, j, e] < value
-            sums[g, at + _MOMENTS + place] += weight
-        for j in range(n_categories):
+            at = 1 + j * width + _MOMENTS + np.int64(bins[j])
+            sums[np.uint64(g), np.uint64(at)] += 0.0 if np.isnan(values[i, j]) else weight
+        for j in range(codes.shape[1]):
             sums[g, first_gap + j if codes[i, j] < 0 else first_slot + codes[i, j]] += weight
+    for g in range(n_groups):
+        for j in range(n_numbers):
+            for m in range(_MOMENTS):
+                sums[g, 1 + j * width + m] = moments[g, m, j]

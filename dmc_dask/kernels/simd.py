@@ -157,8 +157,8 @@ def _constant(value: float, kind: Any = _DOUBLES) -> Any:
     return ir.Constant(kind, [value] * LANES)
 
 
-def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+def _emit_if_above(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), then, otherwise)
 
 
 def _emit_total(builder: Any, value: Any) -> Any:
@@ -210,7 +210,7 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     series = _polynomial(builder, r, [1 / math.factorial(i) for i in range(12)])
     power = builder.shl(builder.bitcast(shifted, _WORDS), _constant(52, _WORDS))
     value = builder.fmul(series, builder.bitcast(power, _DOUBLES))
-    return builder.select(builder.fcmp_ordered(">", x, _constant(-300.0)), value, _constant(0.0))
+    return _emit_if_above(builder, x, _constant(-300.0), value, _constant(0.0))
 
 
 def _emit_log(builder: Any, x: Any) -> Any:
@@ -229,7 +229,10 @@ def _emit_log(builder: Any, x: Any) -> Any:
 
 splat = _unary(lambda _, value: value)  # a scalar in every lane
 total = _unary(_emit_total, types.float64)  # the sum of the lanes
-maximum = _binary(_emit_maximum)  # the second where either is NaN
+# c where a > b, and else d, also where either is NaN.
+if_above = intrinsic(lambda _, a, b, c, d: (Vec(a, b, c, d), _lowering(_emit_if_above)))
+maximum = _binary(lambda builder, a, b: _emit_if_above(builder, a, b, a, b))
+minimum = _binary(lambda builder, a, b: _emit_if_above(builder, b, a, a, b))
 join = _binary(_emit_join)  # the lower halves of two vectors, side by side
 fold = _unary(_emit_fold)  # the sum of the two halves, in each
 sqrt = _unary(_emit_sqrt)

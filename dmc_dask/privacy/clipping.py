@@ -15,13 +15,14 @@ import numpy as np
 from dmc_dask.families.posterior import normalise
 from dmc_dask.kernels.jit import kernel
 from dmc_dask.kernels.seeds import generator
-from dmc_dask.kernels.simd import LANES
+from dmc_dask.kernels.simd import LANES, if_above, item, load, log, minimum, splat, store, total
 from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Block
 
 _DRAWS = 128  # from each component; they give the deviation of its log density to about a tenth
 _DRAWN_CELLS = 1 << 16  # wide records vary less, and need fewer
 _TAIL = 3.0  # in a likelihood, an excess counts by its logarithm, and only up to e^3 reaches
+_TILE = 128  # records whose responsibilities stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,32 +78,42 @@ def clip_responsibilities(
     Mixture c has the components bounds[c]:bounds[c + 1]. For each component, this returns the sum
     of its responsibilities before and after clipping, and its part of the clipped log-likelihood.
     """
-    n, step = scores.shape[1], int(levels.shape[1] > 1)
-    sums, per_record = np.zeros((3, len(scores))), np.empty(n + -n % LANES)
+    sums, each = np.zeros((3, len(scores))), levels.shape[1] > 1
+    weight, level, per_record = np.zeros(_TILE), np.zeros(_TILE), np.empty(_TILE)
     for c in range(len(bounds) - 1):
         first, end = bounds[c], bounds[c + 1]
-        posterior = np.zeros((end - first, len(per_record)))
-        for j in range(first, end):
-            for i in range(n):
-                posterior[j - first, i] = scores[j, i]
-        normalise(posterior, log_weights[first:end], per_record)
-        for j in range(first, end):
-            row, own, level, radius = scores[j], posterior[j - first], levels[j], reach[j]
-            count = lost = log_likelihood = 0.0
-            for i in range(n):
-                excess, share = level[i * step] - row[i], own[i] * weights[i]
-                if own[i] < 1e-13:
-                    row[i] = 0.0
-                    continue
-                count += share
-                if excess > radius:
-                    row[i] = share * radius / excess
-                    lost += share - row[i]
-                    counted = radius * (1 + min(np.log(excess / radius), _TAIL))
-                    joint = log_weights[j] + level[i * step] - counted
-                    log_likelihood += share * (joint - np.log(own[i]))
-                else:
-                    row[i] = share
-                    log_likelihood += share * per_record[i]
-            sums[0, j], sums[1, j], sums[2, j] = count, count - lost, log_likelihood
+        posterior, row = np.zeros((end - first, _TILE)), np.zeros(_TILE)
+        for start in range(0, len(weights), _TILE):
+            n = min(_TILE, len(weights) - start)
+            for i in range(_TILE):
+                weight[i] = item(weights, start + i) if i < n else 0.0
+            for j in range(first, end):
+                for i in range(n):
+                    posterior[j - first, i] = item(scores, j * len(weights) + start + i)
+            normalise(posterior, log_weights[first:end], per_record)
+            for j in range(first, end):
+                for i in range(n):
+                    row[i] = item(scores, j * len(weights) + start + i)
+                for i in range(n if each else 0):
+                    level[i] = item(levels, j * len(weights) + start + i)
+                count = clipped = log_likelihood = splat(0.0)
+                for i in range(0, n, LANES):
+                    own = load(posterior, (j - first) * _TILE + i)
+                    share = if_above(own, 1e-13, own * load(weight, i), 0.0)
+                    usual = load(level, i) if each else splat(levels[j, 0])
+                    ratio = if_above(share, 0.0, (usual - load(row, i)) * (1 / reach[j]), 0.0)
+                    part, counted = share, load(per_record, i)
+                    if total(if_above(ratio, 1.0, 1.0, 0.0)):
+                        part = if_above(ratio, 1.0, share / ratio, share)
+                        excess = reach[j] * (1 + minimum(log(ratio), _TAIL))
+                        joint = log_weights[j] + usual - excess
+                        counted = if_above(ratio, 1.0, joint - log(own), counted)
+                    store(row, i, part)
+                    count, clipped = count + share, clipped + part
+                    log_likelihood += share * counted
+                for i in range(n):
+                    scores[j, np.uint64(start + i)] = row[i]
+                sums[0, j] += total(count)
+                sums[1, j] += total(clipped)
+                sums[2, j] += total(log_likelihood)
     return sums
