@@ -14,7 +14,7 @@ from dmc_dask.errors import DataError
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.suspects import refuse_key
 from dmc_dask.records.blocks import Sequences, Table
-from dmc_dask.records.cells import as_text, factorize, to_number
+from dmc_dask.records.cells import Factored, as_text, factorize, to_number
 from dmc_dask.records.convert import Conversion
 from dmc_dask.records.schema import Schema, sorted_levels
 
@@ -138,15 +138,21 @@ def spelled_out(cells: np.ndarray, ids: np.ndarray | None, split: str | None) ->
 def split_cells(
     cells: np.ndarray, ids: np.ndarray | None, split: str, conversion: Conversion
 ) -> Sequences:
-    parts = [list(c) if split == "chars" else c.split(split.strip() or None) for c in cells]
     if not all(cells):
         raise DataError(
             f"Column {conversion.names[0]!r}, row {list(cells).index('') + 1} is empty. "
             "Each sequence needs a step or more."
         )
+    parts = list(cells) if split == "chars" else [c.split(split.strip() or None) for c in cells]
     lengths = np.array([len(part) for part in parts])
     steps = conversion.table(
-        [np.array(list(chain.from_iterable(parts)), object)],
+        [_letters(parts) if split == "chars" else np.array([*chain.from_iterable(parts)], object)],
         where=lambda i: f"row {np.searchsorted(lengths.cumsum(), i, 'right') + 1}",
     )
     return replace(Sequences.of_lengths(steps, lengths), ids=ids)
+
+
+def _letters(strings: list[str]) -> Factored:
+    """Without an object for each letter, which a genome would not leave room for."""
+    points, codes = factorize(np.frombuffer("".join(strings).encode("utf-32-le"), "<i4"))
+    return Factored(np.array(list(map(chr, points)), object), codes)
