@@ -10,6 +10,7 @@ from dmc_dask.cli.display import say, show_table
 
 CLINICS = {"north": 0.02, "east": 0.06, "south": 0.9}  # how strongly each draws malignant cases
 COLUMNS = ["mean radius", "mean texture", "mean smoothness", "mean concave points", "worst area"]
+OUTCOMES = ["diagnosis", "worst concavity"]
 
 
 def demo(
@@ -22,7 +23,6 @@ def demo(
     from tempfile import TemporaryDirectory
 
     import numpy as np
-    import pandas as pd
     from sklearn.datasets import load_breast_cancer
     from sklearn.metrics import adjusted_rand_score
 
@@ -34,20 +34,19 @@ def demo(
     say(
         "569 breast masses (Wolberg, Street and Mangasarian, University of Wisconsin).\n"
         "Sites north and east get mostly benign cases, and south mostly malignant ones.\n"
-        "Each sends only parameters and sums; the diagnosis is an outcome, with no part in the fit."
+        "Each sends only parameters and sums. The two outcomes have no part in the fit."
     )
-    data = load_breast_cancer()
-    records = data.data[:, [list(data.feature_names).index(name) for name in COLUMNS]]
+    data = load_breast_cancer(as_frame=True)
+    table = data.data.assign(diagnosis=data.target_names[data.target])[[*COLUMNS, *OUTCOMES]]
+    records = table[COLUMNS]
     chances = np.array([list(CLINICS.values()), [1 - share for share in CLINICS.values()]])
     rng = np.random.default_rng(0)
     home = np.array([rng.choice(len(CLINICS), p=p / p.sum()) for p in chances[data.target]])
     with TemporaryDirectory() as folder:
         files = [Path(folder, f"{name}.csv") for name in CLINICS]
-        table = pd.DataFrame(records, columns=COLUMNS)
-        table["diagnosis"] = data.target_names[data.target]
         for i, file in enumerate(files):
             table[home == i].to_csv(file, index=False)
-        outcomes = opt.outcomes(["diagnosis"], None)
+        outcomes = opt.outcomes(OUTCOMES, None)
         settings = Settings(2, Tabular(), Tabular(), rounds="auto", outcomes=outcomes)
         run = fit_and_label(as_sites(files), settings, output or f"{folder}/run", force)
 
@@ -63,7 +62,7 @@ def demo(
         (
             name,
             f"{model.score(records):.3f}",
-            f"{adjusted_rand_score(data.target, model.predict(records)):.2f}",
+            f"{adjusted_rand_score(data.target, model.predict(records)):z.2f}",
         )
         for name, model in models.items()
     ]

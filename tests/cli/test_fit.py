@@ -121,6 +121,7 @@ def test_the_demo_runs_without_arguments(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "2 clusters from 569 records at 3 sites" in result.stdout
     assert re.search(r"diagnosis.*malignant.*\d%", result.stdout)
+    assert re.search(r"worst concavity +0\.1\d+ \(.*\) +0\.4\d+ \(", result.stdout)
     assert ("\N{EN DASH}" in result.stdout) == ("A dash stands for" in result.stdout)
     assert not list(tmp_path.iterdir())
 
