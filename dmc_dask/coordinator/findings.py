@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dmc_dask.coordinator.checks import Checks
 from dmc_dask.coordinator.outcomes import Survey
+from dmc_dask.coordinator.runner import Runner
 from dmc_dask.coordinator.settings import Settings
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import DmcError
@@ -117,6 +119,7 @@ def model_estimates(model: Model, people: float = 1000) -> pd.DataFrame:
 
 
 def with_findings(
+    runner: Runner,
     run: Run,
     counts: Counts | str,
     others: Sequence[Model],
@@ -138,9 +141,8 @@ def with_findings(
     estimates = {name: site["cluster_shares"] for name, site in summary["sites"].items()}
     found = findings_of(counts, settings.outcomes, sorted({*sites, *estimates}), estimates, reason)
     people = max(found.facts["people"], 1)
-    firmness, resamples = stability(
-        model, sources, people, settings.privacy.min_records, settings.seed
-    )
+    given = (model, sources, people, settings.privacy.min_records, settings.seed)
+    firmness, resamples = runner.attempt(lambda: stability(*given, partial(runner.map, "resample")))
     tables = found.tables | {"sizes": found.tables["sizes"].assign(stability=firmness)}
     criterion = {point["k"]: point["value"] for point in summary["criterion"]}
     tables["fit"] = tables["fit"].assign(criterion=tables["fit"]["k"].map(criterion).astype(float))

@@ -132,7 +132,7 @@ class Flow:
             return run
         given = (run, counts, chosen.others, checks, self.settings, [site.name for site in sites])
         with self.progress.stage("Making the tables"):
-            return with_findings(*given, self.private.bounds if self.private else None)
+            return with_findings(self.runner, *given, self.private.bounds if self.private else None)
 
     def collect_releases(self, sites: Sequence[Site]) -> list[Release]:
         """Of the sites that have one; `left_out` says why any other has none.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from queue import SimpleQueue
@@ -29,6 +30,11 @@ class Runner:
     def spread(self, stage: str, task: Callable[..., Any], calls: Iterable[tuple]) -> list[Future]:
         """Run task(*call) for each call, side by side."""
         return [self.submit(stage, task, *call) for call in calls]
+
+    def map(self, stage: str, task: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """The results of task(item), which run side by side. The task travels only once."""
+        shared = self.share(task)
+        return self.gather(self.spread(stage, operator.call, [(shared, item) for item in items]))
 
     def over_lazy(
         self, stage: str, task: Callable[..., Any], calls: Sequence[tuple]

@@ -8,8 +8,9 @@ the fit owes to chance.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -22,8 +23,9 @@ from dmc_dask.records.blocks import Block, concatenate
 from dmc_dask.records.source import Source
 
 VALID, PATTERN = 0.75, 0.6  # Hennig's limits for a valid cluster, and for a pattern in the data
-_REFITS = 12  # They give the index of the least stable clusters to about 0.06.
-_FIRM = {3: 0.98, 6: 0.92}  # If so many refits all reach this index, more would change little.
+# If so many refits all reach this index, more would change little. Twelve give the index of the
+# least stable clusters to about 0.06.
+_REFITS = {3: 0.98, 6: 0.92, 12: 0.0}
 _STARTS = 2  # from scratch, in each refit
 _PEOPLE, _CELLS = 2000, 1 << 16  # in a population, at most; heavier weights then stand for more
 _LEAST = 30  # virtual people for each component, however wide the table
@@ -32,12 +34,18 @@ _DISTINCT = 0.5  # Hennig's limit for a dissolved cluster
 
 
 def stability(
-    model: Model, sources: Sequence[tuple[Model, float]], people: float, noise: float, seed: int
+    model: Model,
+    sources: Sequence[tuple[Model, float]],
+    people: float,
+    noise: float,
+    seed: int,
+    side_by_side: Callable[..., Iterable[np.ndarray]] = map,
 ) -> tuple[np.ndarray, int]:
     """Each cluster's mean Jaccard index with its best match in a refit, and the number of refits.
 
     sources: what the people are drawn from, each with its share of them.
     noise: its variance on each component's statistics, in records.
+    side_by_side: like `map`, to run the refits.
     """
     if model.n_clusters == 1:
         return np.ones(1), 0
@@ -45,11 +53,11 @@ def stability(
     inflation = 1 + noise / np.maximum(people * model.cluster_weights, 1)
     # Starts from scratch would have no way to group their components into clusters.
     searched = model.clusters is None and not _beyond_doubt(model, people, generator(seed, "doubt"))
-    for rng in generator(seed, "stability").spawn(_REFITS):
-        sample = concatenate([_population(model, *source, people, rng) for source in sources])
-        # A record that stands for many people varies as their mean weight does.
-        found.append(_recovery(model, sample, inflation * len(sample) / people, searched, rng))
-        if np.min(found) > _FIRM.get(len(found), 1):
+    refit = partial(_recovery, model, sources, people, inflation, searched)
+    rng = generator(seed, "stability")
+    for n_refits, firm in _REFITS.items():
+        found += side_by_side(refit, rng.spawn(n_refits - len(found)))
+        if np.min(found) > firm:
             break
     return np.mean(found, axis=0), len(found)
 
@@ -94,9 +102,17 @@ def _population(
 
 
 def _recovery(
-    model: Model, sample: Block, variances: np.ndarray, searched: bool, rng: np.random.Generator
+    model: Model,
+    sources: Sequence[tuple[Model, float]],
+    people: float,
+    inflation: np.ndarray,
+    searched: bool,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """The clusters' indices in one resample. variances: of their members' weights."""
+    """The clusters' indices in one resample. inflation: of their variances, by the noise."""
+    sample = concatenate([_population(model, *source, people, rng) for source in sources])
+    # A record that stands for many people varies as their mean weight does.
+    variances = inflation * len(sample) / people
     # The population's own fit is what its resamples scatter about. It stands in for the model.
     fitted, weights = _settled(model, model, sample), sample.record_weights()
     own, theirs = model.labels(sample), fitted.labels(sample)
