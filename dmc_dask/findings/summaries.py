@@ -17,6 +17,7 @@ import numpy as np
 
 from dmc_dask.findings.features import OTHER
 from dmc_dask.kernels.seeds import generator
+from dmc_dask.kernels.sorting import by_column
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.blur import seeded
 from dmc_dask.records.blocks import Block, Sequences, Table
@@ -110,7 +111,7 @@ def _as_rows(block: Table | Sequences) -> Table:
 
 def _columns(table: Table, people: float, least: int) -> Iterator[_Column]:
     schema, weights = table.schema, table.record_weights()
-    cells = dict(zip(schema.numeric, table.values.T, strict=True))
+    cells = dict(zip(schema.numeric, by_column(table.values[:, :MAX_COLUMNS]), strict=False))
     cells |= zip(schema.categorical, np.where(table.codes < 0, np.nan, table.codes).T, strict=True)
     names = [level for _, level in schema.slots]
     for name in schema.columns[:MAX_COLUMNS]:

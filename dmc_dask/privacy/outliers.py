@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dmc_dask.kernels.jit import kernel, plain
 from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.mixture.model import Model
 from dmc_dask.privacy.clipping import Radii
@@ -67,7 +68,18 @@ def cropped(block: Block, min_records: int) -> Block:
 def outlying(sample: Block, min_records: int) -> Callable[[Block], np.ndarray]:
     """A test of which records lie far out in some column, as under `min_records` of a sample do."""
     low, high = _bounds(_extremes(one_row_each(sample)), min_records)
-    return lambda block: (((own := _extremes(block)) < low) | (own > high)).any(axis=1)
+    return lambda block: _outside(plain(_extremes(block)), low, high)
+
+
+@kernel
+def _outside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    outside = np.empty(len(values), np.bool_)
+    for i in range(len(values)):
+        beyond = 0
+        for j in range(len(low)):
+            beyond += (values[i, j] < low[j]) | (values[i, j] > high[j])
+        outside[i] = beyond > 0
+    return outside
 
 
 def winsorised(block: Block, least: int) -> tuple[Block, np.ndarray]:

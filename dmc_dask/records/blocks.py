@@ -174,7 +174,11 @@ class Table(Block):
         return pd.DataFrame({name: columns[name] for name in schema.columns}, copy=False)
 
     def _take(self, index: Index) -> Self:
-        return replace(self, values=self.values[index], codes=self.codes[index])
+        if isinstance(index, slice):
+            return replace(self, values=self.values[index], codes=self.codes[index])
+        # `take` copies rows twice as fast as indexing does.
+        rows = np.flatnonzero(index) if np.asarray(index).dtype == bool else index
+        return replace(self, values=self.values.take(rows, 0), codes=self.codes.take(rows, 0))
 
     def _conform(self, schema: Schema) -> Self:
         values = select(self.values, positions(schema.numeric, self.schema.numeric), np.nan)
