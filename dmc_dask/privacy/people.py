@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmc_dask.errors import TooFewRecords
+from dmc_dask.kernels.hashing import hash_rows
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table, concatenate
 from dmc_dask.records.cells import factorize
 from dmc_dask.records.source import Source
@@ -43,10 +44,10 @@ class People:
         if not sum(len(prints) for prints, _ in parts):
             raise TooFewRecords("There are no records to fit.")
         prints = np.concatenate([prints for prints, _ in parts])
-        numbers, weights = _by_copies(source, prints)
-        n_records = len(prints)
-        if all(ids is not None for _, ids in parts):
-            ids = np.concatenate([ids for _, ids in parts if ids is not None])
+        each = [ids for _, ids in parts if ids is not None]
+        ids, n_records = np.concatenate(each) if len(each) == len(parts) else None, len(prints)
+        numbers, weights = _by_copies(source, prints, ids)
+        if ids is not None:
             codes = factorize(ids)[1]
             first, rows, own = _runs(np.where(ids == "", -1 - np.arange(len(ids)), codes))
             shares = 1 / rows[own]
@@ -98,11 +99,13 @@ def _runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.minimum.reduceat(order, starts), np.diff(starts, append=len(keys)), own
 
 
-def _by_copies(source: Source, prints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _by_copies(
+    source: Source, prints: np.ndarray, ids: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Numbers and weights under which copies of a record are one person.
 
-    Equal records are different people if they are too coarse to be one person's, and either most
-    of the site's records have copies or this one is very common.
+    Equal records are different people if they are too coarse to be one person's, and there is a
+    sign of it: their ids, many copies at the site, or other records that come close.
     """
     n = len(prints)
     if np.diff(np.sort(prints)).all():
@@ -110,14 +113,33 @@ def _by_copies(source: Source, prints: np.ndarray) -> tuple[np.ndarray, np.ndarr
     first, copies, own = _runs(prints)
     judged = np.zeros(n, bool)
     judged[first[np.argsort(-copies, kind="stable")[:_JUDGED]]] = True
-    personal = np.zeros(n, bool)
-    personal[judged] = _personal(concatenate([b[judged[rows]] for b, rows in _with_rows(source)]))
+    distinct = concatenate([block[judged[rows]] for block, rows in _with_rows(source)])
+    personal, surrounded = np.zeros((2, n), bool)
+    personal[judged] = _personal(distinct)
     common = (copies >= _PATTERN * n) | ((copies == 1).sum() < n / 2)
+    named = np.zeros(len(first)) if ids is None else np.bincount(own, ids != "")
+    people = np.where(common, copies, np.minimum(copies, np.maximum(named, _BY_CHANCE)))
+    if isinstance(distinct, Table) and (people < copies).any():
+        surrounded[judged] = _surrounded(distinct)
+        people = np.where(surrounded[first], copies, people)
     # So few different records can only be told from the levels of a code by their numbers.
     levels = (len(first) <= _FEW) & (copies > _FEW)
-    people = np.where(common, copies, np.minimum(copies, _BY_CHANCE))
     weights = (np.where(personal[first] & ~(common & levels), 1, people) / copies)[own]
     return np.where(weights < 1, first[own], np.arange(n)), weights
+
+
+def _surrounded(table: Table) -> np.ndarray:
+    """Which of some distinct records are a pattern, as a scale's floor is, and nobody's own.
+
+    For each of its cells, several records that differ from it in just one other cell share it.
+    """
+    columns = enumerate([*table.values.T, *table.codes.T])
+    cells = [hash_rows(np.column_stack([own, np.full(len(table), j)])) for j, own in columns]
+    whole, neighbours = np.sum(cells, axis=0), []
+    for cell in cells:
+        _, alike, own = _runs(whole - cell)
+        neighbours.append(alike[own] - 1)
+    return np.asarray(np.sum(neighbours, axis=0) - np.max(neighbours, axis=0) >= _BY_CHANCE)
 
 
 def _personal(block: Block) -> np.ndarray:

@@ -74,3 +74,26 @@ def test_a_sample_favours_nobody_for_their_rows(size):
     samples = [people.sample(source, size, rng) for _ in range(20)]
     single, many = np.mean([np.bincount(s.ids >= 200, s.record_weights()) for s in samples], 0)
     assert single == pytest.approx(min(size / 2, 200), rel=0.1) == many
+
+
+def questionnaire(n, rng):
+    """A third of the people are well, and most of those answer 0 throughout."""
+    return rng.binomial(3, rng.choice([0.02, 0.3, 0.7], n)[:, None], (n, 9))
+
+
+def test_the_many_at_the_floor_of_a_scale_all_count_but_a_lone_pattern_does_not():
+    rng = np.random.default_rng(0)
+    tables = [questionnaire(n, rng) for n in (150, 600) * 10]
+    assert np.mean([n_counted(table) / len(table) for table in tables]) > 0.96
+    lone = np.tile([3, 0, 3, 0, 3, 0, 3, 0, 3], (60, 1))
+    far = np.tile([9, 0, 0, 0, 0, 0, 0, 0, 0], (60, 1))  # It has many neighbours, in one column.
+    for copies in lone, far:
+        assert 0 < n_counted(np.r_[tables[1], copies]) - n_counted(tables[1]) < 15
+
+
+def test_ids_tell_equal_coarse_records_apart_but_not_detailed_ones():
+    rng, rows = np.random.default_rng(0), np.r_[np.arange(300), np.zeros(60, int)]
+    ids = np.arange(360).astype(str).astype(object)
+    for records, count in (rng.integers(4, size=(300, 20)), 360), (rng.normal(size=(300, 3)), 300):
+        block = replace(as_block(records[rows], Gaussian(), None), ids=ids)
+        assert People.of(Source.of(block)).count == count
