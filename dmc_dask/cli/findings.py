@@ -169,8 +169,15 @@ def _show_checks(checks: "Checks") -> None:
         show_table(column, header, [row[1:] for row in rows if row[0] == column])
     if len(sizes) > _SIDE_BY_SIDE or table["column"].nunique() > _COLUMNS:
         say("Only the largest sites and the first columns are shown. -o writes them all.")
-    summaries = (column for own in checks.summaries.values() for column in own)
-    if spiked := list(dict.fromkeys(c.name for c in summaries if c.codes and c.quantiles)):
+    summaries = [(column, site) for site, own in checks.summaries.items() for column in own]
+    noise, site = max(((c.noise, site) for c, site in summaries if site in shown), default=(0, ""))
+    if noise >= 0.03:
+        say(
+            f"Note: these figures carry noise, most of all at site {site!r}, where a share may be "
+            f"off by {noise * 100:.0f} points and a median by as many percentiles."
+        )
+    spiked = [c.name for c, _ in summaries if c.codes and c.quantiles and not c.levels]
+    if spiked := list(dict.fromkeys(spiked)):
         say(f"Note: the quartiles of {listed(spiked)} leave out the values listed beside them.")
     if checks.silent:
         say(f"Note: too few people to summarise so many columns at {listed(checks.silent)}.")

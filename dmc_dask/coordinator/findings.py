@@ -277,8 +277,16 @@ def _outcome_notes(counts: Counts, outcomes: Outcomes, reason: str) -> Iterator[
                 f"Outcome {name!r} has about {strays:,.0f} values that are none of its "
                 "levels. They count as unknown, which biases it if they are miscoded."
             )
+    untils = {outcome.name: outcome.until for outcome in outcomes.each}
     for each in counts.plan.measured:
         outcome = each.outcome
+        if counts.outcomes and each.is_cut_off(counts.outcomes):
+            yield (
+                f"Outcome {outcome.name!r} has no mean: it would rest on a few values far beyond "
+                "the others. If those are codes, give --missing. Else describe it as a category."
+            )
+        if (asked := untils[outcome.name]) and not outcome.until:
+            yield f"Outcome {outcome.name!r} ends before {asked:g}, since few are followed so long."
         if outcome.event_level and not people(outcome.name, slice(len(each.times))):
             yield (
                 f"Outcome {outcome.name!r} has few or no events. Check that column "

@@ -19,6 +19,7 @@ from dmc_dask.records.schema import Schema, sorted_levels
 
 _MOST_CODES = 7  # An untyped column of more small whole numbers than a 0 to 6 scale has is a count.
 _LOOKS = 3  # at a narrow column; each narrows its bins tenfold or more
+_BEYOND = 1.2  # times the longest time that the census shows, which it does only roughly
 _PER_INTERVAL = 80  # people in a cluster's arm; with more intervals, their noise would add up
 
 
@@ -70,6 +71,9 @@ class Survey:
         found = []
         for outcome in filter(None, map(self._typed, self.outcomes.each)):
             values, step = self.values.get(outcome.name, (np.empty(0), 0.0))
+            # The intervals would otherwise be spent where nobody is left, and be far too wide.
+            if outcome.until and len(values) and outcome.until > _BEYOND * values[-1]:
+                outcome = replace(outcome, until=None)
             if outcome.type == "category":
                 found.append(Measured(outcome))
             elif outcome.type == "number":
@@ -95,7 +99,8 @@ class Survey:
 
     def _measure(self, schema: Schema, scales: Marginals) -> None:
         drawn: Any = scales.sketch(schema, np.empty(0), False, generator(0, "outcomes"))
-        shares = (np.arange(Measured.N_VALUES) + 0.5) / Measured.N_VALUES
+        # The ends count too, or a small group of large values in a large study would be clipped.
+        shares = np.linspace(0, 1, Measured.N_VALUES)
         for name, values, step in zip(schema.columns, drawn.values.T, scales.steps, strict=False):
             if not np.isnan(values).any():
                 self.values[name] = np.quantile(values, shares), float(step)

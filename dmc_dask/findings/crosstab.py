@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ _CORE = 3.5**2  # Few squares are larger, so the rest can have coarser noise at 
 _UNITS = 8  # One person moves an entry by at most this many of its units.
 _UNCLIPPED = 1e6  # scales: without protection, only the range of a secure sum sets a limit
 _ENTRIES = 1 << 20  # in the histograms of a wide table
+_SURPLUS = 3  # A long tail may have so many times the squares that a rough histogram gives it.
 _KEYED_ROWS = 256
 
 
@@ -61,6 +62,12 @@ class Rulers:
         n_edges = min(n_edges, max(_ENTRIES // max(n_groups * n_columns, 1), 3))
         inner = ordered[..., (np.linspace(0.06, 0.94, n_edges) * m).astype(int)]
         return cls(centres, scales, reaches, _edges(ordered, inner, steps), steps)
+
+    def edges_at_reach(self) -> Rulers:
+        """With three bins, of which the outer ones count the values that are clipped."""
+        below, above = self.reaches * self.scales
+        edges = self.centres[..., None] + np.stack([-below, -below, above, above], axis=2)
+        return replace(self, edges=edges)
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -177,6 +184,22 @@ class Cells:
             (self.numbers[..., 2] + self._clear_part(3)) * self.table.rulers.scales**2
         )
 
+    def is_cut_off(self, j: int, typical: np.ndarray) -> bool:
+        """Whether clipping hides the mean of column j, whose ruler has `edges_at_reach`.
+
+        Many clipped values show in the outer bins. A few show only in the squares, beside those of
+        the `typical` values that set the ruler.
+        """
+        rulers, totals = self.table.rulers, self.numbers[:, j].sum(axis=0)
+        below, above = rulers.reaches[:, 0, j]
+        noise, clipped = np.sqrt(self.variance * len(self.sizes)), totals[[_MOMENTS, -1]].max()
+        squares = ((typical - rulers.centres[0, j]) / rulers.scales[0, j]).clip(-below, above) ** 2
+        expected = (squares - _CORE).clip(0).mean() * self.observed[:, j].sum()
+        surplus = totals[3] - _SURPLUS * expected - 3 * noise * rulers.units[0, j, 3]
+        no_tail = clipped > noise or not np.ptp(typical)  # A tail that thins out has squares too.
+        few = no_tail and surplus > max(below, above) ** 2 - _CORE
+        return bool(few or clipped > 3.5 * noise + 0.5)
+
     def noise_on(self, moment: int) -> np.ndarray:
         """The deviation of the noise on `sums` (1) or `squares` (2)."""
         rulers = self.table.rulers
@@ -188,9 +211,7 @@ class Cells:
         """(shares, groups, columns), by interpolation within the bins."""
         edges, step = self.table.rulers.edges, self.table.rulers.steps
         widths = np.diff(edges)
-        possible = widths > 0
-        possible[..., [0, -1]] = True
-        below = np.cumsum(self.numbers[..., _MOMENTS:] * possible, axis=2)
+        below = np.cumsum(self.numbers[..., _MOMENTS:] * self._possible, axis=2)
         below = np.concatenate([0 * below[..., :1], below], axis=2)
         below = np.maximum.accumulate(below / np.maximum(below[..., -1:], 1e-9), axis=2)
         found = []
@@ -204,6 +225,18 @@ class Cells:
             rounded = np.round(value / np.where(step > 0, step, 1)) * step
             found.append(np.where(step > 0, rounded, value * (np.abs(value) > 1e-299)) + 0.0)
         return np.array(found)
+
+    @property
+    def rank_noise(self) -> np.ndarray:
+        """Its deviation on the share of the people who lie below a middle quantile."""
+        return np.asarray(np.sqrt(self.variance * self._possible.sum(axis=2)) / 2 / self.observed)
+
+    @cached_property
+    def _possible(self) -> np.ndarray:
+        """The bins that can hold anyone."""
+        possible = np.diff(self.table.rulers.edges) > 0
+        possible[..., [0, -1]] = True
+        return np.asarray(possible)
 
     def _clear_part(self, entry: int) -> np.ndarray:
         """Of an entry that is mostly 0: nothing within twice its noise, and most beyond it."""

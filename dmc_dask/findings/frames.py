@@ -18,6 +18,7 @@ CLUSTERS = (
     *("column", "level", "cluster", "n", "missing", "mean", "sd", "q1", "median", "q3", "share"),
     *("se", "overall", "overall_sd"),
 )
+_VAGUE = 0.125  # With so much noise on its rank, a quartile could pass for the median.
 _TEXT = {"column", "level", "outcome", "treatment", "reference", "measure", "site", "term", "state"}
 
 
@@ -102,7 +103,8 @@ def _numbers(counts: Counts) -> dict[str, Any]:
     names, levels = zip(*features.labels, strict=True) if features.labels else ((), ())
     is_share = np.array(list(map(bool, levels)), bool)
     as_number = hidden + np.where(is_share, np.nan, 0)
-    quartiles += as_number + (np.nan if features.terms else 0)
+    vague = (cells.rank_noise > _VAGUE) | bool(features.terms)
+    quartiles += as_number + np.where(vague, np.nan, 0)
     part = {
         "n": held.round() + hidden,
         "missing": np.where(np.minimum(held, missing) < least, np.nan, missing.round()),

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from dmc_dask.errors import DataError, DmcError
-from dmc_dask.findings.crosstab import CrossTable, Rulers
+from dmc_dask.findings.crosstab import Cells, CrossTable, Rulers
 from dmc_dask.records.blocks import Table
 from dmc_dask.records.cells import level_name, to_number
 from dmc_dask.records.schema import Schema, column_key, positions
@@ -116,6 +116,11 @@ class Measured:
             return self.outcome.levels
         return tuple(f"{kind} by {t!r}" for kind in ("event", "censored") for t in self.times)
 
+    def is_cut_off(self, cells: Cells) -> bool:
+        """Whether it is a number whose mean would rest on values that were clipped."""
+        numbers, name = cells.table.schema.numeric, self.outcome.name
+        return name in numbers and cells.is_cut_off(numbers.index(name), np.array(self.values))
+
     def codes(self, table: Table) -> np.ndarray:
         """Each row's place among `levels`; one more for any other, and -1 for a missing cell."""
         outcome = self.outcome
@@ -138,7 +143,7 @@ class Measured:
         if level is None and not {name.lower() for name in names} <= _HAPPENED | _CENSORED:
             raise DataError(
                 f"Column {column!r} must say 1 or 0, or yes or no, to tell events from censoring. "
-                f"Else name the event's level, as in --outcome {self.outcome.name}:{column}=2."
+                f"Else name the event's level, as in --outcome {self.outcome.name}:{column}=LEVEL."
             )
         marks = [name == level if level else name.lower() in _HAPPENED for name in names]
         return np.array([*marks, -1], int)[codes]
@@ -171,7 +176,9 @@ class OutcomeTable:
         draws = np.array([each.values for each in numbers] or np.zeros((0, 2)))
         steps = np.array([each.step for each in numbers])
         sizes = None if self.people is None else np.full(n_groups, self.people / self.n_clusters)
-        rulers = Rulers.of(np.tile(draws, (n_groups, 1, 1)), steps, 0 * steps, sizes)
+        rulers = Rulers.of(
+            np.tile(draws, (n_groups, 1, 1)), steps, 0 * steps, sizes
+        ).edges_at_reach()
         return CrossTable(Schema(tuple(each.outcome.name for each in self.each), levels), rulers)
 
     def rows(self, table: Table) -> Table:

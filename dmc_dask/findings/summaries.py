@@ -56,6 +56,11 @@ class ColumnSummary:
     levels: tuple[tuple[str, float], ...] = ()
     codes: tuple[tuple[float, float], ...] = ()
 
+    @property
+    def noise(self) -> float:
+        """Two deviations of that on a share of a half, or on the rank of the median."""
+        return float(np.sqrt(2 * max(1 / self.worth - 1 / self.people, 0))) if self.worth else 0.0
+
 
 def sample_size(schema: Schema) -> int:
     """Of the records to summarise. 2,000 put each quartile within a thirtieth of a deviation."""

@@ -125,7 +125,7 @@ class Arm:
 
     def estimates(self, each: Measured, closed: bool) -> Estimates:
         if each.outcome.type == "number":
-            return self._mean(self.cells.table.schema.numeric.index(each.outcome.name))
+            return self._mean(each)
         tallies = self._summed(self.cells.of_levels(each.outcome.name))
         return self._survival(tallies, each) if each.times else self._shares(tallies, closed)
 
@@ -161,8 +161,9 @@ class Arm:
             self._weights.T**2 @ (tallies.clip(0) * self.counts.inflation + self._noise)
         )
 
-    def _mean(self, j: int) -> Estimates:
+    def _mean(self, measured: Measured) -> Estimates:
         cells, weights = self.cells, self._weights
+        j = cells.table.schema.numeric.index(measured.outcome.name)
         each = cells.observed, cells.sums, cells.squares, cells.noise_on(1) ** 2, cells.noise_on(2)
         n, sums, squares, noise, floor = (self._summed(a[:, j])[:, None] for a in each)
         people = (weights * n).sum(axis=0)
@@ -170,7 +171,8 @@ class Arm:
         residuals = np.maximum(squares - 2 * offsets * sums + offsets**2 * n, floor)
         spread = residuals * self.counts.inflation + noise + offsets**2 * self._noise
         error = np.sqrt((weights**2 * spread).sum(axis=0)) / people
-        mean = np.where(people < self._least, np.nan, cells.table.rulers.centres[0, j] + offsets)
+        unknown = (people < self._least) | measured.is_cut_off(cells)
+        mean = np.where(unknown, np.nan, cells.table.rulers.centres[0, j] + offsets)
         reach = (_Z + 3.5 / people) * error  # about Student's t, for an error that is estimated
         found = mean, mean - reach, mean + reach, error + 0 * mean, people.round() + 0 * mean
         return Estimates(*(array[None] for array in found))

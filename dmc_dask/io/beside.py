@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dmc_dask.families.base import Family
 from dmc_dask.families.mixed import Mixed
 from dmc_dask.io.records import Records, read_records
 from dmc_dask.records.blocks import Table, concatenate
+from dmc_dask.records.cells import factorize
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import Schema, column_key
 
@@ -64,7 +66,7 @@ def read_beside(
         columns=offered,
         ignore=(),
         missing=(*reading.missing, *codes),
-        id=None if sequences is None else reading.sequence or reading.id,
+        id=reading.id if sequences is None else reading.sequence or reading.id,
         sequence=None,
         step=None,
         split=None,
@@ -76,9 +78,40 @@ def read_beside(
             raise
         return nothing
     assert isinstance(table, Table)
+    table = _filled(table)
     if sequences is not None and table.ids is not None:
         ids, first = np.unique(table.ids, return_index=True)
         table = table[first[np.searchsorted(ids, sequences)]]
     if len(table) != n_records:
         raise DataError("The outcomes must have one row for each record. Give --id or --sequence.")
     return table
+
+
+def _filled(table: Table) -> Table:
+    """An outcome is often entered at one visit, so a person's only value stands for their gaps."""
+    low, high = _by_person(table)
+    cells, d = np.where(low == high, low, _cells(table)), table.values.shape[1]
+    codes = np.nan_to_num(cells[:, d:], nan=-1).astype(np.int32)
+    return replace(table, values=np.ascontiguousarray(cells[:, :d]), codes=codes)
+
+
+def varying(table: Table) -> list[str]:
+    """The columns in which some person has different values."""
+    names, (low, high) = (*table.schema.numeric, *table.schema.categorical), _by_person(table)
+    return list(compress(names, np.ravel((low < high).any(axis=0))))
+
+
+def _cells(table: Table) -> np.ndarray:
+    return np.hstack([table.values, np.where(table.codes < 0, np.nan, table.codes)])
+
+
+def _by_person(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """For each cell, the least and the greatest that its column has under its row's id."""
+    cells, n = _cells(table), len(table)
+    if table.ids is None or len(set(table.ids.tolist())) == n:
+        return cells, cells
+    people = np.where(table.ids == "", n + np.arange(n), factorize(table.ids)[1])
+    low, high = np.full((2, 2 * n, cells.shape[1]), np.nan)
+    np.fmin.at(low, people, cells)
+    np.fmax.at(high, people, cells)
+    return low[people], high[people]

@@ -210,12 +210,12 @@ class Scales:
         error, side = np.sqrt(_variance(self.roster)), self._side
         counts, finer = np.split(total.reshape(-1, self._width), [2 * side + 1], axis=1)
         clear = counts > max(_CLEAR * error, 1e-6)
-        # A tail spreads its people over many bins, which stand out together, and near clear ones.
+        # A tail spreads its people over many bins, which stand out only together. Less
+        # evidence will do near clear ones.
         near = _running_sums(clear, max(side // _OCTAVES, 1)) > 0
-        together = (
-            _running_sums(counts * ~clear, _TAIL_BINS) > 3.5 * error * (2 * _TAIL_BINS + 1) ** 0.5
-        )
-        counts = counts * (clear | (near & together & (counts > max(error, 1e-6))))
+        faint = _running_sums(counts * ~clear, _TAIL_BINS) / (2 * _TAIL_BINS + 1) ** 0.5
+        together, alone = faint > 3.5 * error, faint > _CLEAR * error
+        counts = counts * (clear | ((near & together | alone) & (counts > max(error, 1e-6))))
         few = finer <= 3 * error + 0.02 * counts.sum(axis=1, keepdims=True)
         steps = np.where(few.any(axis=1), 10.0 ** -few.argmax(axis=1), 0)
         edges = 2 ** np.linspace(-_OCTAVES, _OCTAVES, side + 1)

@@ -236,3 +236,11 @@ def test_quartiles_follow_the_records_where_the_model_is_far_wider():
 def test_a_lone_cluster_is_everyone():
     fitted = DistributedMixture(1, Gaussian("diag")).fit(dealt(trial(200)[0][COLUMNS]))
     assert fitted.tables_["fit"]["smallest"].item() == 1
+
+
+def test_quartiles_that_noise_would_decide_are_withheld_and_their_means_are_not():
+    each = (dealt(trial(n, 8, n)[0][COLUMNS], 3) for n in (45, 54, 63, 150, 300))
+    rows = pd.concat(tables(true_model(8), sites)["clusters"] for sites in each)
+    small, large = rows.query("n < 22"), rows.query("n > 35")
+    assert len(small) and small["mean"].notna().all() and small["median"].isna().all()
+    assert len(large) and large["median"].notna().all()

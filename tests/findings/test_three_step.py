@@ -97,7 +97,7 @@ def test_a_column_that_the_owner_keeps_back_is_no_outcome(tmp_path):
 
 def test_an_event_column_that_is_not_yes_or_no_needs_its_level():
     frame = trial(900, 8)[0].assign(event=lambda f: f["event"] + 1)
-    with pytest.raises(DmcError, match="days:event=2"):
+    with pytest.raises(DmcError, match="days:event=LEVEL"):
         tables(true_model(8), dealt(frame), outcomes="days:event")
     rows = headline(tables(true_model(8), dealt(frame), outcomes="days:event=2:200")["outcomes"])
     np.testing.assert_allclose(rows["estimate"], TRUTHS["days"], atol=0.1)
@@ -154,3 +154,48 @@ def test_values_outside_an_outcomes_levels_are_unknown_and_get_a_note():
         rows = tables(true_model(8), dealt(frame), outcomes=[died])["outcomes"]
     assert set(rows["level"]) == {"0", "1"}
     np.testing.assert_allclose(rows.query("level == '1'")["estimate"], DEATHS, atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+@pytest.mark.parametrize("usual", [0, 50])
+def test_a_mean_that_rests_on_a_few_large_values_is_right_or_withheld(usual):
+    model, covered = true_model(8), []
+    for seed, share in enumerate([0.01, 0.02, 0.03, 0.05] * 5):
+        rng, (frame, truth) = np.random.default_rng(seed), trial(1500, 8, seed)
+        large, small = rng.lognormal([[9], [0]], 0.5, (2, 1500))
+        cost = np.where(rng.random(1500) < share, large, usual * small).round()
+        sites = dealt(frame[COLUMNS].assign(cost=cost))
+        found = describe(model, sites, rounds=0, outcomes="cost:number")
+        rows = found.tables["outcomes"].dropna(subset="estimate")
+        assert len(rows) == 3 or "'cost' has no mean" in " ".join(found.notes)
+        means = (np.bincount(truth, cost) / np.bincount(truth))[rows["cluster"]]
+        covered += list((rows["low"] < means) & (means < rows["high"]))
+    assert len(covered) >= 24 and np.mean(covered) > 0.9
+
+
+def test_an_outcome_that_is_entered_at_one_visit_counts_for_the_whole_person():
+    frame, truth = trial(1500, 8)
+    visits = frame.loc[frame.index.repeat(5 - 3 * frame["died"]), [*COLUMNS, "died"]]
+    visits[COLUMNS] += np.random.default_rng(0).normal(0, 0.1, (len(visits), 3))
+    last, options = ~visits.index.duplicated("last"), {"reading": Reading(id="who")}
+
+    def sites(died):
+        table = visits.assign(who=visits.index, died=died)
+        return [table[table["who"] % 3 == i] for i in range(3)]
+
+    once = sites(visits["died"].where(last))
+    rows = headline(tables(true_model(8), once, outcomes="died", **options)["outcomes"])
+    np.testing.assert_allclose(rows["estimate"], frame["died"].groupby(truth).mean(), atol=0.03)
+    fitted = DistributedMixture(3, Gaussian("diag"), rounds=2, outcomes="died", **options)
+    with pytest.warns(UserWarning, match="'died' differs between rows of one person"):
+        fitted.fit(sites(visits["died"] * last))
+
+
+@pytest.mark.filterwarnings("ignore::dmc_dask.errors.DmcWarning")
+def test_curves_end_with_the_follow_up_however_late_they_are_asked_to():
+    sites = dealt(trial(1500, 8)[0][[*COLUMNS, "days", "event"]])
+    found = describe(true_model(8), sites, rounds=0, outcomes="days:event:3650")
+    rows = found.tables["outcomes"].dropna(subset="estimate")
+    assert len(rows) >= 9 and "ends before 3650" in " ".join(found.notes)
+    expected = np.exp(-rows["level"].astype(float) / LIVES[rows["cluster"]])
+    np.testing.assert_allclose(rows["estimate"], expected, atol=0.1)
