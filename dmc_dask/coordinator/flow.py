@@ -12,6 +12,7 @@ from dmc_dask.coordinator.choice import from_refit, from_totals
 from dmc_dask.coordinator.differential import PrivateSums, apart_note, why_apart
 from dmc_dask.coordinator.findings import counted, with_findings
 from dmc_dask.coordinator.matching import matched, matched_models
+from dmc_dask.coordinator.notes import copies_note
 from dmc_dask.coordinator.outcomes import Survey
 from dmc_dask.coordinator.quorum import (
     Quorum,
@@ -191,7 +192,7 @@ class Flow:
         taking_part = {*releases, *(self.sums.roster.places if self.sums else ())}
         taking_part.update(waiting if self.private else ())
         if len(taking_part) < (settings.min_sites or 1):
-            name, reason = next(iter(refused.items()))
+            name, reason = next(iter((self.quorum.missing | refused).items()))
             few = f"Fewer than {settings.min_sites} sites have" if releases else "No site has"
             raise TooFewRecords(f"{few} anything to release. Site {name!r}: {reason}")
         schemas = [
@@ -202,6 +203,8 @@ class Flow:
         needed = getattr(settings.family, "categorical", ())
         self.notes += lacking_outcomes(answers, settings.outcomes.columns)
         self.notes += unknown_columns(answers, sites, used, needed)
+        self.notes += dict.fromkeys(note for a in given.values() for note in a.private.notes)
+        self.notes += copies_note(self.introductions) if self.sums else ()
         self.left_out = self.quorum.missing | refused
         self.withheld = {s: a.private.withheld for s, a in answers.items() if a.private.withheld}
         return list(releases.values())

@@ -1,4 +1,4 @@
-"""What a user should be told of a run, from its releases alone."""
+"""What a user should be told of a run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import Any
 from dmc_dask.coordinator.refit import Report
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.outlines import listed
+from dmc_dask.protocol.sums import Introduction
+
+_FEW_COPIES = 0.05  # of the records; real exports often hold a few percent of rows twice
 
 
 def run_notes(run: Run) -> Iterator[str]:
@@ -49,6 +52,16 @@ def weight_notes(reports: Mapping[str, Report]) -> Iterator[str]:
         yield (
             f"Only {share:.1%} of the weight lies with {listed(slight)}, since a site without a "
             f"weight counts its records. Give a weight to {listed(unweighted)} too."
+        )
+
+
+def copies_note(joined: Mapping[str, Introduction]) -> Iterator[str]:
+    records = sum(site.records for site in joined.values())
+    if (copies := records - sum(site.people for site in joined.values())) > _FEW_COPIES * records:
+        yield (
+            f"{copies:,} records are copies of others, and count as the same people in the fit and "
+            "the tables. If they are different people, give their --id. A record too detailed to "
+            "recur by chance counts once even then."
         )
 
 

@@ -207,7 +207,8 @@ def audit_ledger(
 
     home: the site's home, or the file of a site that was given none.
     records: the site's file. The releases that were made from it as it is now are then tested.
-        Failing any, it is held against those of the last file, and passes only as a copy of it.
+        Failing any, it is held against those of the last file of its size, or else of the last
+        file, and passes only as a copy of that.
     """
     with Ledger.existing(Path(home)).open() as book:
         entries, charges = list(book.entries()), book.charges()
@@ -217,8 +218,10 @@ def audit_ledger(
     hashes[f"all {len(entries)} entries"] = _sha256(lines)
     stamp = records is not None and data_stamp(records, reading)
     current = [each.release for each in logged if stamp and each.entry.stamp == stamp]
-    if records is not None and not current:
-        current = [each.release for each in logged if each.entry.stamp == logged[-1].entry.stamp]
+    if records is not None and logged and not current:
+        n_records = People.of(_read(records, logged[-1].release, reading)).n_records
+        likeliest = max(logged, key=lambda x: (x.release.n_records == n_records, x.number))
+        current = [each.release for each in logged if each.entry.stamp == likeliest.entry.stamp]
 
     for number, _, made, people in logged:
         if made in current:

@@ -50,7 +50,7 @@ def _state(file: File, reading: Reading) -> Any:
     if file.suffix == ".postgresql":
         return file.safely(rows_digest, file, reading)
     if file.fs is None:
-        root = Path(file.path)
+        root = Path(os.path.abspath(file.path))
         paths = sorted(root.rglob("*")) if root.is_dir() else [root]
         log = Path(f"{root}-wal")  # SQLite's latest changes may be only here.
         paths += [log] if log.exists() and log.stat().st_size else []

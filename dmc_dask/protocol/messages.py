@@ -87,6 +87,7 @@ class Private(Part):
 
     cause: a refusal's full message. withheld: what the gate kept back.
     spent, budget: epsilons, with this answer. label_counts: of each label, with -1 last.
+    kept_back: the columns to which a sum has added nothing, whatever its request names.
     """
 
     cause: str = ""
@@ -95,6 +96,7 @@ class Private(Part):
     budget: float | None = None
     label_counts: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+    kept_back: tuple[str, ...] = ()
 
 
 class Answer(Message):

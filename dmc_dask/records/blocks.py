@@ -86,10 +86,10 @@ class Block(ABC):
                     f"The records have {len(self.schema.columns)} columns, "
                     f"but {len(schema.columns)} were expected."
                 )
-            block = self._renamed(self.schema.named_like(schema))
+            block = self.renamed(self.schema.named_like(schema))
         return block._conform(schema)
 
-    def _renamed(self, schema: Schema) -> Self:
+    def renamed(self, schema: Schema) -> Self:
         return replace(self, schema=schema)
 
     def split(self) -> Iterator[Self]:
@@ -303,8 +303,8 @@ class Sequences(Block):
         rows = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return replace(self, steps=self.steps[rows], offsets=offsets)
 
-    def _renamed(self, schema: Schema) -> Self:
-        return replace(self, schema=schema, steps=self.steps._renamed(schema))
+    def renamed(self, schema: Schema) -> Self:
+        return replace(self, schema=schema, steps=self.steps.renamed(schema))
 
     def _conform(self, schema: Schema) -> Self:
         return replace(self, schema=schema, steps=self.steps._conform(schema))

@@ -175,7 +175,7 @@ def to_number(text: str, decimal: str | None = None) -> float | None:
 
 
 _CURES = (
-    "Declare it with --categorical (Mixed(categorical=[...]) in Python), "
+    "Declare it with --categorical (Tabular(categorical=[...]) in Python), "
     "name it with --id, or leave it out with --ignore."
 )
 

@@ -37,6 +37,11 @@ class Column(NamedTuple):
     sites: tuple[str, ...] = ()
     event_level: str | None = None
 
+    def spelling(self, level: str) -> str:
+        """The declared level that differs from this one only in letter case, if just one does."""
+        alike = [] if level in self.levels else _by_case(self.levels).get(level.casefold(), [])
+        return alike[0] if len(alike) == 1 else level
+
     def level_numbers(self) -> list[float]:
         return [number for level in self.levels if (number := to_number(level)) is not None]
 
@@ -51,11 +56,33 @@ def _by_key(columns: tuple[Column, ...]) -> dict[str, Column]:
     return {column_key(column.name): column for column in columns}
 
 
+@lru_cache(maxsize=256)
+def _by_case(levels: tuple[str, ...]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for level in levels:
+        found.setdefault(level.casefold(), []).append(level)
+    return found
+
+
+def as_declared(columns: tuple[Column, ...], block: Block) -> Block:
+    """With its columns and levels in the letter case of their declarations."""
+    schema, names, levels = block.schema, [], {}
+    if not (columns and schema.named):
+        return block
+    for name, column in zip(schema.columns, declarations(columns, schema.columns), strict=True):
+        names.append(column.name if column and column.name != ANY else name)
+        if (own := schema.levels.get(name)) is not None:
+            levels[names[-1]] = tuple(map(column.spelling, own)) if column else own
+    distinct = {name: tuple(dict.fromkeys(own)) for name, own in levels.items()}
+    return block.renamed(Schema(tuple(names), levels)).conform(Schema(tuple(names), distinct))
+
+
 def held_to(columns: tuple[Column, ...], block: Block) -> Block:
     """With numbers pulled in to their ranges, and exactly the declared levels.
 
     Any other level counts as "other", or as missing in a column that is read as numbers.
     """
+    block = as_declared(columns, block)
     if isinstance(block, Sequences):
         return replace(block, schema=(steps := _table(columns, block.steps)).schema, steps=steps)
     if isinstance(block, SparseRows):

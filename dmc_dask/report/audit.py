@@ -129,7 +129,9 @@ def _membership(found: Any) -> list[str]:
         f"calibrated {test.calibrated:.3f}; 0.5 is guessing), {how}.",
         f"Someone who already holds a record can tell whether it is at this site {meaning}.",
         f"They could pick out about {100 * test.found:.0f} in 100 members, while wrongly picking "
-        "1 in 100 other people.",
+        "1 in 100 other people."
+        + " With so few people, that is rough."
+        * (test.standard_error > 0.02),
     ]
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from dmc_dask.records.schema import column_key
 from dmc_dask.site.ledger import Entry
 
 
@@ -33,11 +34,13 @@ class Disclosed(NamedTuple):
                 summarised.setdefault(column["name"], set()).update(levels)
             if roster := asked.get("roster"):
                 thresholds.append(roster["min_records"])
-                summed.update(asked["columns"]["outcomes"], *map(_columns, asked["queries"]))
+                named = {*asked["columns"]["outcomes"]}.union(*map(_columns, asked["queries"]))
+                kept = set(map(column_key, json.loads(entry.private or "{}").get("kept_back", ())))
+                summed.update(name for name in named if column_key(name) not in kept)
         del answers["charge"]
-        named = {name: sorted(levels) for name, levels in summarised.items()}
+        shown = {name: sorted(levels) for name, levels in summarised.items()}
         threshold = min(thresholds, default=None)
-        return cls(answers, named, sorted(summed), sorted(studies - {""}), threshold)
+        return cls(answers, shown, sorted(summed), sorted(studies - {""}), threshold)
 
 
 def _columns(query: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from dmc_dask.errors import DataError, DmcError
 from dmc_dask.io.atomic import Location, absolute, is_url
 from dmc_dask.io.columns import Columns
 from dmc_dask.io.mailbox import Mailbox
-from dmc_dask.io.stamps import is_path
+from dmc_dask.io.stamps import data_stamp, is_path
 from dmc_dask.io.studies import key_in_study, read_study
 from dmc_dask.io.tables import Grids
 from dmc_dask.kernels.threads import allowed_threads
@@ -51,10 +51,21 @@ def serve(
     tell: is given each line for the owner.
     settings: the owner's reading, privacy, max_releases, share_labels, clusterer and threads.
     """
-    study, box = read_study(study), Mailbox(mailbox)
-    key = key_in_study(study, home, site)
-    local = replace(hosted(site, data, home, study, **settings), key=key)
+    agreed, box = read_study(study), Mailbox(mailbox)
+    key = key_in_study(agreed, home, site)
+    local = replace(hosted(site, data, home, agreed, **settings), key=key)
     assert local.home
+    stamp = data_stamp(local.data, local.reading)
+
+    def recheck() -> None:
+        """The owner may replace the study or the data while the site is serving."""
+        nonlocal stamp
+        if (now := read_study(study)).fingerprint != agreed.fingerprint:
+            approval.approve(replace(local, study=now))
+        if stamp != (latest := data_stamp(local.data, local.reading)):
+            tell("\n".join(["The data has changed.", *findings(local)]))
+            stamp = latest
+
     with sole_server(local.home):
         if review:
             local = replace(local, review=Reviewer(local.home, review))
@@ -63,7 +74,7 @@ def serve(
         approval.approve(local, approve)
         if box.absent:  # It is no error, since an owner may check the file before any run begins.
             tell(f"The mailbox {box.place} does not exist yet. If it should, check its spelling.")
-        server = Server(local, box, tell)
+        server = Server(local, box, tell, recheck)
         if not once:
             server.serve()
         posted = server.step()

@@ -16,7 +16,7 @@ from dmc_dask.io.columns import Columns
 from dmc_dask.io.examples import tally
 from dmc_dask.io.grid import Grid
 from dmc_dask.io.tables import Grids
-from dmc_dask.records.cells import numbers, row_number
+from dmc_dask.records.cells import NotNumbers, numbers, row_number
 from dmc_dask.records.declared import ANY, Column, declarations
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import column_key
@@ -27,23 +27,36 @@ _SHOWN = 5
 
 @dataclass
 class _Seen:
-    """strays: the values that the study does not allow. unknown: those that are levels."""
+    """strays: the values that the study does not allow. unknown: those that are levels.
+
+    recased: the levels that the study has in another letter case.
+    """
 
     column: Column
     values: int = 0
     strays: int = 0
     first_stray: int = 0
     unknown: Counter[str] = field(default_factory=Counter)
+    recased: set[str] = field(default_factory=set)
 
     def add(self, cells: Any, missing: frozenset[str], decimal: str | None, row: int) -> None:
         column = self.column
         if column.levels and column.type != "flag":
             found = tally(cells, decimal, missing)
             self.values += found.total()
-            self.unknown.update({v: n for v, n in found.items() if v not in column.levels})
+            self.recased.update(v for v in found if column.spelling(v) != v)
+            unlisted = found.keys() - column.levels - self.recased
+            self.unknown.update({v: n for v, n in found.items() if v in unlisted})
             self.strays = self.unknown.total()
             return
-        values = numbers(column.name, cells, missing, decimal, lambda i: row_number(row + i))
+        try:
+            values = numbers(column.name, cells, missing, decimal, lambda i: row_number(row + i))
+        except NotNumbers:
+            held = "0 and 1, or true and false" if column.type == "flag" else "numbers"
+            raise DataError(
+                f"Column {column.name!r} holds text, but as a {column.type} of the study it must "
+                f"hold {held}. Recode it, or leave it out with --ignore."
+            ) from None
         low, high = column.range or (-np.inf, np.inf)
         known, outside = ~np.isnan(values), (values < low) | (values > high)
         if column.type == "flag":
@@ -90,9 +103,12 @@ def inspect(data: Any, reading: Reading) -> list[str]:
     rows = sum(Grids(data, reading).each(looked_through))
     if not rows:
         raise DataError("The file has column names but no records.")
-    if unlike := [each for each in seen.values() if 2 * each.strays > each.values]:
+    events = {column_key(column.event) for column in reading.declared if column.event}
+    unlike = [each for each in seen.values() if 2 * each.strays > each.values]
+    why = "That is most of the column." if unlike else "Unknown events would bias the survival."
+    if unlike := unlike or [each for key, each in seen.items() if key in events and each.strays]:
         cure = "Convert its units or codes to the study's, or leave it out with --ignore."
-        found = [*(each.finding() for each in unlike), f"That is most of the column. {cure}"]
+        found = [*(each.finding() for each in unlike), f"{why} {cure}"]
         for each in unlike:
             for word, _ in each.unknown.most_common(1):
                 option = shlex.quote(f"{each.column.name}={word[:40]}")
@@ -100,6 +116,11 @@ def inspect(data: Any, reading: Reading) -> list[str]:
         raise DataError("\n".join(found))
     lines = [_people(rows, people, bool(reading.sequence or reading.step))]
     for each in seen.values():
+        if each.recased:
+            shown = ", ".join(repr(level[:40]) for level in sorted(each.recased)[:_SHOWN])
+            lines.append(
+                f"Column {each.column.name!r}: {shown} is read in the study's letter case."
+            )
         if each.strays:
             fate = "unknown" if each.column.levels else "the nearer end"
             lines.append(f"{each.finding()} They count as {fate}.")

@@ -37,13 +37,21 @@ class Server:
     """HOME/sent keeps each answer's envelope, so no envelope is ever worked on twice.
 
     tell: is given a line for the owner about each thing that happens.
+    recheck: is called before a run's first request is read, and may stop the site by raising.
     """
 
-    def __init__(self, site: LocalSite, mailbox: Mailbox, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        site: LocalSite,
+        mailbox: Mailbox,
+        tell: Callable[[str], None],
+        recheck: Callable[[], None],
+    ) -> None:
         assert site.study and site.study.coordinator and site.key and site.home
         self.site, self.mailbox, self.tell = site, mailbox, tell
         self._fingerprint, self._coordinator = site.study.fingerprint, site.study.coordinator
         self._key, self._home = site.key, site.home
+        self._recheck, self._run = recheck, ""
         self._done: set[str] = set()
         self._refused: dict[str, tuple[str, float, float]] = {}  # the fault, when, and the pause
 
@@ -67,6 +75,9 @@ class Server:
             fault, when, pause = self._refused.get(name, ("", 0.0, 0.0))
             if name in self._done or time.monotonic() < when + pause:
                 continue
+            if (run := name.partition(".")[0]) != self._run:
+                self._recheck()
+                self._run = run
             address = Address(self._fingerprint, "requests", self.site.name, name)
             try:
                 posted += self._take(address)
@@ -108,4 +119,5 @@ class Server:
             return f"Refused a request ({made.code}): {made.private.cause} Only the code leaves."
         if isinstance(made, LabelAnswer):
             return f"Labelled the records. The labels stay in {self._home / made.store}"
-        return f"Answered a {made.kind} request, in {len(made.text) / 1000:,.1f} kB."
+        line = f"Answered a {made.kind} request, in {len(made.text) / 1000:,.1f} kB."
+        return " ".join([line, *made.private.notes])

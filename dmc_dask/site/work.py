@@ -12,7 +12,7 @@ from dmc_dask.consensus.views import Recipe, cluster_view
 from dmc_dask.errors import DataError, TooFewRecords
 from dmc_dask.families.base import Family
 from dmc_dask.families.gaussian import Gaussian
-from dmc_dask.io.beside import offers, read_as_found, read_beside
+from dmc_dask.io.beside import offers, read_as_found, read_beside, varying
 from dmc_dask.io.formats import model_options
 from dmc_dask.io.labelings import Labelings
 from dmc_dask.io.labels import Labelled, write_labels
@@ -46,6 +46,7 @@ from dmc_dask.protocol.messages import (
 )
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.records.blocks import Block, Table
+from dmc_dask.records.declared import as_declared
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
@@ -70,15 +71,24 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
             columns = summary(counted, request.family, policy, terms)
             return CheckAnswer(summary=columns, absent=_absent(site, terms, counted))
         case SumsRequest() if policy and policy.epsilon:
-            return answer_privately(site, request, _private(site, request, policy))
+            made = answer_privately(site, request, _private(site, request, policy))
+            return _noting_kept_back(site, made, *request.columns.outcomes)
         case SumsRequest():
-            return answer_sums(site, request, _counted(site, request))
+            return _noting_kept_back(site, answer_sums(site, request, _counted(site, request)))
         case LabelRequest():
             site.shelf.clear(site.name)
             return _label(site, request, fitted_here)
         case LabelingsRequest():
             return _labelings(site, request)
     raise TypeError(type(request))
+
+
+def _noting_kept_back(site: LocalSite, made: Answer, *unused: str) -> Answer:
+    """For the owner's audit, since a request names the columns of all the sites."""
+    listed = (*site.study.columns, *site.study.outcomes) if site.study else ()
+    closed = (name for name in listed if not offers(site.reading, name))
+    kept_back = (*site.reading.ignore, *closed, *unused)
+    return made.with_private(Private(kept_back=kept_back)) if site.policy and kept_back else made
 
 
 def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> ReleaseAnswer:
@@ -121,7 +131,7 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
             release=None,
             introduction=introduce(site, request, policy, counted, False, terms),
             absent=absent,
-            private=Private(cause=str(error)),
+            private=Private(cause=str(error), notes=_varying(counted)),
         )
     model = release.model
     reading = ModelReading.of(site.reading, model.schema.columns, family.sequential)
@@ -129,7 +139,16 @@ def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> Relea
         release=replace(release, model=replace(model, reading=reading)),
         introduction=introduce(site, request, policy, counted, True, terms) if counted else None,
         absent=absent,
-        private=Private(withheld=asdict(withheld)),
+        private=Private(withheld=asdict(withheld), notes=_varying(counted)),
+    )
+
+
+def _varying(records: CountedRecords | None) -> tuple[str, ...]:
+    """A death that is entered only at the last visit would count for a part of its person."""
+    return tuple(
+        f"Outcome {name!r} differs between rows of one person, who then counts for each row in "
+        "equal parts. For one value a person, repeat it in every row or leave the others empty."
+        for name in (varying(records.outcomes()) if records else ())
     )
 
 
@@ -202,6 +221,7 @@ def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAn
     """The counts of the labels have not passed the gate, so only the owner sees them."""
     model, outlines, notes = request.model, list[Outline](), []
     # Labels stay here, so they come from the values as they are, like those of `dmc label`.
+    spelled = partial(as_declared, site.reading.declared)
     site = replace(site, reading=replace(site.reading, declared=()))
     # An owner who labels other data gets the fit's reading, and a check that the data suits it.
     stranger = site.policy is None and not fitted_here
@@ -229,7 +249,8 @@ def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAn
         chances = found.probabilities.T if request.probabilities else None
         return Labelled(found.labels, found.confidence, block.ids, found.outlier_scores, chances)
 
-    parts = _records(site, request, model.family, model.schema).through(outlined).map(labelled)
+    records = _records(site, request, model.family, model.schema)
+    parts = records.through(spelled).through(outlined).map(labelled)
     if site.labels:
         store = target = site.labels
     else:

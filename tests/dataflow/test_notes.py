@@ -116,3 +116,8 @@ def test_symbols_may_differ_in_case():
     fitted = Mixture(1, CategoricalHMM(2)).fit([["the", "cat", "the"]] * 20)
     with warnings.catch_warnings(action="error"):
         assert fitted.predict([["The", "cat"]]) == [0]
+
+
+def test_many_copies_that_count_once_get_a_note():
+    sites = [pd.concat([own := clinic(seed), own[:100]]) for seed in range(3)]
+    assert "300 records are copies of others" in notes_of(sites)

@@ -32,6 +32,7 @@ from dmc_dask import (
 )
 from dmc_dask.coordinator.sums import Sums
 from dmc_dask.dataflow.dashboard import TOPIC
+from dmc_dask.estimators.auditing import audit_ledger
 from dmc_dask.io import mailbox
 from dmc_dask.io.labels import read_labels
 from dmc_dask.io.studies import read_key, read_study
@@ -194,13 +195,13 @@ def test_an_ensemble_needs_the_studys_leave_and_takes_each_sites_columns(tmp_pat
 
 def test_the_start_checks_the_file_and_says_what_may_leave(parties):
     table = patients("north", 120)
-    table.loc[[4, 9], "age"], table.loc[5, "sex"], table.loc[6, "bili"] = 999, "f", 0
+    table.loc[[4, 9], "age"], table.loc[5, "sex"], table.loc[6, "bili"] = 999, "U", 0
     pd.concat([table, table[20:23]]).to_csv(parties.files["north"], index=False)
     assert parties.serve("north") == 0
     heard = "\n".join(parties.heard)
     assert "123 rows of 120 people. Repeated people, with more than one row: 3." in heard
     assert "'age': 2 of 123 values are out of its range of 18 to 100, the first in row 5" in heard
-    assert "'sex': 1 of 123 values are unknown levels ('f')" in heard and "'bili':" not in heard
+    assert "'sex': 1 of 123 values are unknown levels ('U')" in heard and "'bili':" not in heard
     assert read_study(parties.study).fingerprint in heard and "at least 11 people" in heard
 
     table.assign(age=table["age"] * 12).to_csv(parties.files["north"], index=False)
@@ -458,3 +459,57 @@ def test_either_side_may_die_at_any_write(parties, monkeypatch):
                 parties.serve(site)
     assert model_json(fitted.model_) == expected and len(written) > 50
     assert [parties.releases(site) for site in SIZES] == [1, 1, 1]
+
+
+def test_another_letter_case_gives_the_same_model_and_labels(parties):
+    clean, table = parties.local(), pd.read_csv(parties.files["east"], dtype=str)
+    table.loc[::2, "sex"] = table["sex"].str.lower()
+    table.rename(columns=str.upper).to_csv(parties.files["east"], index=False)
+    fitted = parties.complete(parties.mixture().fit)
+    assert model_json(fitted.model_) == clean
+    assert any("'f'" in line and "the study's letter case" in line for line in parties.heard)
+    found = read_labels(parties.folder / "east" / parties.complete(fitted.label)["east"])
+    scores = fitted.outlier_scores(patients("east", 60))
+    np.testing.assert_allclose(found.outlier_score, scores, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({1: 2}, r"(?s)neither 0 nor 1.*bias the survival"), ({0: "no", 1: "yes"}, "true and false")],
+)
+def test_events_in_other_codes_stop_the_site_before_anything_leaves(tmp_path, change, message):
+    timed = 'died = { type = "flag" }\ndays = { type = "time", event = "died" }'
+    parties = Parties(tmp_path, text=re.sub("died = .*", timed, TEXT))
+    table = patients("north", 120).assign(days=9).replace({"died": change})
+    table.to_csv(parties.files["north"], index=False)
+    with pytest.raises(DmcError, match=message):
+        parties.serve("north")
+
+
+@pytest.mark.parametrize("changed", ["data", "study"])
+def test_files_that_are_replaced_under_a_serving_site_are_checked_again(parties, changed):
+    parties.awaited(parties.mixture().fit)
+
+    def tell(line):
+        if "What may leave" in line and changed == "data":
+            patients("north", 120).assign(age=999).to_csv(parties.files["north"], index=False)
+        elif "What may leave" in line:
+            parties.study.write_text(parties.study.read_text().replace("= 11", "= 5"))
+
+    where = parties.study, "north", parties.files["north"], parties.folder / "north", parties.mail
+    with pytest.raises(DmcError, match="most of the column" if changed == "data" else "--approve"):
+        serve(*where, once=True, tell=tell)
+    assert not parties.entries("north")
+
+
+def test_the_audit_lists_only_what_was_summed_and_tests_an_earlier_file(parties):
+    own, earlier = Reading(ignore="bili"), parties.folder / "earlier.csv"
+    parties.complete(parties.mixture().fit, north={"reading": own})
+    shutil.copy(parties.files["north"], earlier)
+    patients("north", 160).to_csv(parties.files["north"], index=False)
+    parties.complete(parties.mixture().fit, north={"reading": own})
+    reading = read_study(parties.study).reading(own, "north")
+    found = audit_ledger(parties.folder / "north", earlier, reading=reading)
+    assert found.summed == ["admissions", "age", "died", "sex", "stage"]
+    assert found.latest.origin and found.latest.n_records == 120
+    assert "bili" in audit_ledger(parties.folder / "south").summed
