@@ -77,10 +77,6 @@ class ClientRunner(Runner):
         lazy = delayed(task, name=stage, pure=False)
         return iter(self._compute([lazy(*call) for call in calls]))
 
-    def share(self, value: Any) -> Future:
-        with sent_once():
-            return super().share(value)
-
     def gather(self, pending: Sequence[Future]) -> list[Any]:
         return super().gather(pending) if self._at_client else self.client.gather(list(pending))
 
@@ -155,23 +151,24 @@ class ClientRunner(Runner):
         loose: bool = False,
         remote: bool = False,
     ) -> Future:
-        future = self.client.submit(
-            partial(on_version, __version__),
-            *call,
-            # A fresh key: Dask would otherwise take equal calls for two sites to be one task.
-            key=f"{stage}-{uuid.uuid4().hex}",
-            # Resources bind a task even across a worker's restart; worker names do not.
-            resources={site_resource(site): 1} if site else None,
-            workers=workers,
-            allow_other_workers=loose,
-        )
+        with sent_once():
+            future = self.client.submit(
+                partial(on_version, __version__),
+                *call,
+                # A fresh key: Dask would otherwise take equal calls for two sites to be one task.
+                key=f"{stage}-{uuid.uuid4().hex}",
+                # Resources bind a task even across a worker's restart; worker names do not.
+                resources={site_resource(site): 1} if site else None,
+                workers=workers,
+                allow_other_workers=loose,
+            )
         self._watch.add(future, site if remote else None, None if loose else workers)
         return future
 
 
 @contextmanager
 def sent_once() -> Iterator[None]:
-    """Without Dask's advice not to send a large value again and again."""
+    """Without Dask's advice to scatter a large value, which a model used once cannot gain by."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         yield

@@ -25,6 +25,7 @@ from dmc_dask.io.stamps import is_path
 from dmc_dask.io.suspects import respelled
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
+from dmc_dask.mixture.outlines import Outline, model_mismatches
 from dmc_dask.mixture.selection import bic
 from dmc_dask.protocol.files import model_json
 from dmc_dask.records.blocks import Block, concatenate
@@ -156,6 +157,8 @@ def _applied(
         complaints.append(f"The records lack {names}, so the result rests on the other columns.")
     if complaint := respelled(block, model.schema, reading.keep):
         complaints.append(complaint)
+    elif block.schema.named and model.schema.named:
+        complaints += model_mismatches(model, Outline.of_records(block))
     return method(model, block), complaints
 
 

@@ -153,4 +153,6 @@ def _weights(given: Any, n_records: int) -> np.ndarray:
         raise DataError("sample_weight must be finite and not negative.")
     if not weights.any():
         raise DataError("sample_weight is zero for every record; one must be non-zero.")
-    return np.broadcast_to(weights, n_records).copy()
+    weights = np.broadcast_to(weights, n_records)
+    # Weights count records, but shares that add up to 1 do not mean that there is only one.
+    return np.asarray(weights / min(weights[weights > 0].mean(), 1))

@@ -64,7 +64,7 @@ def refuse_text(found: Mapping[str, Any], columns: Columns) -> DataError:
         sentences.append("If that name is right, declare the text columns, or leave them out.")
         return ColumnsError(" ".join(sentences), tuple(found))
     sentences.append(
-        "Declare categories with --categorical (Mixed(categorical=[...]) in Python), name the "
+        "Declare categories with --categorical (Tabular(categorical=[...]) in Python), name the "
         "records' id with --id, and leave out the rest with --ignore."
     )
     if is_prose and len(found) == len(columns.features):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from dmc_dask.records.schema import Schema, column_key, positions, union
 
 _DRAWS = 200
 _OTHER_UNITS = 8  # from this factor; a smaller one may well be a true difference between sites
+_OF_MODELS: WeakKeyDictionary[Model, Outline] = WeakKeyDictionary()
 
 
 class Outline(NamedTuple):
@@ -73,8 +75,13 @@ def labelling_notes(model: Model, outlines: Sequence[Outline]) -> Iterator[str]:
     if outlines:
         levels = union(each.schema for each in outlines).levels
         whole = Outline(replace(outlines[0].schema, levels=levels), outlines[0].scales)
-        for _, note in whole.mismatches(Outline.of_model(model), "here", "in the model"):
-            yield note
+        yield from model_mismatches(model, whole)
+
+
+def model_mismatches(model: Model, records: Outline) -> list[str]:
+    if model not in _OF_MODELS:  # Drawing would take longer than to label a few records.
+        _OF_MODELS[model] = Outline.of_model(model)
+    return [note for _, note in records.mismatches(_OF_MODELS[model], "here", "in the model")]
 
 
 def _in_other_units(large: np.ndarray, small: np.ndarray) -> np.ndarray:

@@ -116,3 +116,15 @@ def test_a_dask_frame_gives_what_its_pandas_frame_gives():
     frame = load_iris(as_frame=True).data
     lazy = dd.from_pandas(frame, npartitions=3)
     np.testing.assert_array_equal(Mixture(3).fit_predict(lazy), Mixture(3).fit_predict(frame))
+
+
+def test_weights_that_add_up_to_one_give_the_unweighted_fit():
+    X = load_iris().data
+    shares = Mixture("auto").fit(X, sample_weight=np.full(150, 1 / 150))
+    assert shares.score(X) == pytest.approx(Mixture("auto").fit(X, sample_weight=1).score(X))
+
+
+def test_predicting_a_frame_in_other_units_warns():
+    frame = load_iris(as_frame=True).data.set_axis(list("abcd"), axis=1)
+    with pytest.warns(DmcWarning, match="'a' is about .* Check that its units agree"):
+        Mixture(3).fit(frame).predict(frame.assign(a=frame["a"] * 100))
