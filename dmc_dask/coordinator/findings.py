@@ -242,6 +242,11 @@ def _method(counts: Counts, reason: str) -> Iterator[str]:
             "three-step method of Bolck, Croon and Hagenaars, with modal assignment and sandwich "
             "95% intervals."
         )
+        if counts.plan.treatment:
+            yield (
+                "Effects are plain differences between the arms over all sites, and are not "
+                "adjusted for the site or for anything else."
+            )
         if any(each.times for each in measured):
             yield "Survival curves are Kaplan-Meier curves with the same weights, on grouped times."
 

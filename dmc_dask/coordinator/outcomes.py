@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from dmc_dask.protocol.sums import CensusQuery, LevelsQuery, NamesQuery, Query, 
 from dmc_dask.records.schema import Schema, sorted_levels
 
 _MOST_CODES = 7  # An untyped column of more small whole numbers than a 0 to 6 scale has is a count.
-_LOOKS = 3  # at a narrow column; each narrows its bins tenfold or more
+_LOOKS = 7  # at a narrow column; each narrows its bins tenfold or more
 _BEYOND = 1.2  # times the longest time that the census shows, which it does only roughly
+_CROWDED = 1.25  # times the share of the people that an interval would have if all had as many
 _PER_INTERVAL = 80  # people in a cluster's arm; with more intervals, their noise would add up
 
 
@@ -79,7 +81,8 @@ class Survey:
             elif outcome.type == "number":
                 found.append(Measured(outcome, values=tuple(values.tolist()), step=step))
             elif until := outcome.until or float(f"{np.quantile(values, 0.9).clip(0):.2g}"):
-                found.append(Measured(outcome, times=_times(until, step, group), step=step))
+                times = _split(_times(until, step, group), values, step)
+                found.append(Measured(outcome, times=times, step=step))
         return found, treatment
 
     def _typed(self, outcome: Outcome) -> Outcome | None:
@@ -119,3 +122,18 @@ def _times(until: float, step: float, people: float | None) -> tuple[float, ...]
     ends = np.linspace(0, until, n + 1)[1:-1]
     ends = ((ends / step).round() * step).round(9) if step else ends
     return tuple(np.unique(np.r_[ends[(ends > 0) & (ends < until)], until]).tolist())
+
+
+def _split(times: tuple[float, ...], values: np.ndarray, step: float) -> tuple[float, ...]:
+    """With further ends where many people's times lie in one interval.
+
+    A curve knows nothing of the order of events and censoring within an interval.
+    """
+    ends, most = [*times], max(_CROWDED / len(times), 0.04) * len(values)
+    for start, end in pairwise([-np.inf, *times] if len(values) else ()):
+        own = values[(start < values) & (values <= end)]
+        if (parts := int(np.ceil(len(own) / most))) > 1:
+            cuts = np.quantile(own, np.arange(1, parts) / parts)
+            cuts = ((cuts / step).round() * step).round(9) if step else cuts
+            ends += [float(f"{cut:.3g}") for cut in cuts if max(start, 0) < cut < end]
+    return tuple(t for t in sorted(set(ends)) if t <= times[-1])

@@ -11,6 +11,7 @@ from dmc_dask.families.base import Trait
 from dmc_dask.families.gaussian.parameters import GaussianComponents
 from dmc_dask.kernels.draws import in_proportion
 from dmc_dask.kernels.seeds import generator
+from dmc_dask.kernels.sorting import sorted_columns
 from dmc_dask.mixture.model import Model
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
 from dmc_dask.records.schema import Schema, positions
@@ -88,11 +89,17 @@ class Features:
         return np.array([_TERM if self.terms else _TIME * bool(level) for _, level in self.labels])
 
     def steps(self, drawn: np.ndarray) -> np.ndarray:
-        """1 for the columns of whole numbers, and else 0. drawn: the virtual records' numbers."""
+        """The spacing of each column's values, or 0. drawn: the virtual records' numbers."""
         whole = (drawn == drawn.round()).all(axis=0) & (self.floors == 0)
         if isinstance(components := self.model.components, GaussianComponents):
             whole |= np.isclose(components.floor, 1 / 12, rtol=0.05)  # the variance of rounding
-        return whole.astype(float)
+        gaps = np.diff(sorted_columns(drawn), axis=0)
+        least = np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf)
+        on_grid = np.isclose(drawn / least, (drawn / least).round(), 0, 1e-6).all(axis=0)
+        scored = (
+            on_grid & np.isfinite(least) & ((gaps == 0).mean(axis=0) > 0.5) & (self.floors == 0)
+        )
+        return np.where(scored, least.round(9), whole)
 
     def of(self, block: Block) -> Table:
         """Of a prepared block."""

@@ -54,9 +54,8 @@ def outcome_frames(counts: Counts, closed: Collection[str]) -> dict[str, pd.Data
     rows: dict[str, list[dict[str, Any]]] = {"outcomes": [], "effects": [], "survival": []}
     for each in table.each:
         common = {"outcome": each.outcome.name, "cluster": np.arange(table.n_clusters)}
-        found = {
-            name: arm.estimates(each, each.outcome.name in closed) for name, arm in arms.items()
-        }
+        listed_all = each.outcome.name in closed or arms[""].has_no_others(each)
+        found = {name: arm.estimates(each, listed_all) for name, arm in arms.items()}
         if each.times:
             each = replace(each, times=each.times[: arms[""].n_followed(each)])
             found = {a: _rows(own, [*range(len(each.times) + 1)]) for a, own in found.items()}
@@ -76,7 +75,8 @@ def outcome_frames(counts: Counts, closed: Collection[str]) -> dict[str, pd.Data
 def _listed(each: Measured, everyone: Estimates) -> tuple[str, dict[str, int]]:
     """The measure, and the rows that the table of outcomes lists, by their level."""
     if each.times:
-        quarters = np.ceil(np.arange(1, 5) * len(each.times) / 4).astype(int)
+        marks = np.arange(1, 5)[:, None] / 4 * each.times[-1]
+        quarters = np.abs(each.times - marks).argmin(axis=1) + 1
         return "survival", {f"{each.times[i - 1]:g}": i for i in quarters}
     if each.outcome.type == "number":
         return "mean", {"": 0}
@@ -128,6 +128,13 @@ class Arm:
             return self._mean(each)
         tallies = self._summed(self.cells.of_levels(each.outcome.name))
         return self._survival(tallies, each) if each.times else self._shares(tallies, closed)
+
+    def has_no_others(self, each: Measured) -> bool:
+        """Whether noise explains all who seem to hold a level without a name."""
+        if each.outcome.type != "category":
+            return False
+        others = self._summed(self.cells.of_levels(each.outcome.name))[:, -1]
+        return bool(len(each.levels) > 1 and others.sum() < 3 * np.sqrt(self._noise * len(others)))
 
     def n_followed(self, each: Measured) -> int:
         """How many of a time's intervals to show. The census knew only roughly where to end."""

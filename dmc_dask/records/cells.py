@@ -42,7 +42,7 @@ def as_text(value: Any) -> str:
     text = str(value)
     if text in ("None", "nan", "<NA>", "NaT"):
         return ""
-    return text.removesuffix(".0") if isinstance(value, float | np.floating) else text
+    return str(value + 0).removesuffix(".0") if isinstance(value, float | np.floating) else text
 
 
 def level_name(value: Any, decimal: str | None = None) -> str:

@@ -244,3 +244,14 @@ def test_quartiles_that_noise_would_decide_are_withheld_and_their_means_are_not(
     small, large = rows.query("n < 22"), rows.query("n > 35")
     assert len(small) and small["mean"].notna().all() and small["median"].isna().all()
     assert len(large) and large["median"].notna().all()
+
+
+@pytest.mark.parametrize("step", [25, 0.5, 0.1])
+def test_the_quartiles_of_a_score_lie_on_its_scale(step):
+    frame, truth = trial(3000, 8)
+    chances = np.array([0.125, 0.25, 0.25, 0.25, 0.125])
+    score = (np.random.default_rng(0).choice(5, 3000, p=chances) + truth) * step
+    frame = frame[COLUMNS].assign(score=score.round(1))
+    rows = tables(Mixture(3).fit(frame).model_, dealt(frame))["clusters"].query("column == 'score'")
+    expected = step * (np.arange(3)[:, None] + [1, 2, 3])
+    np.testing.assert_allclose(rows.sort_values("mean")[["q1", "median", "q3"]], expected)

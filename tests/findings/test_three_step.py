@@ -199,3 +199,26 @@ def test_curves_end_with_the_follow_up_however_late_they_are_asked_to():
     assert len(rows) >= 9 and "ends before 3650" in " ".join(found.notes)
     expected = np.exp(-rows["level"].astype(float) / LIVES[rows["cluster"]])
     np.testing.assert_allclose(rows["estimate"], expected, atol=0.1)
+
+
+@pytest.mark.parametrize("n", [1200, 9000])
+def test_curves_stay_those_of_kaplan_meier_where_censoring_is_bunched(n):
+    model, errors = true_model(8), []
+    for seed in range(6):
+        rng, frame = np.random.default_rng(seed), trial(n, 8, seed)[0][COLUMNS]
+        life = np.where(rng.random(n) < 0.3, rng.integers(1, 29, n), 9999)
+        followed = np.where(rng.random(n) < 0.7, 30, rng.integers(365, 1500, n))
+        frame = frame.assign(days=np.minimum(life, followed), event=1 * (life <= followed))
+        found = tables(model, dealt(frame), outcomes="days:event:1000")["outcomes"]
+        errors.append(found.query("level == '500'")["estimate"].mean() - (life > 500).mean())
+    assert abs(np.mean(errors)) < 0.025
+
+
+def test_the_shares_of_a_complete_outcome_add_up_and_an_offset_costs_no_precision():
+    model, sums = true_model(8), []
+    for seed in range(30):
+        frame = trial(600, 8, seed)[0].assign(stay=lambda f: f["stay"] + 1e7)
+        found = tables(model, dealt(frame), outcomes=["died", "stay"])["outcomes"]
+        sums += list(found.query("outcome == 'died'").groupby("cluster")["estimate"].sum())
+        assert (found.query("outcome == 'stay'")["se"] < 0.3).all()
+    assert np.isclose(sums, 1).mean() > 0.96
