@@ -81,7 +81,7 @@ def from_refit(refitted: GlobalFit, rounds: Rounds | None, settings: Settings) -
 
 
 def from_totals(rounds: Rounds, schema: Schema) -> Chosen:
-    """Where no site can release: the starts come from a sketch of the totals."""
+    """Without useful releases: the starts come from a sketch of the totals."""
     settings, roster = rounds.settings, rounds.sums.roster
     sketch = rounds.sketch(schema)
     allowed, most = settings.allowed, max(int(roster.people // max(roster.min_records, 1)), 1)

@@ -89,9 +89,11 @@ class Flow:
         if self.sums and (len(sites) > 1 or self.settings.rounds != "auto" or not releases):
             self.rounds = Rounds(self.sums, self.settings)
         rounds = self.rounds
-        if rounds and not releases:
+        if rounds and (not releases or rounds.outdoes(releases, columns)):
             chosen, refitted = from_totals(rounds, columns.sorted()), None
             mean_model = chosen.model
+            if releases:
+                mean_model = self.runner.attempt(lambda: self._mean_model(reports, columns))
         else:
             # The mean model is the weighted mean of those. EM fits the global model to its draws.
             mean_model, refitted = self.runner.attempt(lambda: self._merge(reports, columns))
@@ -204,7 +206,7 @@ class Flow:
         self.notes += lacking_outcomes(answers, settings.outcomes.columns)
         self.notes += unknown_columns(answers, sites, used, needed)
         self.notes += dict.fromkeys(note for a in given.values() for note in a.private.notes)
-        self.notes += copies_note(self.introductions) if self.sums else ()
+        self.notes += copies_note(releases, self.introductions) if self.sums else ()
         self.left_out = self.quorum.missing | refused
         self.withheld = {s: a.private.withheld for s, a in answers.items() if a.private.withheld}
         return list(releases.values())
@@ -247,11 +249,14 @@ class Flow:
         joined = self.introductions.items() if self.sums or self.private else ()
         return {name: each.columns for name, each in joined if each.columns}
 
-    def _merge(self, reports: Mapping[str, Report], columns: Schema) -> tuple[Model, GlobalFit]:
+    def _mean_model(self, reports: Mapping[str, Report], columns: Schema) -> Model:
         with self.progress.stage("Merging the releases"):
             weighted = [(report.model, report.weight) for report in reports.values()]
-            mean_model = self.runner.reduce("mean-model", pool, weighted).result()[0]
-        mean_model = mean_model.conform(columns.sorted())
+            mean_model: Model = self.runner.reduce("mean-model", pool, weighted).result()[0]
+        return mean_model.conform(columns.sorted())
+
+    def _merge(self, reports: Mapping[str, Report], columns: Schema) -> tuple[Model, GlobalFit]:
+        mean_model = self._mean_model(reports, columns)
         given = (mean_model, reports.values(), self.settings, self.progress)
         found = refit(self.runner, *given, self.rounds is not None)
         return mean_model, found

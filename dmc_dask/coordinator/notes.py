@@ -8,6 +8,7 @@ from typing import Any
 from dmc_dask.coordinator.refit import Report
 from dmc_dask.io.runs import Run
 from dmc_dask.mixture.outlines import listed
+from dmc_dask.privacy.release import Release
 from dmc_dask.protocol.sums import Introduction
 
 _FEW_COPIES = 0.05  # of the records; real exports often hold a few percent of rows twice
@@ -55,9 +56,12 @@ def weight_notes(reports: Mapping[str, Report]) -> Iterator[str]:
         )
 
 
-def copies_note(joined: Mapping[str, Introduction]) -> Iterator[str]:
-    records = sum(site.records for site in joined.values())
-    if (copies := records - sum(site.people for site in joined.values())) > _FEW_COPIES * records:
+def copies_note(
+    releases: Mapping[str, Release], joined: Mapping[str, Introduction]
+) -> Iterator[str]:
+    """A release states its site's ids, or for want of those its rows."""
+    records = sum(release.n_records for release in releases.values())
+    if (copies := records - sum(joined[site].people for site in releases)) > _FEW_COPIES * records:
         yield (
             f"{copies:,} records are copies of others, and count as the same people in the fit and "
             "the tables. If they are different people, give their --id. A record too detailed to "

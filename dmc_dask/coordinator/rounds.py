@@ -15,11 +15,14 @@ from dmc_dask.coordinator.search import MAX_CANDIDATES, Search, Tracing, room
 from dmc_dask.coordinator.settings import Settings, or_none
 from dmc_dask.coordinator.sums import Exhausted, Sums
 from dmc_dask.errors import TooFewRecords
+from dmc_dask.families.tabular import Tabular
+from dmc_dask.families.tabular.columns import WIDE
 from dmc_dask.kernels.seeds import generator
 from dmc_dask.mixture.model import Model
 from dmc_dask.mixture.moves import without_twins
 from dmc_dask.mixture.noisy import NoisyTotals, parameters_per_column
 from dmc_dask.mixture.selection import bic
+from dmc_dask.privacy.release import Release
 from dmc_dask.privacy.roster import Roster
 from dmc_dask.privacy.totals import Candidates
 from dmc_dask.protocol.sums import (
@@ -33,6 +36,8 @@ from dmc_dask.records.schema import Schema
 NO_ROUNDS: dict[str, Any] = {"exchanges": 0, "settled": None, "convergence": [], "sites": 0}
 _FEWEST = 4  # From this many rounds that the owners allow, one is left for the tables.
 _SCARCE = 4  # With no more exchanges left, none is spent on the census alone.
+_TINY = 40  # people; from about 60, a site chooses transforms as well as the census does
+_SKETCHED = 300  # people in all; with fewer, the census is no better than tiny sites are
 _LARGE = 16  # parameters for each column, as in a full covariance of 30 columns
 _LARGE_GAIN = 0.2  # nats per record; what is left after such a step is seldom under 0.05
 _CLOSER_LOOKS = 6  # at a narrow column; each narrows its bins tenfold or more
@@ -81,11 +86,23 @@ class Rounds:
         self.stopped = _obstacle(first, self.sums.roster)
         return not self.stopped
 
+    def outdoes(self, releases: Sequence[Release], schema: Schema) -> bool:
+        """Whether the totals give a better start, since tiny sites cannot tell what is skewed."""
+        sizes = np.array([release.n_records for release in releases])
+        return bool(
+            isinstance(self.settings.family, Tabular)
+            and 0 < len(schema.numeric) <= WIDE
+            and sizes @ (sizes < _TINY) > sizes.sum() / 2
+            and self.sums.roster.people >= _SKETCHED
+            and self.left > _SCARCE
+            and all(release.privacy.min_bits is None for release in releases)
+        )
+
     def room(self, model: Model) -> int:
         return room(model, self.sums.roster.people, len(self.sums.roster.members))
 
     def sketch(self, schema: Schema) -> Sketch:
-        """Where no site can release: the columns from a census, and one component from totals."""
+        """Without useful releases: the columns from a census, and one component from totals."""
         family = self.settings.family
         census, self._counted = Census(schema, self.settings.seed), True
         try:

@@ -45,7 +45,7 @@ def summarise(
     left_out: dict[str, str],
     lost: dict[str, str],
 ) -> dict[str, Any]:
-    """result: None if no site has a release."""
+    """result: None if the starts came from the totals."""
     model, pairs = run.model, [(release, reports[release.site].model) for release in run.releases]
     pending = [
         runner.submit(

@@ -97,6 +97,8 @@ class Gate(NamedTuple):
         counts = least + counts / counts.sum() * (n_records - len(counts) * least)
         model = replace(self.ladder.base, weights=counts / counts.sum(), components=components)
         model = model.conform(self.schema)
+        if len(model.absent_columns()) == len(self.schema.columns):
+            raise self.policy.too_few_records()
         log_privacy = _stated_log_privacy(model, self.raw, least, rng)
         withheld = Withheld(
             records=max(round(left_out.sum() / rate - (sizes[len(left_out) :]).sum()), 0),

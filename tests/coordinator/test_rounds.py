@@ -310,3 +310,23 @@ def test_real_centres_get_the_pooled_fit(name, data):
         assert not fitted.summary_["left_out"]
     assert (np.mean(gaps, axis=0) < [0.01 if large else 0.05, 0.05]).all()
     assert large or np.mean(errors) < 1.5
+
+
+def test_a_site_that_has_too_few_values_in_every_column_only_joins_the_sums():
+    large, small = np.split(np.random.default_rng(0).normal(size=(411, 3)), [400])
+    np.fill_diagonal(small, np.nan)
+    fitted = DistributedMixture(2, rounds=2).fit([large[:200], large[200:], small])
+    assert len(fitted.releases_) == 2 and len(fitted.summary_["small_sites"]) == 1
+
+
+@pytest.mark.slow
+def test_sites_that_can_barely_release_still_find_the_skewed_columns():
+    gaps = []
+    for seed in range(3):
+        rng, truth = np.random.default_rng(seed), np.arange(900) // 300
+        skewed = rng.lognormal([1, 0] * truth[:, None], [1.1, 0.8])
+        X = np.hstack([2.1 * np.eye(3)[truth] + rng.normal(size=(900, 3)), skewed])
+        fitted = DistributedMixture(3).fit([X[i::75] for i in range(75)])
+        assert fitted.releases_
+        gaps.append(fitted.score(X) - Mixture(3).fit(X).score(X))
+    assert np.mean(gaps) > -0.06

@@ -121,3 +121,8 @@ def test_symbols_may_differ_in_case():
 def test_many_copies_that_count_once_get_a_note():
     sites = [pd.concat([own := clinic(seed), own[:100]]) for seed in range(3)]
     assert "300 records are copies of others" in notes_of(sites)
+
+
+def test_visits_under_one_id_are_not_taken_for_copies():
+    sites = [clinic(seed).assign(who=np.arange(300) // 3) for seed in range(3)]
+    assert "copies" not in notes_of(sites, reading=Reading(id="who"))
