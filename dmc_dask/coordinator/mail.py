@@ -20,7 +20,7 @@ from typing import NamedTuple
 from dmc_dask.coordinator.journal import Journal, journal_of
 from dmc_dask.coordinator.quorum import Route
 from dmc_dask.coordinator.sites import Site
-from dmc_dask.errors import DmcError, SiteError, StorageError, Waiting
+from dmc_dask.errors import DataError, DmcError, SiteError, StorageError, Waiting
 from dmc_dask.io.atomic import Location, absolute, writing
 from dmc_dask.io.mailbox import Mailbox, replace_file
 from dmc_dask.io.studies import key_in_study
@@ -140,8 +140,8 @@ def mail_route(post: Post | None, journal: Journal) -> Iterator[MailRoute | None
     except Waiting:
         route.withdraw()
         raise
-    except DmcError:
-        route.reopen()
+    except DmcError as error:
+        route.reopen(isinstance(error, DataError))
         raise
     route.withdraw()
 
@@ -197,9 +197,12 @@ class MailRoute(Route):
         replies, self._replies = self._replies, []
         return replies
 
-    def reopen(self) -> None:
-        """After a failure, so that the same command asks those sites again who caused it."""
-        for path in self._failed:
+    def reopen(self, of_data: bool) -> None:
+        """After a failure, so that the same command asks those sites again who caused it.
+
+        of_data: if no site refused, their answers do not match, and any site may mend its file.
+        """
+        for path in self._failed or list(self._folder.glob("*/*.json")) * of_data:
             _Slip.read(path).reopened().write(path)
 
     def withdraw(self) -> None:

@@ -37,7 +37,7 @@ _COMBINED = 10  # the latest releases of a ledger, which are tested together
 _NEEDS_FILE = "needs the file as it was then"
 _ORIGINS = {
     True: "the same",
-    False: "the release was not made from it, as it is now",
+    False: "the release was not made from it, as it is now, or with other options such as --id",
     None: "not known without the ledger (--home) or the release's --seed",
 }
 
@@ -148,7 +148,7 @@ def audit(
         test = measures.membership(model, members, replace(others, ids=None))
     else:
         with suppress(TooFewRecords):
-            test = measures.membership_by_refitting([made], members, random_state)
+            test = measures.membership_by_refitting([made], members, random_state, reading.declared)
 
     logged = _known_releases(home, records)
     place = next((i for i, each in enumerate(logged) if release_json(each.release) == text), None)
@@ -243,7 +243,7 @@ def audit_ledger(
         ]
         with suppress(TooFewRecords):
             members = _people(_read(records, current[-1], reading), random_state)
-            test = measures.membership_by_refitting(alike, members, random_state)
+            test = measures.membership_by_refitting(alike, members, random_state, reading.declared)
         name = f"Membership, from {len(alike)} releases together"
         checks.append(verdict.membership_check(test, limits, name))
 

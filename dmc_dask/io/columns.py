@@ -33,6 +33,7 @@ class Columns:
         self._spelled = {column_key(name): name for name in names if name}
         self.position = {name: i for i, name in enumerate(names)}
         self.absent: dict[str, str] = {}
+        self._study = bool(reading.declared)
         self.id, self.sequence, self.step = (
             self.required(getattr(reading, role), role) for role in ("id", "sequence", "step")
         )
@@ -80,4 +81,6 @@ class Columns:
         return f"Did you mean {self._spelled[close[0]]!r}?" if close else "Check its spelling."
 
     def _lacking(self, name: str, option: str) -> DataError:
+        if self._study and option in ("id", "sequence", "step"):
+            return DataError(f"There is no column {name!r}. Give this file's own as --{option}.")
         return DataError(f"There is no column {name!r}, which --{option} names. {self.hint(name)}")

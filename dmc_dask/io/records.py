@@ -23,7 +23,7 @@ from dmc_dask.io.tables import MATRICES, Grids, same_columns
 from dmc_dask.records.blocks import Block, Table, concatenate
 from dmc_dask.records.cells import MISSING, NotNumbers, check_levels, numbers, texts
 from dmc_dask.records.convert import Conversion, as_block, as_sparse, has_names, model_columns
-from dmc_dask.records.declared import held_to
+from dmc_dask.records.declared import as_declared, held_to
 from dmc_dask.records.reading import Reading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
@@ -52,12 +52,15 @@ def read_records(
     threads: int = 1,
     *,
     one_of_many: bool = False,
+    held: bool = True,
 ) -> Records:
     """The records of a path or of in-memory data. With a model's `schema`, only its columns.
 
     A column named by `ignore` or `missing` must exist, lest a typing mistake let it into the
     fit. A site that is `one_of_many` may lack it: its caller then gathers each site's `absent`
     and passes them to `refuse_absent`.
+
+    held: whether a study's ranges and levels bind the values, and do not only spell them.
     """
     if not family.sequential and (reading.sequence or reading.step or reading.split):
         raise DataError(
@@ -78,7 +81,7 @@ def read_records(
             columns.refuse_absent()
         source = Source.of(as_block(data, family, schema))
     if reading.declared:
-        source = source.through(partial(held_to, reading.declared))
+        source = source.through(partial(held_to if held else as_declared, reading.declared))
     return Records(source.read, threads, tuple(columns.absent))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from locket import lock_file
@@ -27,7 +28,8 @@ def read_study(study: Study | Location) -> Study:
     try:
         with reaching(study), fs.open(inner, "rb") as file:
             content = file.read(MAX_BYTES + 1)
-        return parse_study(content.decode("utf-8-sig"), os.fspath(study))
+        parsed = parse_study(content.decode("utf-8-sig"), os.fspath(study))
+        return replace(parsed, path=absolute(study))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise DmcError(f"{study}, line {line}: it is not UTF-8 text. Save it as UTF-8.") from None

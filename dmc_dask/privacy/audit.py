@@ -118,7 +118,9 @@ def membership(models: Model | Sequence[Model], members: Block, others: Block) -
     return Membership(float(tests[0].mean()), float(tests[1].mean()), float(error), float(found))
 
 
-def membership_by_refitting(releases: Sequence[Release], records: Block, seed: int) -> Membership:
+def membership_by_refitting(
+    releases: Sequence[Release], records: Block, seed: int, declared: tuple[Column, ...] = ()
+) -> Membership:
     """Release a random half with each release's settings, and test it against the other half.
 
     records: their ids number the people, each of whom goes wholly into one half.
@@ -129,7 +131,8 @@ def membership_by_refitting(releases: Sequence[Release], records: Block, seed: i
     for _ in range(min(-(-_ENOUGH // len(records)), _MAX_SPLITS)):
         half = (rng.permutation(len(people)) % 2 == 0)[person]
         source = Source.of(replace(records[half], weights=None))
-        trials = [release_again(made, source, seed + i)[0].model for i, made in enumerate(releases)]
+        again = (release_again(made, source, seed + i, declared) for i, made in enumerate(releases))
+        trials = [made.model for made, _ in again]
         tests.append(membership(trials, records[half], records[~half]))
     plain, calibrated, error, found = np.mean(tests, axis=0).tolist()
     return Membership(plain, calibrated, error / len(tests) ** 0.5, found)

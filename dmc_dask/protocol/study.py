@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,7 @@ class Study:
 
     coordinator, sites: None for a key that is yet to be filled in.
     limits: those settings of `Privacy` that the study states. text: the file as it was written.
+    path: where it was read from.
     """
 
     name: str
@@ -51,11 +52,12 @@ class Study:
     split: str | None = None
     treatment: str | None = None
     text: str = field(default="", repr=False)
+    path: str | None = field(default=None, repr=False)
 
     @cached_property
     def fingerprint(self) -> str:
         """Of what the study says. Comments, layout and line ends do not change it."""
-        said = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "text"}
+        said = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         text = json.dumps(said, sort_keys=True, default=bytes.hex)
         digits = hashlib.sha256(text.encode()).hexdigest()[:32]
         return "-".join(digits[i : i + 4] for i in range(0, 32, 4))

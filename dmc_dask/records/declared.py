@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmc_dask.records.blocks import Block, Sequences, SparseRows, Table
-from dmc_dask.records.cells import to_number
+from dmc_dask.records.cells import level_name, to_number
 from dmc_dask.records.schema import Schema, column_key, sorted_levels
 
 ANY = "*"  # in place of a name: every column that is not named
@@ -38,8 +38,10 @@ class Column(NamedTuple):
     event_level: str | None = None
 
     def spelling(self, level: str) -> str:
-        """The declared level that differs from this one only in letter case, if just one does."""
-        alike = [] if level in self.levels else _by_case(self.levels).get(level.casefold(), [])
+        """The declared level that differs only in letter case or decimal mark, if just one does."""
+        if level in self.levels:
+            return level
+        alike = _by_case(self.levels).get(level_name(level, ",").casefold(), [])
         return alike[0] if len(alike) == 1 else level
 
     def level_numbers(self) -> list[float]:
@@ -65,7 +67,7 @@ def _by_case(levels: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def as_declared(columns: tuple[Column, ...], block: Block) -> Block:
-    """With its columns and levels in the letter case of their declarations."""
+    """With its columns and levels spelled as their declarations spell them."""
     schema, names, levels = block.schema, [], {}
     if not (columns and schema.named):
         return block

@@ -51,16 +51,16 @@ def serve(
     tell: is given each line for the owner.
     settings: the owner's reading, privacy, max_releases, share_labels, clusterer and threads.
     """
-    agreed, box = read_study(study), Mailbox(mailbox)
-    key = key_in_study(agreed, home, site)
-    local = replace(hosted(site, data, home, agreed, **settings), key=key)
+    study, box = read_study(study), Mailbox(mailbox)
+    key = key_in_study(study, home, site)
+    local = replace(hosted(site, data, home, study, **settings), key=key)
     assert local.home
     stamp = data_stamp(local.data, local.reading)
 
     def recheck() -> None:
         """The owner may replace the study or the data while the site is serving."""
         nonlocal stamp
-        if (now := read_study(study)).fingerprint != agreed.fingerprint:
+        if (now := read_study(study.path or study)).fingerprint != study.fingerprint:
             approval.approve(replace(local, study=now))
         if stamp != (latest := data_stamp(local.data, local.reading)):
             tell("\n".join(["The data has changed.", *findings(local)]))

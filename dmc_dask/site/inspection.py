@@ -29,7 +29,7 @@ _SHOWN = 5
 class _Seen:
     """strays: the values that the study does not allow. unknown: those that are levels.
 
-    recased: the levels that the study has in another letter case.
+    respelled: the levels that the study spells a little differently.
     """
 
     column: Column
@@ -37,15 +37,15 @@ class _Seen:
     strays: int = 0
     first_stray: int = 0
     unknown: Counter[str] = field(default_factory=Counter)
-    recased: set[str] = field(default_factory=set)
+    respelled: set[str] = field(default_factory=set)
 
     def add(self, cells: Any, missing: frozenset[str], decimal: str | None, row: int) -> None:
         column = self.column
         if column.levels and column.type != "flag":
             found = tally(cells, decimal, missing)
             self.values += found.total()
-            self.recased.update(v for v in found if column.spelling(v) != v)
-            unlisted = found.keys() - column.levels - self.recased
+            self.respelled.update(v for v in found if column.spelling(v) != v)
+            unlisted = found.keys() - column.levels - self.respelled
             self.unknown.update({v: n for v, n in found.items() if v in unlisted})
             self.strays = self.unknown.total()
             return
@@ -116,11 +116,9 @@ def inspect(data: Any, reading: Reading) -> list[str]:
         raise DataError("\n".join(found))
     lines = [_people(rows, people, bool(reading.sequence or reading.step))]
     for each in seen.values():
-        if each.recased:
-            shown = ", ".join(repr(level[:40]) for level in sorted(each.recased)[:_SHOWN])
-            lines.append(
-                f"Column {each.column.name!r}: {shown} is read in the study's letter case."
-            )
+        if each.respelled:
+            shown = ", ".join(repr(level[:40]) for level in sorted(each.respelled)[:_SHOWN])
+            lines.append(f"Column {each.column.name!r}: {shown} is read as the study spells it.")
         if each.strays:
             fate = "unknown" if each.column.levels else "the nearer end"
             lines.append(f"{each.finding()} They count as {fate}.")

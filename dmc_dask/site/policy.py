@@ -120,7 +120,8 @@ def _reads_as_expected(own: Reading, asked: Columns) -> bool:
         return not name or column_key(name) in map(column_key, filter(None, owns))
 
     return (
-        is_among(asked.id, own.id, own.sequence)
+        # Under a study, an owner may have another name for the id.
+        (is_among(asked.id, own.id, own.sequence) or bool(asked.study and own.id))
         and is_among(asked.sequence, own.id, own.sequence)
         and is_among(asked.step, own.step)
         and set(asked.missing) <= set(own.missing)

@@ -46,7 +46,6 @@ from dmc_dask.protocol.messages import (
 )
 from dmc_dask.protocol.refusals import Code, Refused
 from dmc_dask.records.blocks import Block, Table
-from dmc_dask.records.declared import as_declared
 from dmc_dask.records.reading import ModelReading
 from dmc_dask.records.schema import Schema, column_key
 from dmc_dask.records.source import Source
@@ -220,9 +219,6 @@ def _private(site: LocalSite, request: Joining | SumsRequest, policy: Privacy) -
 def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAnswer:
     """The counts of the labels have not passed the gate, so only the owner sees them."""
     model, outlines, notes = request.model, list[Outline](), []
-    # Labels stay here, so they come from the values as they are, like those of `dmc label`.
-    spelled = partial(as_declared, site.reading.declared)
-    site = replace(site, reading=replace(site.reading, declared=()))
     # An owner who labels other data gets the fit's reading, and a check that the data suits it.
     stranger = site.policy is None and not fitted_here
     if stranger and (options := model_options(model, site.data, site.reading, site.name)):
@@ -249,8 +245,7 @@ def _label(site: LocalSite, request: LabelRequest, fitted_here: bool) -> LabelAn
         chances = found.probabilities.T if request.probabilities else None
         return Labelled(found.labels, found.confidence, block.ids, found.outlier_scores, chances)
 
-    records = _records(site, request, model.family, model.schema)
-    parts = records.through(spelled).through(outlined).map(labelled)
+    parts = _records(site, request, model.family, model.schema).through(outlined).map(labelled)
     if site.labels:
         store = target = site.labels
     else:
@@ -311,9 +306,9 @@ def _records(
     if isinstance(request, CheckRequest):
         records = read_as_found(site.data, family, reading, site.threads)
     else:
-        records = read_records(
-            site.data, family, reading, schema, site.threads, one_of_many=site.one_of_many
-        )
+        # Labels stay here, so they come from the values as they are.
+        how = {"one_of_many": site.one_of_many, "held": not isinstance(request, LabelRequest)}
+        records = read_records(site.data, family, reading, schema, site.threads, **how)
     if site.policy is None:
         return records
     lacking = set(map(column_key, records.absent))

@@ -191,6 +191,9 @@ def test_an_ensemble_needs_the_studys_leave_and_takes_each_sites_columns(tmp_pat
     assert adjusted_rand_score(truth, fitted.labels_) == 1
     local = Ensemble(2, study=parties.study).fit([*parties.files.values()])
     assert (local.labels_ == fitted.labels_).all()
+    patients("all", 100).rename(columns={"patient": "mrn"}).to_csv(file, index=False)
+    renamed = parties.complete(step, south={"reading": Reading(id="mrn")})
+    assert adjusted_rand_score(renamed.labels_, local.labels_) == 1
 
 
 def test_the_start_checks_the_file_and_says_what_may_leave(parties):
@@ -467,7 +470,7 @@ def test_another_letter_case_gives_the_same_model_and_labels(parties):
     table.rename(columns=str.upper).to_csv(parties.files["east"], index=False)
     fitted = parties.complete(parties.mixture().fit)
     assert model_json(fitted.model_) == clean
-    assert any("'f'" in line and "the study's letter case" in line for line in parties.heard)
+    assert any("'f'" in line and "as the study spells it" in line for line in parties.heard)
     found = read_labels(parties.folder / "east" / parties.complete(fitted.label)["east"])
     scores = fitted.outlier_scores(patients("east", 60))
     np.testing.assert_allclose(found.outlier_score, scores, atol=1e-4)
@@ -496,9 +499,9 @@ def test_files_that_are_replaced_under_a_serving_site_are_checked_again(parties,
         elif "What may leave" in line:
             parties.study.write_text(parties.study.read_text().replace("= 11", "= 5"))
 
-    where = parties.study, "north", parties.files["north"], parties.folder / "north", parties.mail
+    where = "north", parties.files["north"], parties.folder / "north", parties.mail
     with pytest.raises(DmcError, match="most of the column" if changed == "data" else "--approve"):
-        serve(*where, once=True, tell=tell)
+        serve(read_study(parties.study), *where, once=True, tell=tell)  # as the command does
     assert not parties.entries("north")
 
 
@@ -513,3 +516,42 @@ def test_the_audit_lists_only_what_was_summed_and_tests_an_earlier_file(parties)
     assert found.summed == ["admissions", "age", "died", "sex", "stage"]
     assert found.latest.origin and found.latest.n_records == 120
     assert "bili" in audit_ledger(parties.folder / "south").summed
+
+
+def test_value_labels_and_decimal_commas_give_the_codes_that_the_study_lists(parties):
+    pyreadstat = pytest.importorskip("pyreadstat")
+    clean = parties.complete(parties.mixture(Gaussian("diag")).fit)
+    labels = {"died": {0: "no", 1: "yes"}, "stage": dict(enumerate("abcd", 1))}
+    table = pd.read_csv(parties.files["east"], float_precision="round_trip")
+    parties.files["east"] = parties.folder / "east.sav"
+    pyreadstat.write_sav(table, parties.files["east"], variable_value_labels=labels)
+    table = pd.read_csv(parties.files["south"], float_precision="round_trip")
+    table.astype({"died": float}).to_csv(parties.files["south"], sep=";", decimal=",", index=False)
+    fitted = parties.complete(parties.mixture(Gaussian("diag")).fit)
+    pd.testing.assert_frame_equal(fitted.tables_["outcomes"], clean.tables_["outcomes"])
+    found = read_labels(parties.folder / "east" / parties.complete(fitted.label)["east"])
+    scores = fitted.outlier_scores(patients("east", 60))
+    np.testing.assert_allclose(found.outlier_score, scores, atol=1e-4)
+
+
+def test_after_a_mismatch_is_mended_the_same_call_asks_the_site_again(tmp_path):
+    parties = Parties(tmp_path, dict.fromkeys(SIZES, 400))
+    table = patients("east", 400)
+    table.assign(sex=table["sex"].mask(table.index % 10 < 9, "F").replace("M", "man")).to_csv(
+        parties.files["east"], index=False
+    )
+    with pytest.raises(DmcError, match="Mend the data"):
+        parties.complete(parties.mixture().fit)
+    table.to_csv(parties.files["east"], index=False)
+    fitted = parties.complete(parties.mixture().fit)
+    assert "(other)" not in dict(fitted.tables_["checks"].groupby("level").size())
+    assert [parties.releases(site) for site in SIZES] == [1, 1, 2]
+
+
+def test_a_private_release_is_audited_with_the_levels_of_its_study(tmp_path):
+    pytest.importorskip("opendp")
+    parties = Parties(tmp_path, dict.fromkeys(SIZES, 600), TEXT + "epsilon = 5\nbudget = 5\n")
+    parties.complete(parties.mixture(rounds=0).fit)
+    reading = read_study(parties.study).reading()
+    found = audit_ledger(tmp_path / "north", parties.files["north"], reading=reading)
+    assert 0.4 < found.latest.membership.auc < 0.6

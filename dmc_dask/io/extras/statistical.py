@@ -18,6 +18,7 @@ from dmc_dask.io.extras import library
 from dmc_dask.io.files import File
 from dmc_dask.io.grid import Batch, Grid
 from dmc_dask.records.cells import Factored, level_name
+from dmc_dask.records.declared import declarations
 from dmc_dask.records.reading import Reading
 
 READERS = {".sas7bdat": "sas7bdat", ".xpt": "xport", ".sav": "sav", ".zsav": "sav", ".dta": "dta"}
@@ -124,7 +125,9 @@ def _grid(names: list[str], load: Any, labels: Mapping[str, _Labels], reading: R
                 or name in (columns.id, columns.sequence, columns.step)
             ):
                 return factor(table[name])
-            return _labelled(table[name], labels[name], columns.missing.get(name, frozenset()))
+            (declared,) = declarations(reading.declared, [name])
+            kept = columns.missing.get(name, frozenset()).union(declared.levels if declared else ())
+            return _labelled(table[name], labels[name], kept)
 
         yield Batch([column(names[i], numeric) for i, numeric in chosen.items()])
 
@@ -142,8 +145,8 @@ def factor(column: Any) -> Any:
     return Factored(cells, used.codes.to_numpy(int) % len(cells), ordered=True)
 
 
-def _labelled(column: Any, labels: _Labels, missing: frozenset[str]) -> Factored:
-    """In the order of the codes. One that --missing names stays a code, to be recognised."""
-    coded, absent = factor(column.astype("category")), set(map(level_name, missing))
-    cells = [code if level_name(code) in absent else labels.get(code, code) for code in coded.cells]
+def _labelled(column: Any, labels: _Labels, kept: frozenset[str]) -> Factored:
+    """In the order of the codes. kept: those that --missing or a study names, and that stay."""
+    coded, named = factor(column.astype("category")), set(map(level_name, kept))
+    cells = [code if level_name(code) in named else labels.get(code, code) for code in coded.cells]
     return replace(coded, cells=np.array(cells, object))
