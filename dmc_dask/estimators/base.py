@@ -137,6 +137,7 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
         if hasattr(X, "to_delayed") and not (model.family.sequential and hasattr(X, "columns")):
             from dmc_dask.dataflow.chunks import map_chunks
 
+            work = partial(work, at_worker=True)
             if not (parts := map_chunks(work, X, method.__name__.replace("_", "-"))):
                 raise DataError("There are no records.")
         else:
@@ -147,7 +148,12 @@ class BaseMixture(Displayed, DensityMixin, BaseEstimator):
 
 
 def _applied(
-    method: Callable[[Model, Block], np.ndarray], model: Model, reading: Reading, name: str, X: Any
+    method: Callable[[Model, Block], np.ndarray],
+    model: Model,
+    reading: Reading,
+    name: str,
+    X: Any,
+    at_worker: bool = False,
 ) -> tuple[np.ndarray, list[str]]:
     """method(model, records), and what to warn of."""
     block, complaints = _records(model, reading, name, X), []
@@ -158,7 +164,9 @@ def _applied(
     if complaint := respelled(block, model.schema, reading.keep):
         complaints.append(complaint)
     elif block.schema.named and model.schema.named:
-        complaints += model_mismatches(model, Outline.of_records(block))
+        # A note on units quotes a median, which is a record's own cell and must stay at a worker.
+        outline = Outline(block.schema) if at_worker else Outline.of_records(block)
+        complaints += model_mismatches(model, outline)
     return method(model, block), complaints
 
 

@@ -128,3 +128,11 @@ def test_predicting_a_frame_in_other_units_warns():
     frame = load_iris(as_frame=True).data.set_axis(list("abcd"), axis=1)
     with pytest.warns(DmcWarning, match="'a' is about .* Check that its units agree"):
         Mixture(3).fit(frame).predict(frame.assign(a=frame["a"] * 100))
+
+
+def test_no_cell_of_a_dask_frame_comes_back_in_a_warning(recwarn):
+    dd = pytest.importorskip("dask.dataframe")
+    frame = load_iris(as_frame=True).data.set_axis(list("abcd"), axis=1)
+    fitted, other = Mixture(3).fit(frame), frame.assign(a=frame["a"] * 100)
+    assert len(fitted.predict(dd.from_pandas(other, npartitions=1))) == 150
+    assert not [each for each in recwarn if "is about" in str(each.message)]
