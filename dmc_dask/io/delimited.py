@@ -123,7 +123,8 @@ def _chunks(pieces: Iterable[str], parser: Any, line: int) -> Iterator[_Chunk]:
 def _requoted(data: bytes, parser: Any, line: int) -> bytes:
     """Without padding round quoted cells. Arrow would read "1"2 as 12, so that is refused."""
     ends = re.escape(parser.mark) + b"\n"
-    plain = rb'(?:[^"]*+(?<![^%b])(?:"[^"\n]*+")++[%b])*+[^"]*+' % (ends, ends)
+    # Without a branch such as (?!), Python 3.11.2 keeps the part that a failed repeat has matched.
+    plain = rb'(?:[^"]*+(?<![^%b])(?:"[^"\n]*+"|(?!))++[%b]|(?!))*+[^"]*+' % (ends, ends)
     if b'"' not in data or re.fullmatch(plain, data):
         return data
 
