@@ -56,7 +56,7 @@ class Batches:
                 owners = [replace(site, data=None, threads=threads) for site in batch]
                 with sent_once():
                     data = cluster.loaded(held).values()
-                    self._shared[key] = submit("share", _with_data, owners, *data)
+                self._shared[key] = submit("share", _with_data, owners, *data)
             yield submit(_STAGE, _answer_all, self._shared[key], request), names
 
     def _batches(

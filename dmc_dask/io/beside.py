@@ -89,29 +89,26 @@ def read_beside(
 
 def _filled(table: Table) -> Table:
     """An outcome is often entered at one visit, so a person's only value stands for their gaps."""
-    low, high = _by_person(table)
-    cells, d = np.where(low == high, low, _cells(table)), table.values.shape[1]
+    cells, low, high = _by_person(table)
+    cells, d = np.where(low == high, low, cells), table.values.shape[1]
     codes = np.nan_to_num(cells[:, d:], nan=-1).astype(np.int32)
     return replace(table, values=np.ascontiguousarray(cells[:, :d]), codes=codes)
 
 
 def varying(table: Table) -> list[str]:
     """The columns in which some person has different values."""
-    names, (low, high) = (*table.schema.numeric, *table.schema.categorical), _by_person(table)
+    names, (_, low, high) = (*table.schema.numeric, *table.schema.categorical), _by_person(table)
     return list(compress(names, np.ravel((low < high).any(axis=0))))
 
 
-def _cells(table: Table) -> np.ndarray:
-    return np.hstack([table.values, np.where(table.codes < 0, np.nan, table.codes)])
-
-
-def _by_person(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, the least and the greatest that its column has under its row's id."""
-    cells, n = _cells(table), len(table)
+def _by_person(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each cell as a number, and the least and the greatest of its column under its row's id."""
+    cells = np.hstack([table.values, np.where(table.codes < 0, np.nan, table.codes)])
+    n = len(table)
     if table.ids is None or len(set(table.ids.tolist())) == n:
-        return cells, cells
+        return cells, cells, cells
     people = np.where(table.ids == "", n + np.arange(n), factorize(table.ids)[1])
     low, high = np.full((2, 2 * n, cells.shape[1]), np.nan)
     np.fmin.at(low, people, cells)
     np.fmax.at(high, people, cells)
-    return low[people], high[people]
+    return cells, low[people], high[people]

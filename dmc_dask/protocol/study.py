@@ -57,7 +57,9 @@ class Study:
     @cached_property
     def fingerprint(self) -> str:
         """Of what the study says. Comments, layout and line ends do not change it."""
-        said = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        said = {
+            f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("text", "path")
+        }
         text = json.dumps(said, sort_keys=True, default=bytes.hex)
         digits = hashlib.sha256(text.encode()).hexdigest()[:32]
         return "-".join(digits[i : i + 4] for i in range(0, 32, 4))

@@ -177,7 +177,7 @@ class Table(Block):
         if isinstance(index, slice):
             return replace(self, values=self.values[index], codes=self.codes[index])
         # `take` copies rows twice as fast as indexing does.
-        rows = np.flatnonzero(index) if np.asarray(index).dtype == bool else index
+        rows = np.arange(len(self))[index] if np.asarray(index).dtype == bool else index
         return replace(self, values=self.values.take(rows, 0), codes=self.codes.take(rows, 0))
 
     def _conform(self, schema: Schema) -> Self:

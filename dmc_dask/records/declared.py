@@ -69,7 +69,7 @@ def _by_case(levels: tuple[str, ...]) -> dict[str, list[str]]:
 def as_declared(columns: tuple[Column, ...], block: Block) -> Block:
     """With its columns and levels spelled as their declarations spell them."""
     schema, names, levels = block.schema, [], {}
-    if not (columns and schema.named):
+    if not schema.named:
         return block
     for name, column in zip(schema.columns, declarations(columns, schema.columns), strict=True):
         names.append(column.name if column and column.name != ANY else name)

@@ -123,15 +123,14 @@ def _membership(found: Any) -> list[str]:
     how = (
         "against the held-out records" if found.held_out else "by refitting on half of the records"
     )
+    rough = " With so few people, that is rough." * (test.standard_error > 0.02)
     meaning = next(text for limit, text in _MEANINGS if test.auc < limit)
     return [
         f"Membership: AUC {test.auc:.3f} +/- {test.standard_error:.3f} (plain {test.plain:.3f}, "
         f"calibrated {test.calibrated:.3f}; 0.5 is guessing), {how}.",
         f"Someone who already holds a record can tell whether it is at this site {meaning}.",
         f"They could pick out about {100 * test.found:.0f} in 100 members, while wrongly picking "
-        "1 in 100 other people."
-        + " With so few people, that is rough."
-        * (test.standard_error > 0.02),
+        f"1 in 100 other people.{rough}",
     ]
 
 

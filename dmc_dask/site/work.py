@@ -84,10 +84,12 @@ def compute(site: LocalSite, request: Request, policy: Privacy | None, fitted_he
 
 def _noting_kept_back(site: LocalSite, made: Answer, *unused: str) -> Answer:
     """For the owner's audit, since a request names the columns of all the sites."""
+    if site.policy is None:
+        return made
     listed = (*site.study.columns, *site.study.outcomes) if site.study else ()
     closed = (name for name in listed if not offers(site.reading, name))
     kept_back = (*site.reading.ignore, *closed, *unused)
-    return made.with_private(Private(kept_back=kept_back)) if site.policy and kept_back else made
+    return made.with_private(Private(kept_back=kept_back)) if kept_back else made
 
 
 def _release(site: LocalSite, request: ReleaseRequest, policy: Privacy) -> ReleaseAnswer:
